@@ -1,0 +1,1 @@
+"""Speed, memory and convergence, each beside a peer in one run. See docs/benchmarks.md."""

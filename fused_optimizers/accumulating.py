@@ -1,0 +1,456 @@
+"""`Accumulating`: the optimizer interface around the window."""
+
+import inspect
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Self
+
+import keras
+import numpy as np
+
+from . import arguments, keras_internals
+from .backends import backend
+from .keras_internals import Optimizer, Tensor, Variable
+from .micro_batch import checked_gradients, checked_weight
+from .moment_window import MomentWindow
+from .rules import rule_of, stock_rules
+from .saving import exclusions, stock
+from .saving.state import State
+from .update import Update, Updater, current_rate
+from .warnings import AccumulationWarning, OpenWindowWarning
+from .window import Window
+
+StatelessResult = tuple[list[Tensor], list[Tensor]]
+
+
+class Accumulating(keras_internals.OptimizerBase):
+    """Makes the optimizer that follows it in a class's bases accumulate gradients.
+
+    ```python
+    class MineAccumulated(Accumulating, Mine):
+        pass
+
+    model.compile(MineAccumulated(8, learning_rate=1e-3), loss="mse")
+    ```
+
+    Each `apply` folds one micro-batch into the window. When the window is full, the optimizer
+    makes one update from its mean gradient. Clipping, weight decay, the moments, the schedule,
+    EMA, constraints and `iterations` act once per update.
+
+    Args:
+        accumulation_steps: k, the number of micro-batches in a window. An integer >= 1.
+        *args: The optimizer's own arguments, with its own defaults. So are `**kwargs`.
+        reduction: `"mean"`, or `"sum"` for a loss that sums over its rows.
+        skip_nonfinite: Give weight zero to a micro-batch with NaN or inf in any gradient, and
+            count it in `skipped_steps`.
+        gradient_transform: A function from `(gradients, variables)` to gradients. It runs once
+            per update, before clipping.
+        buffer: If `False`, fold into the optimizer's moments and keep no gradient buffer. That
+            is exact for SGD with momentum. For Adam and AdamW it is another rule: see
+            `AdamAccumulated`. Other optimizers refuse it.
+        lr: Older spelling of `learning_rate`.
+        gradient_accumulation_steps: Keras's spelling of `accumulation_steps`.
+        decay: Divide the rate by `1 + decay * updates`, as Keras 2 did.
+    """
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if cls.__mro__.index(rule_of(cls)) < cls.__mro__.index(Accumulating):
+            raise TypeError(
+                "`Accumulating` must come first among the bases: "
+                f"`class {cls.__name__}(Accumulating, {rule_of(cls).__name__})`."
+            )
+
+    def __init__(
+        self,
+        accumulation_steps: int | None = None,
+        *args: Any,
+        reduction: str = "mean",
+        skip_nonfinite: bool = False,
+        gradient_transform: arguments.GradientTransform | None = None,
+        buffer: bool = True,
+        gradient_accumulation_steps: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        rule = rule_of(type(self))
+        if rule is keras.optimizers.Optimizer:
+            raise TypeError(
+                "`Accumulating` needs an optimizer beside it: `class Mine(Accumulating, Adam)`."
+            )
+        steps = arguments.resolve_steps(accumulation_steps, gradient_accumulation_steps)
+        # Two keys that only `get_config` writes.
+        saved_exclusions = kwargs.pop("weight_decay_exclusions", None)
+        was_weighed = kwargs.pop("weighed", False)
+        # A third-party rule keeps an `lr` or `decay` that is its own.
+        parameters = inspect.signature(rule).parameters
+        decay = None if "decay" in parameters else kwargs.pop("decay", None)
+        if "lr" not in parameters:
+            arguments.resolve_rate(kwargs)
+        if rule in stock_rules().values():
+            if kwargs.get("epsilon", 0) is None:
+                kwargs["epsilon"] = keras.config.epsilon()
+            arguments.check_values(kwargs, rule.__name__)
+        arguments.check_values({"decay": decay, "skip_nonfinite": skip_nonfinite, "buffer": buffer})
+        arguments.check_window_options(reduction, gradient_transform)
+
+        super().__init__(*args, **kwargs)
+        self.reduction = reduction
+        self.skip_nonfinite = bool(skip_nonfinite)
+        self.gradient_transform = gradient_transform
+        self._rate_decay = float(decay or 0)
+        self._exclusions = exclusions.Exclusions(self, saved_exclusions)
+        # `weigh_batches` sets this to a function that gives the current micro-batch's weight.
+        self._weight_source: Callable[[], Any] | None = None
+        self._was_weighed = was_weighed
+        self._updates_before_fit = 0
+        self._window = (
+            Window(self, steps)
+            if buffer
+            else MomentWindow(self, steps, lambda: current_rate(self, self._rate_decay))
+        )
+        self._state = State(self, self._window, steps)
+
+    @backend.entry
+    def build(self, variables: Iterable[Variable]) -> None:
+        """Make the state for `variables`, and fill it from a checkpoint loaded before."""
+        if self.built:
+            return
+        variables = list(variables)
+        self._window.check_variables(variables)
+        build_stock = super().build
+
+        def build() -> None:
+            with backend.building():
+                self._exclusions.before_build(variables)
+                build_stock(variables)
+                self._window.build(variables)
+                self.built = True
+                self._state.after_build()
+
+        self._window.replicas.together(build)
+
+    # The window
+
+    @backend.entry
+    def apply(
+        self,
+        grads: Sequence[Tensor | None],
+        trainable_variables: Iterable[Variable] | None = None,
+        *,
+        weight: Any = None,
+    ) -> None:
+        """Fold one micro-batch, and update if the window is then full.
+
+        Args:
+            grads: One gradient per variable. `None` counts as zero.
+            trainable_variables: By default, those that the optimizer was built on. One that is
+                left out counts as having the gradient `None`.
+            weight: The micro-batch's share of the window, such as its number of rows or tokens;
+                1 by default. A negative or non-finite weight raises. Inside a trace, which
+                cannot raise, it counts as zero.
+        """
+        sure = self._fold("apply", grads, trainable_variables, weight)
+        if sure is not None:
+            self._window.gate(self._window.steps, self._update, sure)
+
+    @backend.entry
+    def accumulate(
+        self,
+        grads: Sequence[Tensor | None],
+        trainable_variables: Iterable[Variable] | None = None,
+        *,
+        weight: Any = None,
+    ) -> None:
+        """Fold one micro-batch as `apply` does, but never update."""
+        self._fold("accumulate", grads, trainable_variables, weight)
+
+    @backend.entry
+    def flush(self) -> None:
+        """Update from the open window, however short. Does nothing if it is empty."""
+        self._window.check_call("flush")
+        if self.built:
+            self._window.gate(None, self._update, set())
+        else:
+            self._state.require_nothing_waiting("flush()")
+
+    @backend.entry
+    def discard(self) -> None:
+        """Drop the open window."""
+        self._window.check_call("discard")
+        self._window.discard()
+
+    def _fold(
+        self,
+        call: str,
+        grads: Sequence[Tensor | None],
+        variables: Iterable[Variable] | None,
+        weight: Any,
+    ) -> set[int] | None:
+        grads = list(grads)
+        variables = None if variables is None else list(variables)
+        if not grads and not variables:  # no micro-batch at all, as in Keras
+            return None
+        if variables is None:
+            self._require_built("pass `grads` without their variables")
+            variables = keras_internals.model_variables(self)
+        grads = checked_gradients(grads, variables)
+        weight = checked_weight(self._default_weight() if weight is None else weight)
+        if weight is not None:
+            self._window.check_call("weight")
+        self._window.check_call(call)
+        self._window.replicas.check_context()
+        if len({keras_internals.variable_key(self, v) for v in variables}) < len(variables):
+            raise ValueError("A variable is listed twice in one call. Sum its gradients first.")
+        if all(gradient is None for gradient in grads):
+            warnings.warn(
+                "No gradients provided for any variable, so this micro-batch counts as zero. "
+                "Does the loss depend on these variables?",
+                AccumulationWarning,
+                stacklevel=4,
+            )
+
+        if not self.built:
+            self.build(variables)
+        given = dict(zip(keras_internals.positions(self, variables), grads, strict=True))
+        with backend.checking_shapes(grads, variables):
+            return self._window.fold(
+                [given.get(i) for i in range(len(self._window.targets))], weight
+            )
+
+    def _default_weight(self) -> Any:
+        if self._weight_source is not None:
+            return self._weight_source()
+        if self._was_weighed:
+            self._was_weighed = False
+            warnings.warn(
+                "This optimizer was saved from a model that weighed its micro-batches, and they "
+                "now count equally. Call `fused_optimizers.weigh_batches(model)` again.",
+                AccumulationWarning,
+                stacklevel=5,
+            )
+        return None
+
+    def _update(self, update: Update) -> None:
+        Updater(self, update, super().apply).run(self._window.replicas, self._rate_decay)
+
+    def _require_built(self, purpose: str) -> None:
+        if not self.built:
+            raise ValueError(
+                f"The optimizer must be built to {purpose}. "
+                "Call `optimizer.build(trainable_variables)` first."
+            )
+
+    @property
+    def accumulation_steps(self) -> int:
+        """k. Assigning it needs no retrace, and keeps the open window."""
+        steps = backend.known(backend.read(self._window.steps))
+        if steps is None:
+            raise AttributeError("`accumulation_steps` is an int, so it cannot be read in a trace.")
+        return int(steps)
+
+    @accumulation_steps.setter
+    def accumulation_steps(self, steps: int) -> None:
+        steps = arguments.check_steps(steps)
+        if steps != self.accumulation_steps:
+            self._window.check_call("accumulation_steps")
+            self._window.steps.assign(steps)
+        self._state.chosen_steps = steps
+
+    @property
+    def pending_steps(self) -> Tensor:
+        """The number of micro-batches in the open window, as a scalar tensor."""
+        return backend.snapshot(self._window.pending)
+
+    @property
+    def skipped_steps(self) -> Tensor:
+        """The number of micro-batches dropped as not finite, as a scalar tensor."""
+        return backend.snapshot(self._window.skipped)
+
+    @property
+    def accumulated_gradients(self) -> list[Tensor]:
+        """What `flush()` would apply, before `gradient_transform` and clipping.
+
+        One tensor per variable, which is zero for a variable that has no gradient yet.
+        """
+        self._window.check_call("accumulated_gradients")
+        self._require_built("have `accumulated_gradients`")
+        return self._window.gradients()
+
+    @property
+    def lr(self) -> Any:
+        """Older spelling of `learning_rate`."""
+        return self.learning_rate
+
+    @lr.setter
+    def lr(self, rate: Any) -> None:
+        self.learning_rate = rate
+
+    def __dir__(self) -> list[str]:
+        # Saving reads every attribute that is listed, and these two pass over the whole model.
+        costly = ("accumulated_gradients", keras_internals.AVERAGES)
+        return [name for name in super().__dir__() if name not in costly]
+
+    # Stateless forms. Each returns (trainable_variables, optimizer_variables), as Keras's does.
+
+    def stateless_apply(
+        self,
+        optimizer_variables: Sequence[Tensor],
+        grads: Sequence[Tensor | None],
+        trainable_variables: Sequence[Tensor],
+        *,
+        weight: Any = None,
+    ) -> StatelessResult:
+        """`apply` on values. Returns the new `(trainable_variables, optimizer_variables)`."""
+        return self._stateless(
+            lambda: self.apply(grads, weight=weight), optimizer_variables, trainable_variables
+        )
+
+    def stateless_accumulate(
+        self,
+        optimizer_variables: Sequence[Tensor],
+        grads: Sequence[Tensor | None],
+        trainable_variables: Sequence[Tensor],
+        *,
+        weight: Any = None,
+    ) -> StatelessResult:
+        """`accumulate` on values. Returns the new `(trainable_variables, optimizer_variables)`."""
+        return self._stateless(
+            lambda: self.accumulate(grads, weight=weight), optimizer_variables, trainable_variables
+        )
+
+    def stateless_flush(
+        self, optimizer_variables: Sequence[Tensor], trainable_variables: Sequence[Tensor]
+    ) -> StatelessResult:
+        """`flush` on values. Returns the new `(trainable_variables, optimizer_variables)`."""
+        return self._stateless(self.flush, optimizer_variables, trainable_variables)
+
+    def stateless_discard(
+        self, optimizer_variables: Sequence[Tensor], trainable_variables: Sequence[Tensor]
+    ) -> StatelessResult:
+        """`discard` on values. Returns the new `(trainable_variables, optimizer_variables)`."""
+        return self._stateless(self.discard, optimizer_variables, trainable_variables)
+
+    def _stateless(
+        self, call: Callable[[], None], state: Sequence[Tensor], weights: Sequence[Tensor]
+    ) -> StatelessResult:
+        values = backend.stateless_inputs([*weights, *state])
+        self._require_built("be called without state")
+        targets, own = self._window.targets, self.variables
+        if (len(weights), len(state)) != (len(targets), len(own)):
+            raise ValueError(
+                f"The optimizer was built on {len(targets)} trainable variables and has "
+                f"{len(own)} of its own. If layers were frozen or unfrozen since, compile with a "
+                f"new optimizer. Received: {len(weights)} `trainable_variables` and "
+                f"{len(state)} `optimizer_variables`"
+            )
+        with keras.StatelessScope(list(zip(targets + own, values, strict=True))) as scope:
+            call()
+        return list(map(scope.get_current_value, targets)), list(map(scope.get_current_value, own))
+
+    # The end of `fit`
+
+    def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
+        """Put the EMA, if any, into the weights, and warn of micro-batches not applied."""
+        updates, pending = backend.known(self.iterations), backend.known(self._window.pending)
+        if updates is not None and (updates == 0 or not self.built):
+            pass  # there is no average yet
+        elif self.use_ema and len(var_list) < len(self._window.targets):  # some were frozen
+            averages = keras_internals.averages(self)
+            for variable, i in zip(
+                var_list, keras_internals.positions(self, var_list), strict=True
+            ):
+                if averages[i] is not None:
+                    variable.assign(averages[i].value)
+        else:
+            super().finalize_variable_values(var_list)
+        if updates is not None and pending is not None:
+            updated, self._updates_before_fit = updates > self._updates_before_fit, int(updates)
+            self._warn_at_end_of_fit(bool(updated), int(pending))
+
+    def _warn_at_end_of_fit(self, updated: bool, pending: int) -> None:
+        ended = "Training ended" if updated else "Training ended without one update"
+        if pending and isinstance(self._window, MomentWindow):
+            remedy = "With `buffer=False`, `flush()` and `FlushAtEpochEnd` cannot apply them."
+        else:
+            remedy = (
+                "Apply them with `optimizer.flush()` or `callbacks.FlushAtEpochEnd()`, or drop "
+                "them with `optimizer.discard()`, as you should if the weights were restored."
+            )
+        if pending:
+            warnings.warn(
+                f"{ended}, with a window open: {pending} of {self.accumulation_steps} "
+                f"(`accumulation_steps`) micro-batches of '{self.name}' wait for the next `fit`. "
+                + remedy,
+                OpenWindowWarning,
+                stacklevel=3,
+            )
+        elif not updated and self.built:
+            warnings.warn(
+                f"{ended} of '{self.name}': no window held a micro-batch with a positive weight "
+                "and a finite gradient.",
+                AccumulationWarning,
+                stacklevel=3,
+            )
+
+    def _before_averages_are_read(self, averages: list[Variable]) -> None:
+        # Keras's average is all zeros until the first update, and swapping it in wipes the model.
+        if self.built and backend.known(self.iterations) == 0:
+            for average, variable in zip(averages, self._window.targets, strict=True):
+                if average is not None:
+                    average.assign(backend.snapshot(variable))
+
+    # Saving
+
+    def get_weights(self) -> list[np.ndarray]:
+        """A copy of all state, in the order of `variables`."""
+        return list(self._state.arrays())
+
+    def set_weights(self, weights: Sequence[Any]) -> None:
+        """Restore what `get_weights` gave. State that does not fit raises and changes nothing."""
+        self._state.restore(weights)
+        self._updates_before_fit = int(self.iterations.numpy())
+
+    def save_own_variables(self, store: Any) -> None:
+        for position, array in enumerate(self._state.arrays()):
+            store[str(position)] = array
+
+    def load_own_variables(self, store: Any) -> None:
+        self._state.load(store)
+        self._updates_before_fit = int(self.iterations.numpy())
+
+    def to_stock(self) -> Optimizer:
+        """The stock optimizer with these settings and this state, built on the same variables.
+
+        Its checkpoints open without this package. Raises if a window is open.
+        """
+        self._state.require_nothing_waiting("to_stock()")
+        return stock.to_stock(self, self._window, self._rate_decay, super().get_config)
+
+    def get_config(self) -> dict[str, Any]:
+        config = dict(super().get_config())
+        config.pop("gradient_accumulation_steps", None)
+        config.update(
+            accumulation_steps=self.accumulation_steps,
+            reduction=self.reduction,
+            skip_nonfinite=self.skip_nonfinite,
+            gradient_transform=keras.saving.serialize_keras_object(self.gradient_transform),
+            buffer=not isinstance(self._window, MomentWindow),
+        )
+        optional = {
+            "decay": self._rate_decay,
+            "weight_decay_exclusions": self._exclusions.get_config(),
+            "weighed": self._was_weighed or self._weight_source is not None,
+        }
+        return config | {key: value for key, value in optional.items() if value}
+
+    @classmethod
+    def from_config(
+        cls, config: dict[str, Any], custom_objects: dict[str, Any] | None = None
+    ) -> Self:
+        config = dict(config)
+        for key in ("gradient_transform", "lr"):
+            if isinstance(config.get(key), dict):
+                config[key] = keras.saving.deserialize_keras_object(config[key], custom_objects)
+        extra = () if custom_objects is None else (custom_objects,)
+        optimizer: Self = super().from_config(config, *extra)
+        return optimizer

@@ -1,0 +1,132 @@
+"""Constructor arguments: their types, older spellings and ranges."""
+
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any, Literal, TypedDict
+
+LearningRate = float | Callable[..., Any]
+GradientTransform = Callable[[list[Any], list[Any]], Any]
+
+
+class OptionsBesideWeightDecay(TypedDict, total=False):
+    clipnorm: float | None
+    clipvalue: float | None
+    global_clipnorm: float | None
+    use_ema: bool
+    ema_momentum: float
+    ema_overwrite_frequency: int | None
+    loss_scale_factor: float | None
+    name: str | None
+    reduction: Literal["mean", "sum"]
+    skip_nonfinite: bool
+    gradient_transform: GradientTransform | None
+    buffer: bool
+    lr: LearningRate
+    decay: float | None
+    gradient_accumulation_steps: int | None
+
+
+class Options(OptionsBesideWeightDecay, total=False):
+    """The keywords that every class takes. `Accumulating` describes them."""
+
+    weight_decay: float | None
+
+
+class Default(float):
+    """A default rate, which `lr=` may replace, as opposed to the same number given explicitly."""
+
+
+def check_steps(steps: Any, name: str = "accumulation_steps") -> int:
+    """Return k as an int, or raise."""
+    if not isinstance(steps, bool) and isinstance(steps, numbers.Integral) and steps >= 1:
+        if steps >= 2**31:
+            raise ValueError(f"`{name}` must be below 2**31. Received: {name}={steps!r}")
+        return int(steps)
+    is_fraction = isinstance(steps, numbers.Real) and 0 < float(steps) < 1
+    hint = (
+        " That looks like a learning rate: it comes second, as in `AdamAccumulated(8, 1e-3)`."
+        if is_fraction or callable(steps)
+        else ""
+    )
+    raise ValueError(f"`{name}` must be an integer >= 1.{hint} Received: {name}={steps!r}")
+
+
+def resolve_steps(steps: Any, older: Any) -> int:
+    """k, from `accumulation_steps` or its older spelling."""
+    if older is None:
+        return check_steps(steps)
+    older_steps = check_steps(older, "gradient_accumulation_steps")
+    if steps is not None and check_steps(steps) != older_steps:
+        raise _conflict(accumulation_steps=steps, gradient_accumulation_steps=older)
+    return older_steps
+
+
+def resolve_rate(arguments: dict[str, Any]) -> None:
+    """Move `lr` to `learning_rate`, in place."""
+    rate = arguments.get("learning_rate")
+    older = arguments.pop("lr", None)
+    if older is not None:
+        if rate is not None and not isinstance(rate, Default) and rate != older:
+            raise _conflict(learning_rate=rate, lr=older)
+        arguments["learning_rate"] = older
+    elif isinstance(rate, Default):
+        arguments["learning_rate"] = float(rate)
+
+
+def _conflict(**spellings: Any) -> ValueError:
+    received = ", ".join(f"{name}={value!r}" for name, value in spellings.items())
+    return ValueError(
+        f"`{'` and `'.join(spellings)}` are two spellings of one argument, and they conflict. "
+        f"Give only one. Received: {received}"
+    )
+
+
+_Range = tuple[str, Callable[[float], bool]]
+_BELOW_ONE: _Range = ("in [0, 1)", lambda value: 0 <= value < 1)
+_UP_TO_ONE: _Range = ("in [0, 1]", lambda value: 0 <= value <= 1)
+_NOT_NEGATIVE: _Range = (">= 0", lambda value: value >= 0)
+_FINITE: _Range = ("finite and >= 0", lambda value: 0 <= value < math.inf)
+_POSITIVE: _Range = ("finite and > 0", lambda value: 0 < value < math.inf)
+_RANGES = {
+    **dict.fromkeys(("beta_1", "beta_2", "adam_beta_1", "adam_beta_2"), _BELOW_ONE),
+    **dict.fromkeys(("rho", "momentum", "ema_momentum"), _UP_TO_ONE),
+    **dict.fromkeys(("clipnorm", "clipvalue", "global_clipnorm"), _NOT_NEGATIVE),
+    **dict.fromkeys(("learning_rate", "decay", "weight_decay", "adam_weight_decay"), _FINITE),
+    **dict.fromkeys(("epsilon", "epsilon_1", "epsilon_2", "warmup_steps"), _FINITE),
+    **dict.fromkeys(("loss_scale_factor", "clip_threshold"), _POSITIVE),
+}
+_RANGES_OF_RULE = {
+    "Lion": {"beta_1": _UP_TO_ONE, "beta_2": _UP_TO_ONE},  # no bias correction to divide by
+    "Adamax": {"beta_2": _UP_TO_ONE},
+    "ScheduleFreeAdamW": {"beta_1": ("in (0, 1]", lambda value: 0 < value <= 1)},
+}
+_NEVER_NONE = ("beta_1", "beta_2", "adam_beta_1", "adam_beta_2", "rho", "momentum")
+_FLAGS = ("amsgrad", "nesterov", "centered", "use_ema", "skip_nonfinite", "buffer")
+
+
+def check_values(arguments: dict[str, Any], rule: str = "") -> None:
+    """Raise for a number outside its range, or a flag that is not a boolean."""
+    ranges = _RANGES | _RANGES_OF_RULE.get(rule, {})
+    for name, value in arguments.items():
+        if name in _FLAGS and value not in (True, False):
+            raise ValueError(f"`{name}` must be True or False. Received: {name}={value!r}")
+        if name not in ranges:
+            continue
+        wanted, holds = ranges[name]
+        if (
+            isinstance(value, str | bool | list | dict)
+            or (value is None and name in _NEVER_NONE)
+            or (isinstance(value, numbers.Real) and not holds(float(value)))
+        ):
+            raise ValueError(f"`{name}` must be a number {wanted}. Received: {name}={value!r}")
+
+
+def check_window_options(reduction: Any, gradient_transform: Any) -> None:
+    if reduction not in ("mean", "sum"):
+        raise ValueError(f'`reduction` must be "mean" or "sum". Received: reduction={reduction!r}')
+    if gradient_transform is not None and not callable(gradient_transform):
+        raise ValueError(
+            "`gradient_transform` must be a function of (gradients, variables). "
+            f"Received: gradient_transform={gradient_transform!r}"
+        )

@@ -1,0 +1,188 @@
+"""What a back end supplies, with defaults written for a compiler that fuses them."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar
+
+import numpy as np
+from keras import ops
+
+from ..keras_internals import Model, Optimizer, Tensor, Variable
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Action = Callable[[], None]
+
+
+class Replicas:
+    """The copies of the model that fold on their own. This default is the only copy."""
+
+    count = 1
+
+    def current(self) -> int:
+        """The index of the replica that is running."""
+        return 0
+
+    def is_running_one(self) -> bool:
+        """Whether the caller is one replica of a strategy, and not outside them all."""
+        return False
+
+    def check_context(self) -> None:
+        """Raise if a micro-batch cannot be folded from here."""
+
+    def together(self, action: Action) -> None:
+        """Run `action` once for all replicas. A per-replica sum reads as its total there."""
+        action()
+
+    def each(self, action: Action) -> None:
+        """From inside `together`, run `action` on every replica."""
+        action()
+
+    def total(self, values: list[Tensor]) -> list[Tensor]:
+        """On a replica, sum each value over the replicas."""
+        return values
+
+
+class Backend:
+    # The namespace for arithmetic on the window's counters.
+    xp: Any = ops
+
+    def entry(self, method: Function) -> Function:
+        """Decorate a method that the framework's tracer must run as plain Python."""
+        return method
+
+    def replicas(self, optimizer: Optimizer) -> Replicas:
+        return Replicas()
+
+    def building(self) -> AbstractContextManager[Any]:
+        """The scope in which state is made and first assigned."""
+        return nullcontext()
+
+    # Counters
+
+    def counter_scope(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def read(self, counter: Variable) -> Tensor:
+        return ops.convert_to_tensor(counter.value)
+
+    def write(self, counter: Variable, value: Tensor) -> None:
+        counter.assign(value)
+
+    def cast(self, value: Any, dtype: str) -> Tensor:
+        return ops.cast(value, dtype)
+
+    def known(self, value: Any) -> np.ndarray | None:
+        """The value on the host, or `None` if it exists only when a trace runs."""
+        return np.asarray(ops.convert_to_numpy(value))
+
+    def snapshot(self, variable: Variable) -> Tensor:
+        """The value now, unaffected by later assignments."""
+        return variable.value
+
+    # Gradients
+
+    def values(self, variables: Sequence[Variable]) -> list[Tensor]:
+        return [self.read(variable) for variable in variables]
+
+    def gradient(self, value: Any) -> Tensor:
+        """`value` as a tensor that `fold` takes."""
+        return ops.convert_to_tensor(value, sparse=False)
+
+    def dense(self, gradient: Tensor) -> Tensor:
+        """A result of `gradient` in full, with duplicate rows summed."""
+        return gradient
+
+    def checking_shapes(
+        self, gradients: Sequence[Tensor | None], variables: Sequence[Variable]
+    ) -> AbstractContextManager[Any]:
+        """A scope that runs only after shapes unknown to the trace have been checked."""
+        return nullcontext()
+
+    def all_finite(self, gradients: Sequence[Tensor]) -> Tensor:
+        return ops.all(ops.stack([ops.all(ops.isfinite(g)) for g in gradients]))
+
+    def fold(
+        self,
+        buffers: Sequence[Variable],
+        gradients: Sequence[Tensor | None],
+        scale: Tensor | None,
+        first: Tensor,
+    ) -> None:
+        """Add `scale * gradient` to each buffer, which counts as zero if `first`.
+
+        A `scale` of `None` is 1. Stale buffers and gradients of scale zero may hold NaN, so
+        they are left out by selection: NaN survives a multiplication by zero.
+        """
+        for buffer, gradient in zip(buffers, gradients, strict=True):
+            total = ops.where(first, 0.0, buffer.value)
+            if gradient is not None:
+                total += self.scaled(ops.cast(gradient, buffer.dtype), scale)
+            buffer.assign(total)
+
+    def scaled(self, gradient: Tensor, scale: Tensor | None) -> Tensor:
+        if scale is None:
+            return gradient
+        return ops.where(scale > 0, gradient * ops.cast(scale, gradient.dtype), 0.0)
+
+    def divide(self, sums: list[Tensor], divisor: Tensor, in_place: bool = False) -> list[Tensor]:
+        """Each sum over `divisor`. `in_place` allows the sums to be overwritten."""
+        # XLA fuses a product into each of its users, but writes a quotient out to memory.
+        inverse = 1 / divisor
+        return [total * ops.cast(inverse, total.dtype) for total in sums]
+
+    def blend(
+        self,
+        moments: Sequence[Variable],
+        gradients: Sequence[Tensor],
+        keep: Sequence[Tensor],
+        scale: Tensor,
+        squared: bool,
+    ) -> None:
+        """Set each moment to `keep * moment + scale * gradient`, or the gradient's square."""
+        for moment, gradient, kept in zip(moments, gradients, keep, strict=True):
+            gradient = ops.cast(gradient, moment.dtype)
+            term = ops.square(gradient) if squared else gradient
+            moment.assign(
+                moment.value * ops.cast(kept, moment.dtype) + term * ops.cast(scale, moment.dtype)
+            )
+
+    # The gate and the update
+
+    def when(self, condition: Tensor, action: Action, writes: Sequence[Variable]) -> None:
+        """Run `action`, which assigns only to `writes`, if `condition` holds. A real branch."""
+        if condition:
+            action()
+
+    def unstack(self, flags: Tensor) -> list[Tensor]:
+        """A traced vector as the conditions for `guard`."""
+        return list(ops.unstack(flags))
+
+    def guard(self, condition: Tensor, action: Action) -> None:
+        """Let the assignments of `action` stand only if `condition` holds, as it mostly does."""
+        self.when(condition, action, ())
+
+    def fused(self, action: Action, variables: Sequence[Variable]) -> None:
+        """Run `action`, which is plain arithmetic on `variables`, in as few passes as possible."""
+        action()
+
+    def kernel(self, rule: type) -> Callable[..., None] | None:
+        """A faster update for a stock rule, taking (optimizer, gradients, variables, rate)."""
+        return None
+
+    def stateless_inputs(self, values: Sequence[Tensor]) -> list[Tensor]:
+        """The caller's state, in a form that a stateless call may work on."""
+        return list(values)
+
+    # Models
+
+    def model_gradients(self, model: Model, x: Any, y: Any, sample_weight: Any) -> list[Tensor]:
+        """The gradient of the training loss for each trainable variable; `None` if it has none."""
+        raise NotImplementedError
+
+    def run_loss_ahead(self, model: Model, step_arguments: tuple[Any, ...]) -> bool:
+        """Compute the loss before `train_step` if values cannot leave it; say whether it did."""
+        return False
+
+    def keeping_random_state(self) -> AbstractContextManager[Any]:
+        """A scope that puts the framework's own global generator back on exit."""
+        return nullcontext()

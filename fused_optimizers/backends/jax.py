@@ -1,0 +1,93 @@
+"""JAX: state lives in a `StatelessScope`, and the gate is one `lax.cond` over it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import keras
+import numpy as np
+from jax import numpy as jnp
+
+from .. import keras_internals
+from ..keras_internals import Model, Tensor, Variable
+from ..shadowing import shadowed
+from .base import Action, Backend
+
+
+class JaxBackend(Backend):
+    def known(self, value: Any) -> np.ndarray | None:
+        if isinstance(value, keras.Variable):
+            if keras_internals.stateless_scope() is None and keras_internals.is_purged(value):
+                return None
+            value = value.value
+        if isinstance(value, jax.core.Tracer):
+            return None
+        if isinstance(value, jax.Array) and value.is_deleted():  # donated to a step that failed
+            return None
+        return np.asarray(value)
+
+    def when(self, condition: Tensor, action: Action, writes: Sequence[Variable]) -> None:
+        if self.known(condition) is not None:
+            super().when(condition, action, writes)
+            return
+        outer = keras_internals.stateless_scope()
+        current = [variable.value for variable in writes]
+
+        def taken() -> list[Tensor]:
+            with keras.StatelessScope() as scope:
+                if outer is not None:  # scopes do not nest by themselves
+                    scope.state_mapping.update(outer.state_mapping)
+                action()
+                return [variable.value for variable in writes]
+
+        results = jax.lax.cond(condition, taken, lambda: current)
+        for variable, value in zip(writes, results, strict=True):
+            variable.assign(value)
+
+    def unstack(self, flags: Tensor) -> list[Tensor]:
+        # Without the barrier each index is fused into its users, and no two kernels are alike.
+        return list(jax.lax.optimization_barrier(list(flags)))
+
+    def guard(self, condition: Tensor, action: Action) -> None:
+        # A selection fuses with the arithmetic, where a branch per variable would copy it. It
+        # is made at each assignment, so that no later one needs a value already overwritten.
+        scope = keras_internals.stateless_scope()
+        assign = scope.add_update
+
+        def select(update: tuple[Variable, Tensor]) -> None:
+            variable, value = update
+            assign((variable, jnp.where(condition, value, variable.value)))
+
+        with shadowed(scope, add_update=select):
+            action()
+
+    def model_gradients(self, model: Model, x: Any, y: Any, sample_weight: Any) -> list[Tensor]:
+        trainable = model.trainable_variables
+        others = [*model.non_trainable_variables, *model.metrics_variables]
+        split = len(model.non_trainable_variables)
+
+        def loss(values: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+            state = [variable.value for variable in others]
+            optimizer = [variable.value for variable in model.optimizer.variables]
+            _, (unscaled, _, non_trainable, _) = model.compute_loss_and_updates(
+                values, state[:split], state[split:], x, y, sample_weight, True, optimizer
+            )
+            return unscaled, non_trainable
+
+        gradients, non_trainable = jax.grad(loss, has_aux=True)([v.value for v in trainable])
+        for variable, value in zip(others, non_trainable, strict=False):
+            variable.assign(value)
+        return list(gradients)
+
+    def run_loss_ahead(self, model: Model, step_arguments: tuple[Any, ...]) -> bool:
+        # A value made under `jax.grad` cannot be used outside it. The compiler drops all of this
+        # second forward pass but the masks.
+        (trainable, non_trainable, optimizer, metrics), data = step_arguments
+        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
+        model.compute_loss_and_updates(
+            trainable, non_trainable, metrics, x, y, sample_weight, True, optimizer
+        )
+        return True
+
+
+backend = JaxBackend()

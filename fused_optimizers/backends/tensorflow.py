@@ -1,0 +1,248 @@
+"""TensorFlow: eager, graph and XLA execution, sparse gradients and `tf.distribute`."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, cast
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from .. import keras_internals
+from ..keras_internals import Model, Optimizer, Tensor, Variable
+from .base import Action, Backend, Function, Replicas
+
+_STRATEGIES = (
+    tf.distribute.MirroredStrategy,
+    tf.distribute.MultiWorkerMirroredStrategy,
+    tf.distribute.experimental.MultiWorkerMirroredStrategy,
+    tf.distribute.OneDeviceStrategy,
+)
+
+
+def _under_xla() -> bool:
+    return tf.__internal__.get_enclosing_xla_context() is not None
+
+
+def _native(variable: Variable) -> Any:
+    return variable.value if isinstance(variable, keras.Variable) else variable
+
+
+def _cond(condition: Tensor, if_true: Action, if_false: Action) -> None:
+    def marked(action: Action) -> Tensor:
+        action()
+        return tf.constant(0)
+
+    marker = tf.cond(condition, lambda: marked(if_true), lambda: marked(if_false))
+    # TensorFlow would splice both branches into the graph, and then walk every node of the one
+    # not taken. That pays only if a branch spans devices.
+    op = marker.op.inputs[0].op if marker.op.inputs else marker.op
+    one_device = len(tf.config.list_logical_devices()) == 1 and not tf.distribute.has_strategy()
+    if op.type == "If" and one_device:
+        op._set_attr("_lower_using_switch_merge", tf.compat.v1.AttrValue(b=False))
+
+
+def _branch(condition: Tensor, if_true: Action, if_false: Action = lambda: None) -> None:
+    known = tf.get_static_value(condition)
+    if known is None:
+        _cond(condition, if_true, if_false)
+    elif known:
+        if_true()
+    else:
+        if_false()
+
+
+class _NoStrategy(Replicas):
+    def check_context(self) -> None:
+        if tf.distribute.has_strategy() and tf.distribute.get_strategy().num_replicas_in_sync > 1:
+            raise ValueError(
+                "This optimizer was made outside the scope of the strategy that runs it, so its "
+                "replicas would share one buffer. Make it inside `with strategy.scope():`."
+            )
+
+
+class _StrategyReplicas(Replicas):
+    def __init__(self, strategy: Any) -> None:
+        self._strategy = strategy
+        self.count = strategy.num_replicas_in_sync
+
+    def is_running_one(self) -> bool:
+        return bool(tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context())
+
+    def current(self) -> int:
+        if not self.is_running_one():
+            return 0
+        replica = tf.distribute.get_replica_context().replica_id_in_sync_group
+        return int(tf.get_static_value(replica))
+
+    def check_context(self) -> None:
+        if self.count > 1 and not self.is_running_one():
+            raise ValueError(
+                f"Under {type(self._strategy).__name__}, each replica folds its own gradients: "
+                "call `apply` or `accumulate` inside `strategy.run`."
+            )
+
+    def together(self, action: Action) -> None:
+        # A branch may not hold a `merge_call`, so the gate goes inside this one.
+        if self.is_running_one():
+            tf.distribute.get_replica_context().merge_call(lambda _: action())
+        else:
+            with self._strategy.scope():
+                action()
+
+    def each(self, action: Action) -> None:
+        self._strategy.extended.call_for_each_replica(action)
+
+    def total(self, values: list[Tensor]) -> list[Tensor]:
+        if self.count == 1:
+            return values
+        return list(tf.distribute.get_replica_context().all_reduce("SUM", values))
+
+
+class TensorFlowBackend(Backend):
+    def entry(self, method: Function) -> Function:
+        return cast(Function, tf.autograph.experimental.do_not_convert(method))
+
+    def replicas(self, optimizer: Optimizer) -> Replicas:
+        if not tf.distribute.has_strategy():
+            return _NoStrategy()
+        strategy = tf.distribute.get_strategy()
+        if not isinstance(strategy, _STRATEGIES):
+            raise ValueError(
+                f"{type(optimizer).__name__} supports MirroredStrategy, "
+                "MultiWorkerMirroredStrategy and OneDeviceStrategy. "
+                f"Received: strategy={type(strategy).__name__}"
+            )
+        return _StrategyReplicas(strategy)
+
+    def building(self) -> AbstractContextManager[Any]:
+        # Keras builds inside the first trace, where an assignment would replay at every step.
+        return cast(AbstractContextManager[Any], tf.init_scope())
+
+    def read(self, counter: Variable) -> Tensor:
+        return tf.convert_to_tensor(counter.value)
+
+    def cast(self, value: Any, dtype: str) -> Tensor:
+        return tf.cast(value if tf.is_tensor(value) else np.asarray(value, dtype), dtype)
+
+    def known(self, value: Any) -> np.ndarray | None:
+        value = _native(value)
+        if isinstance(value, tf.Variable):
+            return np.asarray(value.numpy()) if tf.executing_eagerly() else None
+        static = tf.get_static_value(value)
+        return None if static is None else np.asarray(static)
+
+    def snapshot(self, variable: Variable) -> Tensor:
+        return tf.identity(_native(variable))
+
+    def gradient(self, value: Any) -> Tensor:
+        if isinstance(value, tf.IndexedSlices):
+            return value
+        if isinstance(value, tf.SparseTensor):
+            return tf.sparse.to_dense(tf.sparse.reorder(value))
+        return tf.convert_to_tensor(value)
+
+    def dense(self, gradient: Tensor) -> Tensor:
+        return tf.convert_to_tensor(gradient)
+
+    def checking_shapes(
+        self, gradients: Sequence[Tensor | None], variables: Sequence[Variable]
+    ) -> AbstractContextManager[Any]:
+        checks = [
+            tf.ensure_shape(gradient, variable.shape)
+            for gradient, variable in zip(gradients, variables, strict=True)
+            if isinstance(gradient, tf.Tensor) and not gradient.shape.is_fully_defined()
+        ]
+        return tf.control_dependencies(checks) if checks else nullcontext()
+
+    def all_finite(self, gradients: Sequence[Tensor]) -> Tensor:
+        return super().all_finite(
+            [g.values if isinstance(g, tf.IndexedSlices) else g for g in gradients]
+        )
+
+    def fold(
+        self,
+        buffers: Sequence[Variable],
+        gradients: Sequence[Tensor | None],
+        scale: Tensor | None,
+        first: Tensor,
+    ) -> None:
+        pairs = list(zip(buffers, gradients, strict=True))
+        dense = [(buffer, g) for buffer, g in pairs if isinstance(g, tf.Tensor)]
+        others = [(buffer, g) for buffer, g in pairs if not isinstance(g, tf.Tensor)]
+        if _under_xla():
+            super().fold([buffer for buffer, _ in dense], [g for _, g in dense], scale, first)
+        elif dense:
+            self._fold_in_place(dense, scale, first)
+        if others:
+            # A table is cleared once per window. After that, a micro-batch costs by its rows.
+            _branch(first, lambda: self._clear([buffer for buffer, _ in others]))
+            for buffer, rows in others:
+                if rows is not None:
+                    values = self.scaled(tf.cast(rows.values, buffer.dtype), scale)
+                    tf.raw_ops.ResourceScatterAdd(
+                        resource=buffer.handle, indices=rows.indices, updates=values
+                    )
+
+    def _clear(self, buffers: Sequence[Variable]) -> None:
+        for buffer in buffers:
+            buffer.assign(tf.zeros(buffer.shape, buffer.dtype))
+
+    def _fold_in_place(
+        self, pairs: list[tuple[Variable, Tensor]], scale: Tensor | None, first: Tensor
+    ) -> None:
+        """One kernel per variable, with no temporary and nothing to compile."""
+
+        def overwrite() -> None:
+            for buffer, gradient in pairs:
+                gradient = tf.cast(gradient, buffer.dtype)
+                if scale is not None:
+                    gradient *= tf.cast(scale, buffer.dtype)
+                tf.raw_ops.AssignVariableOp(resource=buffer.handle, value=gradient)
+
+        def add() -> None:
+            for buffer, gradient in pairs:
+                gradient = tf.cast(gradient, buffer.dtype)
+                if scale is None:
+                    tf.raw_ops.AssignAddVariableOp(resource=buffer.handle, value=gradient)
+                else:  # the only kernel for `buffer += scale * gradient`
+                    tf.raw_ops.ResourceApplyGradientDescent(
+                        var=buffer.handle, alpha=tf.cast(-scale, buffer.dtype), delta=gradient
+                    )
+
+        _branch(
+            True if scale is None else scale > 0,
+            lambda: _branch(first, overwrite, add),
+            lambda: _branch(first, lambda: self._clear([buffer for buffer, _ in pairs])),
+        )
+
+    def when(self, condition: Tensor, action: Action, writes: Sequence[Variable]) -> None:
+        _branch(condition, action)
+
+    def fused(self, action: Action, variables: Sequence[Variable]) -> None:
+        # Only on a CPU: there Keras leaves XLA off by default, and it needs no outside toolchain.
+        # Where there is a GPU, Keras compiles the whole step unless the user has said not to.
+        if tf.executing_eagerly() or _under_xla() or tf.distribute.has_strategy():
+            action()
+        elif tf.test.is_built_with_xla() and all(
+            _native(v).device.endswith("CPU:0") and v.dtype not in ("float16", "bfloat16")
+            for v in variables
+        ):
+            tf.function(action, jit_compile=True, autograph=False)()
+        else:
+            action()
+
+    def stateless_inputs(self, values: Sequence[Tensor]) -> list[Tensor]:
+        raise ValueError(
+            "As in Keras, the stateless methods are not supported with the TensorFlow back end. "
+            "Use `apply`, `accumulate`, `flush` and `discard`, which work inside `tf.function`."
+        )
+
+    def model_gradients(self, model: Model, x: Any, y: Any, sample_weight: Any) -> list[Tensor]:
+        with tf.GradientTape() as tape:
+            loss = keras_internals.training_loss(model, x, y, sample_weight)
+        gradients = tape.gradient(loss, model.trainable_variables)
+        return [None if g is None else tf.convert_to_tensor(g) for g in gradients]
+
+
+backend = TensorFlowBackend()

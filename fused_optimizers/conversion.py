@@ -1,0 +1,167 @@
+"""Get the accumulating class for an optimizer, or find one inside Keras's wrappers."""
+
+import difflib
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+
+from . import keras_internals
+from .accumulating import Accumulating
+from .arguments import check_steps
+from .optimizers.registry import CLASSES
+from .rules import rule_of
+from .saving import stock
+
+
+def accumulated(optimizer: Any, accumulation_steps: int) -> Accumulating:
+    """The accumulating class for `optimizer`, with the same settings.
+
+    This is a conversion: the result holds no reference to `optimizer`, which is unchanged.
+
+    ```python
+    accumulated("adam", 8)
+    accumulated({"class_name": "SGD", "config": {"momentum": 0.9}}, 8)
+    accumulated(model.optimizer, 8)  # halfway through training
+    ```
+
+    Args:
+        optimizer: A name in any letter case, a serialized config, or an instance. A built
+            instance passes on its moments, EMA, update count, weight-decay exclusions and any
+            open window of `gradient_accumulation_steps`.
+        accumulation_steps: k, which replaces any that `optimizer` has.
+    """
+    steps = check_steps(accumulation_steps)
+    if isinstance(optimizer, str):
+        return class_named(optimizer)(steps)
+    if isinstance(optimizer, dict) and "class_name" in optimizer:
+        return _from_config(optimizer, steps)
+    if isinstance(optimizer, Accumulating):
+        return _copy(optimizer, steps)
+    if isinstance(optimizer, keras.optimizers.Optimizer):
+        return _from_instance(optimizer, steps)
+    raise ValueError(
+        "`optimizer` must be a name, a serialized config or a Keras 3 optimizer instance. "
+        f"Received: optimizer={optimizer!r}"
+    )
+
+
+def _names() -> dict[str, type[Accumulating]]:
+    return {rule.__name__.lower(): cls for rule, cls in CLASSES.items()}
+
+
+def _stem(name: str) -> str:
+    return (
+        name.lower().removeprefix("fused_optimizers>").replace("_", "").removesuffix("accumulated")
+    )
+
+
+def class_named(name: str) -> type[Accumulating]:
+    """The dedicated class that "adam", "Adam" or "AdamAccumulated" names."""
+    if _stem(name) in _names():
+        return _names()[_stem(name)]
+    near = difflib.get_close_matches(_stem(name), _names(), n=1)
+    hint = f" Did you mean '{rule_of(_names()[near[0]]).__name__}'?" if near else ""
+    raise ValueError(f"Keras has no optimizer named {name!r}.{hint} {_subclass_advice('Mine')}")
+
+
+def _subclass_advice(name: str) -> str:
+    return (
+        "For an optimizer of your own, write:\n\n"
+        f"    class {name}Accumulated(fused_optimizers.Accumulating, {name}):\n"
+        "        pass"
+    )
+
+
+def _with_steps(config: dict[str, Any], steps: int) -> dict[str, Any]:
+    return {**config, "accumulation_steps": steps, "gradient_accumulation_steps": None}
+
+
+def _from_config(serialized: dict[str, Any], steps: int) -> Accumulating:
+    name = serialized.get("registered_name") or serialized["class_name"]
+    module = serialized.get("module") or "keras"
+    if _stem(name) in _names() and module.split(".")[0] in ("keras", "fused_optimizers"):
+        return class_named(name).from_config(_with_steps(serialized.get("config") or {}, steps))
+    try:
+        optimizer = keras.optimizers.deserialize(serialized)
+    except (TypeError, ValueError) as error:
+        advice = _subclass_advice(serialized["class_name"])
+        raise ValueError(f"Keras cannot make an optimizer from {name!r}. {advice}") from error
+    return accumulated(optimizer, steps)
+
+
+def _subclasses(cls: type[Accumulating]) -> Iterator[type[Accumulating]]:
+    for subclass in cls.__subclasses__():
+        yield subclass
+        yield from _subclasses(subclass)
+
+
+def _class_for(optimizer: Any) -> type[Accumulating]:
+    kind = type(optimizer)
+    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer | keras.optimizers.MultiOptimizer):
+        raise ValueError(
+            f"{kind.__name__} only wraps other optimizers. Convert those (`inner_optimizer` or "
+            f"`optimizers`), and wrap the results. {_subclass_advice('Mine')}"
+        )
+    if kind.__module__.startswith("keras."):  # on torch, a private subclass of the same name
+        kind = getattr(keras.optimizers, kind.__name__, kind)
+    if kind in CLASSES:
+        return CLASSES[kind]
+    written = {cls for cls in _subclasses(Accumulating) if cls.__bases__ == (Accumulating, kind)}
+    if len(written) == 1:
+        return written.pop()
+    raise ValueError(
+        f"There is no single accumulating class for {kind.__name__}. "
+        + _subclass_advice(kind.__name__)
+    )
+
+
+def _from_instance(source: Any, steps: int) -> Accumulating:
+    cls = _class_for(source)
+    config = keras_internals.config_with_live_rate(source, source.get_config)
+    with keras_internals.scope_of(source):
+        result = cls(**_with_steps(config, steps))
+        stock.copy_exclusions(source, result)
+        if source.built:
+            stock.from_stock(source, result, result._window)
+    return result
+
+
+def _copy(source: Accumulating, steps: int) -> Accumulating:
+    config = keras_internals.config_with_live_rate(source, source.get_config)
+    with keras_internals.scope_of(source):
+        result = type(source)(**config | {"gradient_transform": source.gradient_transform})
+        stock.copy_exclusions(source, result)
+        if source.built:
+            result.build(keras_internals.model_variables(source))
+        result.set_weights(source.get_weights())
+    result.accumulation_steps = steps
+    return result
+
+
+def find_all(optimizer: Any) -> list[Accumulating]:
+    """Every accumulating optimizer that `optimizer` is or wraps."""
+    if isinstance(optimizer, Accumulating):
+        return [optimizer]
+    if hasattr(optimizer, "inner_optimizer"):
+        return find_all(optimizer.inner_optimizer)
+    return [ours for inner in getattr(optimizer, "optimizers", ()) for ours in find_all(inner)]
+
+
+def unwrap(optimizer: Any) -> Accumulating:
+    """The accumulating optimizer that `optimizer` is or wraps.
+
+    Under `mixed_float16`, `model.optimizer` is Keras's `LossScaleOptimizer`, which has no
+    `flush`, and where assigning `accumulation_steps` silently does nothing:
+
+    ```python
+    unwrap(model.optimizer).accumulation_steps = 16
+    ```
+    """
+    found = find_all(optimizer)
+    if len(found) != 1:
+        raise ValueError(
+            f"`optimizer` must be or wrap one accumulating optimizer, and it has {len(found)}. "
+            f"Received: optimizer={type(optimizer).__name__}"
+        )
+    return found[0]

@@ -1,0 +1,67 @@
+"""Check a micro-batch's gradients and weight, before any state changes."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+
+from .backends import backend
+from .keras_internals import Tensor, Variable
+
+
+def name_of(variable: Variable) -> str:
+    return str(getattr(variable, "path", None) or variable.name)
+
+
+def checked_gradients(
+    gradients: Sequence[Any], variables: Sequence[Variable], source: str = "`grads`"
+) -> list[Tensor | None]:
+    """The gradients as tensors. Raises unless there is one of the right shape per variable."""
+    if len(gradients) != len(variables):
+        raise ValueError(
+            f"{source} must hold one gradient per variable. "
+            f"Received: {len(gradients)} gradients for {len(variables)} variables"
+        )
+    tensors = [None if gradient is None else backend.gradient(gradient) for gradient in gradients]
+    for gradient, variable in zip(tensors, variables, strict=True):
+        if gradient is not None and not _has_shape(gradient, tuple(variable.shape)):
+            raise ValueError(
+                f"{source} must give each variable a gradient of its own shape, and "
+                f"'{name_of(variable)}' has shape {tuple(variable.shape)}. "
+                f"Received: a gradient of shape {_shape_of(gradient)}"
+            )
+    return tensors
+
+
+def _shape_of(gradient: Tensor) -> tuple[int | None, ...] | None:
+    """The shape as far as it is known now. For sparse rows, that of the dense gradient."""
+    if not hasattr(gradient, "dense_shape"):
+        return None if getattr(gradient.shape, "rank", 0) is None else tuple(gradient.shape)
+    rows = _shape_of(backend.gradient(gradient.values))
+    dense = None if gradient.dense_shape is None else backend.known(gradient.dense_shape)
+    return rows and (None if dense is None else int(dense[0]), *rows[1:])
+
+
+def _has_shape(gradient: Tensor, expected: tuple[int, ...]) -> bool:
+    shape = _shape_of(gradient)
+    if shape is None or shape == expected:
+        return True
+    return len(shape) == len(expected) and all(
+        size in (None, wanted) for size, wanted in zip(shape, expected, strict=True)
+    )
+
+
+def checked_weight(weight: Any) -> Any:
+    """The weight as a float if its value is known, and otherwise as a scalar tensor."""
+    if weight is None:
+        return None
+    is_number = hasattr(weight, "dtype") or isinstance(weight, int | float)
+    if not is_number or tuple(getattr(weight, "shape", ())) != ():
+        raise ValueError(f"`weight` must be one number. Received: weight={weight!r}")
+    value = backend.known(weight)
+    if value is None:
+        return keras.ops.convert_to_tensor(weight)
+    if not 0 <= float(value) < math.inf:
+        raise ValueError(f"`weight` must be finite and >= 0. Received: weight={value}")
+    return float(value)

@@ -1,0 +1,48 @@
+"""Which stock optimizer an accumulating class stands on."""
+
+from functools import cache
+
+import keras
+
+from .keras_internals import OptimizerBase
+
+# A subclass may override these and still update exactly as its stock class does.
+_HARMLESS = {"__init__", "build", "get_config", "from_config", "apply_gradients"}
+
+
+@cache
+def rule_of(cls: type) -> type:
+    """The optimizer class that supplies the update: `Adam` for `AdamAccumulated`."""
+    return next(
+        base
+        for base in cls.__mro__
+        if issubclass(base, keras.optimizers.Optimizer) and not issubclass(base, OptimizerBase)
+    )
+
+
+@cache
+def stock_rules() -> dict[str, type]:
+    """Keras's own optimizers by name, without the base class and the wrappers."""
+    others = ("Optimizer", "LossScaleOptimizer", "MultiOptimizer")
+    return {
+        name: cls
+        for name, cls in vars(keras.optimizers).items()
+        if isinstance(cls, type) and issubclass(cls, keras.optimizers.Optimizer)
+        if name not in others
+    }
+
+
+@cache
+def updates_as_stock(cls: type) -> bool:
+    """Whether only Keras's code and ours runs in an update, so that a kernel may replace it."""
+    rule = rule_of(cls)
+    foreign = [
+        base
+        for base in cls.__mro__
+        if base not in rule.__mro__ and not base.__module__.startswith(f"{__package__}.")
+    ]
+    return rule in stock_rules().values() and not any(
+        callable(value) and hasattr(rule, name) and name not in _HARMLESS
+        for base in foreign
+        for name, value in vars(base).items()
+    )

@@ -1,0 +1,1 @@
+"""The saved state, and conversion to and from other optimizers."""

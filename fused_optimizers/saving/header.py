@@ -1,0 +1,55 @@
+"""The three integers by which a saved state says what it is. See docs/checkpoints.md."""
+
+import zlib
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from ..keras_internals import Optimizer
+from ..rules import rule_of, stock_rules
+
+VERSION = 1
+# The version is stored on top of this, so that no stock optimizer's scalar is taken for it.
+_MARK = 0xACC000
+# Settings that change what the arrays mean. Their order is part of the format.
+_FEATURES = ("use_ema", "amsgrad", "momentum", "centered", "buffer=False")
+
+
+def _rule_id(name: str) -> int:
+    return zlib.crc32(name.encode()) & 0xFFFFFF  # 24 bits survive a cast to float32
+
+
+class Header(NamedTuple):
+    format_version: int
+    rule: int
+    features: int
+
+    @classmethod
+    def of(cls, optimizer: Optimizer, has_buffer: bool) -> Self:
+        rule = rule_of(type(optimizer))
+        is_stock = rule in stock_rules().values()
+        used = [optimizer.use_ema]
+        used += [is_stock and getattr(optimizer, name, False) for name in _FEATURES[1:-1]]
+        used += [not has_buffer]
+        features = sum(1 << bit for bit, is_used in enumerate(used) if is_used)
+        return cls(_MARK + VERSION, _rule_id(rule.__name__), features)
+
+    @classmethod
+    def find(cls, arrays: Sequence[np.ndarray]) -> Self | None:
+        """The header among the leading scalars; `None` for a stock optimizer's state."""
+        for position, array in enumerate(arrays[:-2]):
+            if position and array.shape == () and _MARK < array < _MARK + 0x1000:
+                fields = arrays[position : position + 3]
+                return cls(*(int(field) if field.shape == () else -1 for field in fields))
+        return None
+
+    @property
+    def version(self) -> int:
+        return self.format_version - _MARK
+
+    def describe(self) -> str:
+        names = {_rule_id(name): name for name in stock_rules()}
+        features = [name for bit, name in enumerate(_FEATURES) if self.features >> bit & 1]
+        rule = names.get(self.rule, f"a third-party optimizer (id {self.rule})")
+        return f"{rule} with {', '.join(features)}" if features else rule

@@ -1,0 +1,198 @@
+"""Read and restore an optimizer's flat list of state: all of it, or none."""
+
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import numpy as np
+
+from .. import keras_internals
+from ..keras_internals import Optimizer, Variable
+from ..moment_window import MomentWindow
+from ..rules import rule_of, stock_rules
+from ..warnings import AccumulationWarning
+from ..window import Window
+from . import stock
+from .header import VERSION, Header
+
+Assignments = list[tuple[Variable, Any]]
+
+
+@dataclass
+class _Waiting:
+    """A state that was loaded before the build."""
+
+    scalars: list[Variable]  # these exist already, and hold their loaded values
+    before: list[np.ndarray]  # what they held, in case the rest does not fit
+    rest: list[np.ndarray]
+
+
+def _array(value: Any) -> np.ndarray:
+    return value if isinstance(value, np.ndarray) else np.array(keras.ops.convert_to_numpy(value))
+
+
+class State:
+    def __init__(self, optimizer: Optimizer, window: Window, steps: int) -> None:
+        self._optimizer = optimizer
+        self._window = window
+        self._header = Header.of(optimizer, not isinstance(window, MomentWindow))
+        for name, value in self._header._asdict().items():
+            window.add_counter(name, value)
+        self._own_scalars = len(window.variables)
+        self._waiting: _Waiting | None = None
+        # The k that the user asked for. The variable may hold a checkpoint's by now, since
+        # Keras's wrappers assign to it before we see the file.
+        self.chosen_steps = steps
+
+    def arrays(self) -> Iterator[np.ndarray]:
+        waiting = self._waiting
+        for variable in waiting.scalars if waiting else self._optimizer.variables:
+            yield np.array(variable.numpy())
+        yield from waiting.rest if waiting else ()
+
+    def require_nothing_waiting(self, call: str) -> None:
+        if self._waiting:
+            raise ValueError(
+                f"`{call}` needs the loaded state, which waits for the optimizer to be built. "
+                "Call `optimizer.build(model.trainable_variables)` first."
+            )
+
+    def restore(self, values: Sequence[Any]) -> None:
+        """Take a list from `get_weights`."""
+        arrays = [_array(value) for value in values]
+        if Header.find(arrays) is None:
+            raise self._misfit(
+                f"{len(self._optimizer.variables)} arrays from `get_weights()`",
+                f"{len(arrays)} arrays without its format version. For a stock optimizer's "
+                "state, use `fused_optimizers.accumulated(optimizer, k)`",
+            )
+        self._take(arrays, from_file=False)
+
+    def load(self, store: Any) -> None:
+        """Take the store of a Keras file, which a stock optimizer may have written."""
+        keys = set(store.keys())
+        if not keys:  # the weights of a model that was not compiled
+            if self._optimizer.built:
+                warnings.warn(
+                    f"The file holds no state for the optimizer '{self._optimizer.name}', which "
+                    "keeps its own.",
+                    AccumulationWarning,
+                    stacklevel=3,
+                )
+            return
+        if keys != set(map(str, range(len(keys)))):
+            raise self._misfit("arrays numbered from 0", f"the keys {sorted(keys)}")
+        arrays = [_array(store[str(position)]) for position in range(len(keys))]
+        if Header.find(arrays) is None:
+            self._check_writer(keras_internals.saved_name(store))
+        self._take(arrays, from_file=True)
+
+    def after_build(self) -> None:
+        waiting, self._waiting = self._waiting, None
+        if waiting:
+            # The scalars are read again: the rate or k may have been set since the load.
+            arrays = [np.array(variable.numpy()) for variable in waiting.scalars] + waiting.rest
+            self._assign(list(zip(waiting.scalars, waiting.before, strict=True)))
+            self._assign(self._match(arrays, self._variables_for(arrays)))
+
+    def _take(self, arrays: list[np.ndarray], from_file: bool) -> None:
+        header = Header.find(arrays)
+        self._check_header(header)
+        variables = self._variables_for(arrays)
+        if not self._optimizer.built:
+            count = len(variables)
+            assignments = self._pair(arrays[:count], variables)
+            before = [np.array(variable.numpy()) for variable in variables]
+            self._waiting = _Waiting(variables, before, arrays[count:]) if arrays[count:] else None
+        elif from_file and self._saved_unbuilt(arrays):
+            assignments = self._pair(arrays, variables[: len(arrays)])
+        else:
+            assignments = self._match(arrays, variables)
+        steps = next((v for variable, v in assignments if variable is self._window.steps), None)
+        if steps is not None and int(steps) != self.chosen_steps:
+            warnings.warn(
+                f"The checkpoint has accumulation_steps={int(steps)}, which replaces this "
+                f"optimizer's {self.chosen_steps}. Assign `optimizer.accumulation_steps` after "
+                "loading to change it.",
+                AccumulationWarning,
+                stacklevel=4,
+            )
+            self.chosen_steps = int(steps)
+        self._assign(assignments)
+        if header is None and not self._optimizer.built:
+            self._window.pending.assign(0)
+
+    def _variables_for(self, arrays: list[np.ndarray]) -> list[Variable]:
+        if Header.find(arrays) is None:
+            return stock.stock_variables(self._optimizer, self._window)
+        return list(self._optimizer.variables)
+
+    def _saved_unbuilt(self, arrays: list[np.ndarray]) -> bool:
+        """Whether an optimizer that was never built wrote the file, and this one is as fresh."""
+        count = self._stock_scalars() + (0 if Header.find(arrays) is None else self._own_scalars)
+        counters = (arrays[0], self._optimizer.iterations, self._window.pending)
+        return len(arrays) == count and not any(_array(counter).any() for counter in counters)
+
+    def _stock_scalars(self) -> int:
+        """How many variables the stock optimizer has before its build."""
+        return [v is self._window.steps for v in self._optimizer.variables].index(True)
+
+    def _match(self, arrays: list[np.ndarray], variables: list[Variable]) -> Assignments:
+        if Header.find(arrays) is not None:
+            return self._pair(arrays, variables)
+        targets = self._window.targets
+        if len(arrays) != len(variables) + len(targets):
+            return [*self._pair(arrays, variables), (self._window.pending, 0)]
+        # One more array per variable: Keras's own accumulation puts its sums after the EMA.
+        start = self._stock_scalars()
+        start += sum(average is not None for average in keras_internals.averages(self._optimizer))
+        end = start + len(targets)
+        sums = [array for _, array in self._pair(arrays[start:end], targets)]
+        assignments = self._pair(arrays[:start] + arrays[end:], variables)
+        return assignments + stock.builtin_window_from_file(self._window, int(arrays[0]), sums)
+
+    def _pair(self, arrays: list[np.ndarray], variables: list[Variable]) -> Assignments:
+        if len(arrays) != len(variables):
+            raise self._misfit(f"{len(variables)} arrays", f"{len(arrays)}")
+        for position, (variable, array) in enumerate(zip(variables, arrays, strict=True)):
+            shape, dtype = tuple(variable.shape), keras.backend.standardize_dtype(variable.dtype)
+            is_whole = array.dtype.kind in "iu"
+            if shape != array.shape or array.dtype.kind in "OSU" or is_whole != ("int" in dtype):
+                raise self._misfit(
+                    f"array {position} ('{variable.name}') to be {dtype} of shape {shape}",
+                    f"{array.dtype} of shape {array.shape}",
+                )
+            if variable is self._window.steps and array < 1:
+                raise self._misfit("accumulation_steps >= 1", f"{array}")
+        return list(zip(variables, arrays, strict=True))
+
+    def _assign(self, assignments: Assignments) -> None:
+        for variable, value in assignments:
+            variable.assign(value)
+
+    def _check_header(self, header: Header | None) -> None:
+        if header is not None and header.version > VERSION:
+            raise self._misfit(
+                f"format version {VERSION}",
+                f"the newer format version {header.version}. Upgrade fused_optimizers",
+            )
+        if header is not None and header != self._header:
+            raise self._misfit(f"the state of {self._header.describe()}", header.describe())
+
+    def _check_writer(self, name: str | None) -> None:
+        """A stock file names no class, but a default `name` such as "adamax_1" gives it away."""
+        stem = re.sub(r"_\d+$", "", name or "").replace("_", "").lower()
+        writer = {rule.lower(): rule for rule in stock_rules()}.get(stem)
+        rule = rule_of(type(self._optimizer))
+        if writer and rule in stock_rules().values() and writer != rule.__name__:
+            raise self._misfit(f"the state of {rule.__name__}", f"that of {writer} ('{name}')")
+
+    def _misfit(self, expected: str, found: str) -> ValueError:
+        return ValueError(
+            f"The saved state does not fit {type(self._optimizer).__name__}, which is unchanged. "
+            f"Expected {expected}; found {found}. To load only a model's weights, load them "
+            "before `compile`."
+        )

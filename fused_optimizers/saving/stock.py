@@ -1,0 +1,133 @@
+"""Move state between a stock optimizer and its accumulating class."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from .. import keras_internals
+from ..keras_internals import Optimizer, Variable
+from ..moment_window import refusal
+from ..rules import rule_of
+from ..update import is_overwritten
+from ..warnings import AccumulationWarning
+from ..window import Window
+
+
+def _without(variables: Sequence[Variable], unwanted: Sequence[Any]) -> list[Variable]:
+    ids = set(map(id, unwanted))
+    return [variable for variable in variables if id(variable) not in ids]
+
+
+def stock_variables(optimizer: Optimizer, window: Window) -> list[Variable]:
+    """The part of an accumulating optimizer's state that its stock class has too."""
+    return _without(optimizer.variables, window.variables)
+
+
+def _copy(sources: Sequence[Variable], targets: Sequence[Variable]) -> None:
+    for source, target in zip(sources, targets, strict=True):
+        target.assign(source.numpy())
+
+
+def copy_exclusions(source: Optimizer, target: Optimizer) -> None:
+    keras_internals.set_decay_exclusions(target, *keras_internals.decay_exclusions(source))
+
+
+def from_stock(source: Optimizer, optimizer: Optimizer, window: Window) -> None:
+    """Build `optimizer` on the variables of the built `source`, and copy the state."""
+    optimizer.build(keras_internals.model_variables(source))
+    steps = source.gradient_accumulation_steps
+    counter, sums = keras_internals.builtin_window(source) if steps else (None, [])
+    _copy(_without(source.variables, sums), stock_variables(optimizer, window))
+    if counter is not None:
+        arrays = [total.numpy() for total in sums]
+        for variable, value in _builtin_window(window, int(counter.numpy()), steps, arrays):
+            variable.assign(value)
+
+
+def _builtin_window(
+    window: Window, micro_batches: int, steps: int, sums: list[np.ndarray]
+) -> list[tuple[Variable, Any]]:
+    """Assignments for the state of `gradient_accumulation_steps`, which counts micro-batches."""
+    optimizer = window.optimizer
+    updates, pending = divmod(micro_batches, steps)
+    assignments = [(optimizer.iterations, updates), (window.pending, pending)]
+    if not pending:
+        return assignments
+    if not window.buffers:
+        raise refusal("taking over an open window", "it has no buffer to put it in")
+    scale = optimizer.loss_scale_factor or 1  # Keras unscales before it sums, and we after
+    assignments += [(window.weight, pending), (window.seen, np.full(len(sums), pending))]
+    for buffer, variable, total in zip(window.buffers, window.targets, sums, strict=True):
+        total = total.astype(buffer.dtype)
+        assignments.append((buffer, total if is_overwritten(variable) else total * scale))
+    return assignments
+
+
+def builtin_window_from_file(
+    window: Window, micro_batches: int, sums: list[np.ndarray]
+) -> list[tuple[Variable, Any]]:
+    """The same for a weights file, which records neither k nor what its arrays are."""
+    steps = int(window.steps.numpy())
+    pending = micro_batches % steps
+    unknown = (
+        "The file has one more array per variable than this optimizer's stock class. That is how "
+        "`gradient_accumulation_steps` saves, but the file cannot tell its value, nor those sums "
+        "from an EMA or a momentum."
+    )
+    remedy = (
+        "load the file with the stock optimizer that wrote it, and convert that with "
+        "`fused_optimizers.accumulated(optimizer, k)`."
+    )
+    if any(total.any() for total in sums) != bool(pending):
+        raise ValueError(
+            f"{unknown} Expected {'non-zero' if pending else 'zero'} sums after {micro_batches} "
+            f"micro-batches at accumulation_steps={steps}; found otherwise. The optimizer is "
+            f"unchanged. Instead, {remedy}"
+        )
+    assignments = _builtin_window(window, micro_batches, steps, sums)
+    warnings.warn(
+        f"{unknown} It was read as gradient_accumulation_steps={steps}: {micro_batches // steps} "
+        f"updates and {pending} micro-batches pending. If that is wrong, {remedy}",
+        AccumulationWarning,
+        stacklevel=2,
+    )
+    return assignments
+
+
+def to_stock(
+    optimizer: Optimizer, window: Window, decay: float, stock_config: Callable[[], dict[str, Any]]
+) -> Optimizer:
+    if pending := int(window.pending.numpy()):
+        raise ValueError(
+            f"A stock optimizer cannot hold the {pending} micro-batches of the open window. "
+            "Apply them with `flush()` or drop them with `discard()` first."
+        )
+    config = keras_internals.config_with_live_rate(optimizer, stock_config)
+    config.pop("name", None)
+    rate = keras_internals.rate_source(optimizer)
+    sources = stock_variables(optimizer, window)
+    if decay:
+        if not isinstance(rate, keras.Variable):
+            raise ValueError(
+                "Keras 3 ignores `decay`, and has no schedule for `decay` on top of another. "
+                f"Put the decay into your own schedule. Received: decay={decay}"
+            )
+        schedule = keras.optimizers.schedules.InverseTimeDecay(config["learning_rate"], 1, decay)
+        config["learning_rate"], sources = schedule, _without(sources, [rate])
+    if optimizer.gradient_transform is not None or optimizer.skip_nonfinite:
+        warnings.warn(
+            "The stock optimizer has no `gradient_transform` and no `skip_nonfinite`, so it "
+            "trains without them.",
+            AccumulationWarning,
+            stacklevel=3,
+        )
+    with keras_internals.scope_of(optimizer):
+        result = rule_of(type(optimizer))(**config)
+        copy_exclusions(optimizer, result)
+        if optimizer.built:
+            result.build(window.targets)
+            _copy(sources, result.variables)
+    return result

@@ -1,0 +1,1 @@
+"""The `fused-optimizers` command: training from a config file."""

@@ -1,0 +1,242 @@
+"""The window: its state, the fold and the gate."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from . import keras_internals
+from .backends import backend
+from .keras_internals import Optimizer, Tensor, Variable
+from .micro_batch import name_of
+from .update import Update, is_overwritten
+
+xp = backend.xp
+
+
+class Window:
+    """The micro-batches since the last update.
+
+    The window's mean gradient is held as `buffer / weight`: a weighted sum and one divisor. In
+    that form a sparse gradient touches only its rows, a missing one costs nothing, and the
+    states of replicas add up.
+
+    Closing a window only sets `pending` to 0. The next window's first micro-batch overwrites
+    `weight`, `seen` and the buffers, so they have a meaning only while `pending` is positive.
+    """
+
+    def __init__(self, optimizer: Optimizer, steps: int) -> None:
+        self.optimizer = optimizer
+        self.replicas = backend.replicas(optimizer)
+        self.variables: list[Variable] = []
+        self.steps = self.add_counter("accumulation_steps", steps)
+        self.pending = self.add_counter("pending_steps", 0)
+        self.skipped = self.add_counter("skipped_steps", 0)
+        self.buffers: list[Variable] = []
+
+    def add_counter(self, name: str, value: Any, dtype: str = "int", **options: Any) -> Variable:
+        with backend.counter_scope():
+            initializer = keras.initializers.Constant(value)
+            return self._add(name, initializer, options.pop("shape", ()), dtype, **options)
+
+    def _add(self, name: str, initializer: Any, shape: Any, dtype: str, **options: Any) -> Variable:
+        with keras.name_scope(self.optimizer.name, caller=self.optimizer):
+            variable = keras.Variable(
+                initializer, tuple(shape), dtype, trainable=False, name=name, **options
+            )
+        keras_internals.track(self.optimizer, variable)
+        self.variables.append(variable)
+        return variable
+
+    def check_variables(self, variables: Sequence[Variable]) -> None:
+        """Raise, before anything is built, if this window cannot serve these variables."""
+        if self.replicas.count > 1 and any(map(is_overwritten, variables)):
+            raise ValueError(
+                "float8 (`overwrite_with_gradient`) variables are not supported on several "
+                "`tf.distribute` replicas, where Keras lets them diverge. Use one device, or JAX."
+            )
+
+    def build(self, variables: Sequence[Variable]) -> None:
+        self.targets = list(variables)
+        wide = ["float64" if variable.dtype == "float64" else "float32" for variable in variables]
+        # Each replica holds its own share, and a read from outside the replicas gives the sum.
+        share = {"synchronization": "on_read", "aggregation": "sum"}
+        share = share if self.replicas.count > 1 else {}
+        self.dtype = "float64" if "float64" in wide else "float32"
+        self.weight = self.add_counter("window_weight", 0, self.dtype, **share)
+        # For each variable, how many micro-batches of positive weight gave it a gradient.
+        self.seen = self.add_counter("gradient_counts", 0, "float32", shape=[len(wide)], **share)
+        self._build_buffers(wide, share)
+
+    def _build_buffers(self, dtypes: list[str], share: dict[str, str]) -> None:
+        for variable, dtype in zip(self.targets, dtypes, strict=True):
+            name = name_of(variable).replace("/", "_").replace(":", "_") + "_buffer"
+            layout = keras_internals.layout_of(variable)
+            self.buffers.append(
+                self._add(name, "zeros", variable.shape, dtype, layout=layout, **share)
+            )
+
+    # The fold
+
+    def fold(self, gradients: list[Tensor | None], weight: Any) -> set[int]:
+        """Add one micro-batch: a gradient or `None` for each variable.
+
+        Returns the positions of the variables that now surely have a gradient in the window,
+        for which a traced update needs no test.
+        """
+        present = [gradient is not None for gradient in gradients]
+        surely_counts = not self.optimizer.skip_nonfinite and (
+            weight is None or (isinstance(weight, float) and np.dtype(self.dtype).type(weight) > 0)
+        )
+        pending = backend.read(self.pending)
+        first = pending == 0
+        seen = xp.where(first, 0.0, backend.read(self.seen))
+        weight, scale = self._weigh(gradients, weight)
+
+        self._fold_gradients(gradients, scale, first, seen)
+        counted = backend.cast(present, "float32") * backend.cast(weight > 0, "float32")
+        backend.write(self.seen, seen + counted)
+        backend.write(self.weight, xp.where(first, 0.0, backend.read(self.weight)) + weight)
+        backend.write(self.pending, pending + 1)
+        return {i for i, given in enumerate(present) if given and surely_counts}
+
+    def _weigh(self, gradients: list[Tensor | None], given: Any) -> tuple[Tensor, Tensor | None]:
+        """This replica's share of the micro-batch's weight, and the factor for its gradients.
+
+        Keras divides each replica's mean loss by the number of replicas. The factor undoes
+        that, so the state is the same on any number of them. `None` stands for a factor of 1.
+        """
+        shares = self.replicas.count if self.optimizer.reduction == "mean" else 1
+        weight = backend.cast(1 / shares if given is None else given, self.dtype)
+        dropped = None
+        if given is not None and not isinstance(given, float):  # a trace cannot raise
+            dropped = xp.logical_not(xp.isfinite(weight) & (weight >= 0))
+        if self.optimizer.skip_nonfinite:
+            dropped = self._any_nonfinite(gradients, weight, dropped)
+        if dropped is None:
+            return weight, None if given is None else weight * shares
+        if self.optimizer.skip_nonfinite or self.replicas.count == 1:  # all replicas agree
+            skipped = backend.read(self.skipped) + backend.cast(dropped, self.skipped.dtype)
+            backend.write(self.skipped, skipped)
+        weight = xp.where(dropped, 0.0, weight)
+        return weight, weight * shares
+
+    def _any_nonfinite(
+        self, gradients: list[Tensor | None], weight: Tensor, dropped: Tensor | None
+    ) -> Tensor:
+        given = [gradient for gradient in gradients if gradient is not None]
+        bad = xp.logical_not(backend.all_finite(given) if given else True)
+        if self.replicas.count > 1:
+            bad &= weight > 0  # an empty replica's mean loss is 0 / 0
+        if dropped is not None:
+            bad |= dropped
+        return self.replicas.total([backend.cast(bad, "float32")])[0] > 0
+
+    def _fold_gradients(
+        self, gradients: list[Tensor | None], scale: Tensor | None, first: Tensor, seen: Tensor
+    ) -> None:
+        buffers, summed = [], []
+        for i, (buffer, gradient) in enumerate(zip(self.buffers, gradients, strict=True)):
+            if not is_overwritten(self.targets[i]):
+                buffers.append(buffer)
+                summed.append(gradient)
+            elif gradient is not None:
+                # A float8 "gradient" is a new range, and the window needs the widest.
+                gradient = ops.cast(gradient, buffer.dtype)
+                widest = ops.where(seen[i] > 0, ops.maximum(buffer, gradient), gradient)
+                buffer.assign(widest if scale is None else ops.where(scale > 0, widest, buffer))
+        backend.fold(buffers, summed, scale, first)
+
+    # The gate
+
+    def gate(
+        self, least: Variable | None, update: Callable[[Update], None], sure: set[int]
+    ) -> None:
+        """Update and close the window if it holds `least` micro-batches; if `None`, any at all."""
+
+        def close() -> None:
+            pending = backend.read(self.pending)
+            due = pending >= (1 if least is None else backend.read(least))
+            if sure:
+                self._update_when(due, update, sure)
+            elif self.replicas.count == 1:
+                self._update_when(due & self._has_gradient(), update, sure)
+            else:  # reading `seen` crosses replicas, which must not happen inside a window
+                backend.when(due, lambda: self._update_when(self._has_gradient(), update, sure), ())
+            backend.write(self.pending, xp.where(due, 0, pending))
+
+        self.replicas.together(close)
+
+    def _has_gradient(self) -> Tensor:
+        return xp.any(backend.read(self.seen) > 0)
+
+    def _update_when(self, due: Tensor, update: Callable[[Update], None], sure: set[int]) -> None:
+        # The buffers are only read inside the branch: as its outputs, XLA would copy them.
+        own = set(map(id, self.variables))
+        writes = self.targets + [v for v in self.optimizer.variables if id(v) not in own]
+        backend.when(due, lambda: update(self._describe_update(sure)), writes)
+
+    def _describe_update(self, sure: set[int]) -> Update:
+        everything = list(range(len(self.targets)))
+        chosen, guards = everything, {}
+        if len(sure) < len(everything):
+            seen = backend.read(self.seen)
+            known = backend.known(seen)
+            if known is None:
+                flags = backend.unstack(seen > 0)
+                guards = {i: flags[i] for i in everything if i not in sure}
+            else:
+                chosen = [i for i in everything if known[i] > 0]
+        return self._update_of(chosen, guards)
+
+    def _update_of(self, chosen: list[int], guards: dict[int, Tensor]) -> Update:
+        divisor = self._divisor()
+        # If a transform raises, the window must still be whole.
+        in_place = self.optimizer.gradient_transform is None
+
+        def gradients() -> list[Tensor]:
+            sums = self.replicas.total(backend.values([self.buffers[i] for i in chosen]))
+            means = self._means(chosen, sums, divisor, in_place)
+            return [
+                g if self.buffers[i].dtype == self.targets[i].dtype else ops.cast(g, self.targets[i].dtype)
+                for i, g in zip(chosen, means, strict=True)
+            ]
+
+        return Update(chosen, gradients, guards)
+
+    def _divisor(self) -> Tensor:
+        if self.optimizer.reduction == "sum":
+            return backend.cast(1, self.dtype)
+        return backend.read(self.weight)
+
+    def _means(
+        self, chosen: Sequence[int], sums: list[Tensor], divisor: Tensor, in_place: bool
+    ) -> list[Tensor]:
+        summed = [n for n, i in enumerate(chosen) if not is_overwritten(self.targets[i])]
+        means = backend.divide([sums[n] for n in summed], divisor, in_place)
+        divided = dict(zip(summed, means, strict=True))
+        return [divided.get(n, total) for n, total in enumerate(sums)]
+
+    # Manual control
+
+    def gradients(self) -> list[Tensor]:
+        """The window's gradient for each variable, unscaled; zeros where it has none."""
+        sums = backend.values(self.buffers)
+        seen, divisor = backend.read(self.seen), self._divisor()
+        if self.replicas.count > 1 and self.replicas.is_running_one():
+            seen, weight, *sums = self.replicas.total([seen, backend.read(self.weight), *sums])
+            divisor = weight if self.optimizer.reduction == "mean" else divisor
+        live = (seen > 0) & (backend.read(self.pending) > 0)
+        divisor = xp.where(divisor > 0, divisor, 1.0) * (self.optimizer.loss_scale_factor or 1)
+        means = self._means(range(len(sums)), sums, divisor, in_place=False)
+        return [ops.where(live[i], mean, 0.0) for i, mean in enumerate(means)]
+
+    def discard(self) -> None:
+        self.pending.assign(0)
+        for buffer in self.buffers:
+            buffer.assign(ops.zeros(buffer.shape, buffer.dtype))
+
+    def check_call(self, call: str) -> None:
+        """Raise if this kind of window cannot serve `call` now. One with a buffer always can."""
