@@ -53,6 +53,8 @@ class Accumulating(keras_internals.OptimizerBase):
         decay: Divide the rate by `1 + decay * updates`, as Keras 2 did.
     """
 
+    built: bool
+
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         if cls.__mro__.index(rule_of(cls)) < cls.__mro__.index(Accumulating):
@@ -352,20 +354,24 @@ class Accumulating(keras_internals.OptimizerBase):
     def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
         """Put the EMA, if any, into the weights, and warn of micro-batches not applied."""
         updates, pending = backend.known(self.iterations), backend.known(self._window.pending)
-        if updates is not None and (updates == 0 or not self.built):
-            pass  # there is no average yet
-        elif self.use_ema and len(var_list) < len(self._window.targets):  # some were frozen
-            averages = keras_internals.averages(self)
-            for variable, i in zip(
-                var_list, keras_internals.positions(self, var_list), strict=True
-            ):
-                if averages[i] is not None:
-                    variable.assign(averages[i].value)
-        else:
+        if not self.use_ema:
             super().finalize_variable_values(var_list)
+        elif self.built:  # before the first update there is no average
+            has_average = backend.read(self.iterations) > 0 if updates is None else updates > 0
+            backend.when(has_average, lambda: self._put_averages_into(var_list), var_list)
         if updates is not None and pending is not None:
             updated, self._updates_before_fit = updates > self._updates_before_fit, int(updates)
             self._warn_at_end_of_fit(bool(updated), int(pending))
+
+    def _put_averages_into(self, variables: Sequence[Variable]) -> None:
+        averages = keras_internals.averages(self)
+        if len(variables) == len(averages) and all(a is not None for a in averages):
+            super().finalize_variable_values(variables)
+            return
+        # Keras's own fails if a layer was frozen since the build, or has float8 scales.
+        for variable, i in zip(variables, keras_internals.positions(self, variables), strict=True):
+            if averages[i] is not None:
+                variable.assign(backend.snapshot(averages[i]))
 
     def _warn_at_end_of_fit(self, updated: bool, pending: int) -> None:
         ended = "Training ended" if updated else "Training ended without one update"

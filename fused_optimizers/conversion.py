@@ -130,7 +130,8 @@ def _from_instance(source: Any, steps: int) -> Accumulating:
 def _copy(source: Accumulating, steps: int) -> Accumulating:
     config = keras_internals.config_with_live_rate(source, source.get_config)
     with keras_internals.scope_of(source):
-        result = type(source)(**config | {"gradient_transform": source.gradient_transform})
+        config["gradient_transform"] = source.gradient_transform
+        result = type(source)(**config)
         stock.copy_exclusions(source, result)
         if source.built:
             result.build(keras_internals.model_variables(source))

@@ -8,8 +8,10 @@ from functools import partial
 from typing import Any, cast
 
 import keras
-from keras.src.backend.common import get_keras_mask, global_state
+from keras.src.backend.common import get_keras_mask, set_keras_mask
 from keras.src.backend.common.stateless_scope import get_stateless_scope
+from keras.src.legacy.saving.legacy_h5_format import load_optimizer_weights_from_hdf5_group
+from keras.src.random.seed_generator import global_seed_generator
 
 from .shadowing import shadowed
 
@@ -179,10 +181,14 @@ def saved_name(store: Any) -> str | None:
     return name
 
 
-def global_seed_state() -> Variable | None:
-    """The state behind `keras.random` calls that have no seed, if one was made."""
-    generator = global_state.get_global_attribute("global_seed_generator")
-    return None if generator is None else generator.state
+def legacy_optimizer_weights(file: Any) -> list[Any]:
+    """The optimizer's arrays in an open Keras 2 file, read with Keras's own safety checks."""
+    return list(load_optimizer_weights_from_hdf5_group(file))
+
+
+def global_seed_state() -> Variable:
+    """The state behind `keras.random` calls that have no seed."""
+    return global_seed_generator().state
 
 
 # Models
@@ -192,6 +198,10 @@ LOSS_CALL = "_call_loss"  # (loss, y_true, y_pred, sample_weight, output name) -
 
 def mask_of(tensor: Tensor) -> Tensor | None:
     return get_keras_mask(tensor)
+
+
+def set_mask(tensor: Tensor, mask: Tensor) -> None:
+    set_keras_mask(tensor, mask)
 
 
 def compiled_loss(model: Model) -> Any:
@@ -204,9 +214,12 @@ def loss_trackers(model: Model) -> list[Any]:
     return [model._loss_tracker, *per_output]
 
 
-def training_loss(model: Model, x: Any, y: Any, sample_weight: Any) -> Tensor:
-    """The forward pass and the loss, as the stock `train_step` runs them."""
-    y_pred = model(x, training=True) if model._call_has_training_arg else model(x)
+def training_call(model: Model, x: Any) -> Any:
+    """The forward pass, as the stock `train_step` runs it."""
+    return model(x, training=True) if takes_training(model) else model(x)
+
+
+def training_loss(model: Model, x: Any, y: Any, y_pred: Any, sample_weight: Any) -> Tensor:
     return model._compute_loss(x, y, y_pred, sample_weight, training=True)
 
 

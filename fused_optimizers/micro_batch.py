@@ -1,13 +1,15 @@
 """Check a micro-batch's gradients and weight, before any state changes."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import keras
+import numpy as np
 
 from .backends import backend
 from .keras_internals import Tensor, Variable
+
+_LARGEST_WEIGHT = float(np.finfo("float32").max)
 
 
 def name_of(variable: Variable) -> str:
@@ -23,7 +25,10 @@ def checked_gradients(
             f"{source} must hold one gradient per variable. "
             f"Received: {len(gradients)} gradients for {len(variables)} variables"
         )
-    tensors = [None if gradient is None else backend.gradient(gradient) for gradient in gradients]
+    tensors = [
+        None if gradient is None else backend.gradient(gradient, variable)
+        for gradient, variable in zip(gradients, variables, strict=True)
+    ]
     for gradient, variable in zip(tensors, variables, strict=True):
         if gradient is not None and not _has_shape(gradient, tuple(variable.shape)):
             raise ValueError(
@@ -38,7 +43,7 @@ def _shape_of(gradient: Tensor) -> tuple[int | None, ...] | None:
     """The shape as far as it is known now. For sparse rows, that of the dense gradient."""
     if not hasattr(gradient, "dense_shape"):
         return None if getattr(gradient.shape, "rank", 0) is None else tuple(gradient.shape)
-    rows = _shape_of(backend.gradient(gradient.values))
+    rows = _shape_of(gradient.values)
     dense = None if gradient.dense_shape is None else backend.known(gradient.dense_shape)
     return rows and (None if dense is None else int(dense[0]), *rows[1:])
 
@@ -62,6 +67,6 @@ def checked_weight(weight: Any) -> Any:
     value = backend.known(weight)
     if value is None:
         return keras.ops.convert_to_tensor(weight)
-    if not 0 <= float(value) < math.inf:
+    if not 0 <= float(value) <= _LARGEST_WEIGHT:
         raise ValueError(f"`weight` must be finite and >= 0. Received: weight={value}")
     return float(value)

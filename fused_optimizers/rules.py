@@ -10,7 +10,6 @@ from .keras_internals import OptimizerBase
 _HARMLESS = {"__init__", "build", "get_config", "from_config", "apply_gradients"}
 
 
-@cache
 def rule_of(cls: type) -> type:
     """The optimizer class that supplies the update: `Adam` for `AdamAccumulated`."""
     return next(
@@ -32,7 +31,6 @@ def stock_rules() -> dict[str, type]:
     }
 
 
-@cache
 def updates_as_stock(cls: type) -> bool:
     """Whether only Keras's code and ours runs in an update, so that a kernel may replace it."""
     rule = rule_of(cls)

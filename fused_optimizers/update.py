@@ -148,4 +148,4 @@ class Updater:
 
     def _put_back(self, kept: list[tuple[Variable, Tensor, Tensor]]) -> None:
         for variable, guard, value in kept:
-            variable.assign(ops.where(guard, variable, value))
+            variable.assign(ops.where(guard, backend.snapshot(variable), value))

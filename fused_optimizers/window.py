@@ -145,8 +145,9 @@ class Window:
             elif gradient is not None:
                 # A float8 "gradient" is a new range, and the window needs the widest.
                 gradient = ops.cast(gradient, buffer.dtype)
-                widest = ops.where(seen[i] > 0, ops.maximum(buffer, gradient), gradient)
-                buffer.assign(widest if scale is None else ops.where(scale > 0, widest, buffer))
+                held = backend.snapshot(buffer)
+                widest = ops.where(seen[i] > 0, ops.maximum(held, gradient), gradient)
+                buffer.assign(widest if scale is None else ops.where(scale > 0, widest, held))
         backend.fold(buffers, summed, scale, first)
 
     # The gate
@@ -200,7 +201,9 @@ class Window:
             sums = self.replicas.total(backend.values([self.buffers[i] for i in chosen]))
             means = self._means(chosen, sums, divisor, in_place)
             return [
-                g if self.buffers[i].dtype == self.targets[i].dtype else ops.cast(g, self.targets[i].dtype)
+                g
+                if self.buffers[i].dtype == self.targets[i].dtype
+                else ops.cast(g, self.targets[i].dtype)
                 for i, g in zip(chosen, means, strict=True)
             ]
 

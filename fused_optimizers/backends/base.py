@@ -46,9 +46,13 @@ class Backend:
     # The namespace for arithmetic on the window's counters.
     xp: Any = ops
 
+    def untraced(self, function: Function) -> Function:
+        """Decorate a function that the framework must run as plain Python, not rewrite."""
+        return function
+
     def entry(self, method: Function) -> Function:
-        """Decorate a method that the framework's tracer must run as plain Python."""
-        return method
+        """Decorate an optimizer's method: it is `untraced`, and records no gradients."""
+        return self.untraced(method)
 
     def replicas(self, optimizer: Optimizer) -> Replicas:
         return Replicas()
@@ -77,14 +81,14 @@ class Backend:
 
     def snapshot(self, variable: Variable) -> Tensor:
         """The value now, unaffected by later assignments."""
-        return variable.value
+        return ops.copy(variable.value)
 
     # Gradients
 
     def values(self, variables: Sequence[Variable]) -> list[Tensor]:
         return [self.read(variable) for variable in variables]
 
-    def gradient(self, value: Any) -> Tensor:
+    def gradient(self, value: Any, variable: Variable) -> Tensor:
         """`value` as a tensor that `fold` takes."""
         return ops.convert_to_tensor(value, sparse=False)
 
@@ -179,9 +183,11 @@ class Backend:
         """The gradient of the training loss for each trainable variable; `None` if it has none."""
         raise NotImplementedError
 
-    def run_loss_ahead(self, model: Model, step_arguments: tuple[Any, ...]) -> bool:
-        """Compute the loss before `train_step` if values cannot leave it; say whether it did."""
-        return False
+    def run_loss_ahead(self, model: Model, step_arguments: tuple[Any, ...]) -> None:
+        """Compute the loss before `train_step` does, if a value made there cannot leave it."""
+
+    def reseed(self, seed: int) -> None:
+        """Seed the framework's own global generator, if Keras's layers draw from it."""
 
     def keeping_random_state(self) -> AbstractContextManager[Any]:
         """A scope that puts the framework's own global generator back on exit."""

@@ -62,24 +62,21 @@ class JaxBackend(Backend):
             action()
 
     def model_gradients(self, model: Model, x: Any, y: Any, sample_weight: Any) -> list[Tensor]:
-        trainable = model.trainable_variables
-        others = [*model.non_trainable_variables, *model.metrics_variables]
-        split = len(model.non_trainable_variables)
+        trainable, others = model.trainable_variables, model.non_trainable_variables
 
         def loss(values: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
-            state = [variable.value for variable in others]
-            optimizer = [variable.value for variable in model.optimizer.variables]
-            _, (unscaled, _, non_trainable, _) = model.compute_loss_and_updates(
-                values, state[:split], state[split:], x, y, sample_weight, True, optimizer
-            )
-            return unscaled, non_trainable
+            mapping = list(zip(trainable, values, strict=True))
+            with keras.StatelessScope(mapping, collect_losses=True):
+                y_pred = keras_internals.training_call(model, x)
+                total = keras_internals.training_loss(model, x, y, y_pred, sample_weight)
+                return jnp.sum(total), [variable.value for variable in others]
 
-        gradients, non_trainable = jax.grad(loss, has_aux=True)([v.value for v in trainable])
-        for variable, value in zip(others, non_trainable, strict=False):
+        gradients, state = jax.grad(loss, has_aux=True)([v.value for v in trainable])
+        for variable, value in zip(others, state, strict=True):
             variable.assign(value)
         return list(gradients)
 
-    def run_loss_ahead(self, model: Model, step_arguments: tuple[Any, ...]) -> bool:
+    def run_loss_ahead(self, model: Model, step_arguments: tuple[Any, ...]) -> None:
         # A value made under `jax.grad` cannot be used outside it. The compiler drops all of this
         # second forward pass but the masks.
         (trainable, non_trainable, optimizer, metrics), data = step_arguments
@@ -87,7 +84,6 @@ class JaxBackend(Backend):
         model.compute_loss_and_updates(
             trainable, non_trainable, metrics, x, y, sample_weight, True, optimizer
         )
-        return True
 
 
 backend = JaxBackend()

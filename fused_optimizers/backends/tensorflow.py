@@ -29,17 +29,20 @@ def _native(variable: Variable) -> Any:
 
 
 def _cond(condition: Tensor, if_true: Action, if_false: Action) -> None:
+    if _under_xla() or tf.distribute.has_strategy() or len(tf.config.list_logical_devices()) > 1:
+        tf.cond(condition, if_true, if_false)  # given an output, XLA would copy every moment
+        return
+
     def marked(action: Action) -> Tensor:
         action()
         return tf.constant(0)
 
-    marker = tf.cond(condition, lambda: marked(if_true), lambda: marked(if_false))
     # TensorFlow would splice both branches into the graph, and then walk every node of the one
-    # not taken. That pays only if a branch spans devices.
-    op = marker.op.inputs[0].op if marker.op.inputs else marker.op
-    one_device = len(tf.config.list_logical_devices()) == 1 and not tf.distribute.has_strategy()
-    if op.type == "If" and one_device:
-        op._set_attr("_lower_using_switch_merge", tf.compat.v1.AttrValue(b=False))
+    # not taken. That pays only if a branch spans devices. The output leads us to the op.
+    marker = tf.cond(condition, lambda: marked(if_true), lambda: marked(if_false))
+    for source in marker.op.inputs:
+        if source.op.type == "If":
+            source.op._set_attr("_lower_using_switch_merge", tf.compat.v1.AttrValue(b=False))
 
 
 def _branch(condition: Tensor, if_true: Action, if_false: Action = lambda: None) -> None:
@@ -100,8 +103,8 @@ class _StrategyReplicas(Replicas):
 
 
 class TensorFlowBackend(Backend):
-    def entry(self, method: Function) -> Function:
-        return cast(Function, tf.autograph.experimental.do_not_convert(method))
+    def untraced(self, function: Function) -> Function:
+        return cast(Function, tf.autograph.experimental.do_not_convert(function))
 
     def replicas(self, optimizer: Optimizer) -> Replicas:
         if not tf.distribute.has_strategy():
@@ -135,9 +138,9 @@ class TensorFlowBackend(Backend):
     def snapshot(self, variable: Variable) -> Tensor:
         return tf.identity(_native(variable))
 
-    def gradient(self, value: Any) -> Tensor:
+    def gradient(self, value: Any, variable: Variable) -> Tensor:
         if isinstance(value, tf.IndexedSlices):
-            return value
+            return tf.IndexedSlices(tf.convert_to_tensor(value.values), value.indices, value.dense_shape)
         if isinstance(value, tf.SparseTensor):
             return tf.sparse.to_dense(tf.sparse.reorder(value))
         return tf.convert_to_tensor(value)
@@ -240,7 +243,8 @@ class TensorFlowBackend(Backend):
 
     def model_gradients(self, model: Model, x: Any, y: Any, sample_weight: Any) -> list[Tensor]:
         with tf.GradientTape() as tape:
-            loss = keras_internals.training_loss(model, x, y, sample_weight)
+            y_pred = keras_internals.training_call(model, x)
+            loss = keras_internals.training_loss(model, x, y, y_pred, sample_weight)
         gradients = tape.gradient(loss, model.trainable_variables)
         return [None if g is None else tf.convert_to_tensor(g) for g in gradients]
 

@@ -123,8 +123,11 @@ class TorchBackend(Backend):
     # device, and there is no second copy to go stale when a checkpoint is loaded.
     xp = np
 
+    def untraced(self, function: Function) -> Function:
+        return cast(Function, torch.compiler.disable(function))
+
     def entry(self, method: Function) -> Function:
-        return cast(Function, torch.compiler.disable(torch.no_grad()(method)))
+        return self.untraced(cast(Function, torch.no_grad()(method)))
 
     def counter_scope(self) -> AbstractContextManager[Any]:
         return cast(AbstractContextManager[Any], keras.device("cpu"))
@@ -149,7 +152,9 @@ class TorchBackend(Backend):
         return np.asarray(self.known(value), dtype)
 
     def known(self, value: Any) -> np.ndarray | None:
-        if isinstance(value, keras.Variable | torch.Tensor):
+        if isinstance(value, keras.Variable):
+            value = value.value
+        if isinstance(value, torch.Tensor):
             return np.array(keras.ops.convert_to_numpy(value))
         return np.asarray(value)
 
@@ -159,9 +164,9 @@ class TorchBackend(Backend):
     def values(self, variables: Sequence[Variable]) -> list[Tensor]:
         return values_of(variables)
 
-    def gradient(self, value: Any) -> Tensor:
+    def gradient(self, value: Any, variable: Variable) -> Tensor:
         if not isinstance(value, torch.Tensor):
-            return keras.ops.convert_to_tensor(value)
+            return keras.ops.convert_to_tensor(value, variable.dtype)
         return value.to_dense() if value.is_sparse else value
 
     def all_finite(self, gradients: Sequence[Tensor]) -> Tensor:
@@ -241,9 +246,13 @@ class TorchBackend(Backend):
 
     def model_gradients(self, model: Model, x: Any, y: Any, sample_weight: Any) -> list[Tensor]:
         with torch.enable_grad():
-            loss = keras_internals.training_loss(model, x, y, sample_weight)
+            y_pred = keras_internals.training_call(model, x)
+            loss = keras_internals.training_loss(model, x, y, y_pred, sample_weight)
             weights = [variable.value for variable in model.trainable_variables]
             return list(torch.autograd.grad(loss.sum(), weights, allow_unused=True))
+
+    def reseed(self, seed: int) -> None:
+        torch.manual_seed(seed)
 
     def keeping_random_state(self) -> AbstractContextManager[Any]:
         return cast(AbstractContextManager[Any], torch.random.fork_rng())

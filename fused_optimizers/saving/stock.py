@@ -53,7 +53,10 @@ def _builtin_window(
     """Assignments for the state of `gradient_accumulation_steps`, which counts micro-batches."""
     optimizer = window.optimizer
     updates, pending = divmod(micro_batches, steps)
-    assignments = [(optimizer.iterations, updates), (window.pending, pending)]
+    assignments: list[tuple[Variable, Any]] = [
+        (optimizer.iterations, updates),
+        (window.pending, pending),
+    ]
     if not pending:
         return assignments
     if not window.buffers:

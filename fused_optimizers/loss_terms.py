@@ -1,0 +1,132 @@
+"""What a model's loss averages over, as seen while Keras computes it."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+from keras import ops
+
+from . import keras_internals
+from .keras_internals import Model, Tensor
+from .shadowing import shadowed
+
+
+def size_of(shape: Any) -> Any:
+    """The product of a shape: an int, or a tensor if a trace does not know a dimension."""
+    return math.prod(d if isinstance(d, int) else ops.cast(d, "int32") for d in shape)
+
+
+def rows_of(x: Any) -> Any:
+    return ops.shape(next(leaf for leaf in keras.tree.flatten(x) if leaf is not None))[0]
+
+
+@dataclass
+class Term:
+    """One output's loss on one batch."""
+
+    name: str
+    loss: Any
+    y_true: Any
+    y_pred: Any
+    sample_weight: Any
+    # The loss before its reduction; `None` for a callable that is no `keras.losses.Loss`.
+    values: Tensor | None = None
+
+    @property
+    def is_summed(self) -> bool:
+        return self.values is not None and self.loss.reduction in ("sum", "none", None)
+
+    @property
+    def _masks(self) -> tuple[Tensor | None, Tensor | None]:
+        """The mask of the prediction (`mask_zero`), and that of the loss (`ignore_class`)."""
+        return keras_internals.mask_of(self.y_pred), keras_internals.mask_of(self.values)
+
+    @property
+    def _weights(self) -> Tensor | None:
+        """The sample weights, if the loss divides by their sum."""
+        divides = self.loss.reduction == "mean_with_sample_weight"
+        return self.sample_weight if divides else None
+
+    @property
+    def _is_elementwise(self) -> bool:
+        return self.values is not None and len(self.values.shape) > 0
+
+    def basis(self) -> tuple[int | None, ...] | None:
+        """The tensors on which the count depends, by identity; `None` if only the shape does."""
+        if not self._is_elementwise:
+            return None
+        in_mask, out_mask = self._masks
+        sources = (in_mask, None if out_mask is None else self.y_true, self._weights)
+        if all(source is None for source in sources):
+            return None
+        return tuple(None if source is None else id(source) for source in sources)
+
+    def row_shape(self) -> tuple[int | None, ...]:
+        return tuple(self.values.shape)[1:] if self.values is not None else ()
+
+    def count(self) -> Any:
+        """The number that the loss divides its sum by."""
+        if self.values is None or not self._is_elementwise:
+            return rows_of(self.y_pred)
+        size = size_of(ops.shape(self.values))
+        masks = [ops.cast(mask, "float32") for mask in self._masks if mask is not None]
+        if self._weights is not None:
+            masks.append(ops.cast(self._weights, "float32"))
+        if not masks:
+            return size
+        counted = masks[0]
+        for mask in masks[1:]:
+            counted = ops.multiply(*_with_equal_ranks(counted, mask))
+        if self.loss.reduction == "mean_with_sample_weight":
+            return ops.sum(counted)
+        # A mask with fewer elements than the loss stands for several of its terms each.
+        each = ops.divide_no_nan(
+            ops.cast(size, "float32"), ops.cast(size_of(ops.shape(counted)), "float32")
+        )
+        return ops.sum(counted) * each
+
+
+def _with_equal_ranks(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    if len(a.shape) == len(b.shape) + 1 and a.shape[-1] == 1:
+        return a, ops.expand_dims(b, -1)
+    if len(b.shape) == len(a.shape) + 1 and b.shape[-1] == 1:
+        return ops.expand_dims(a, -1), b
+    return a, b
+
+
+@contextmanager
+def watching(model: Model, report: Callable[[Term], None]) -> Iterator[None]:
+    """Report each term of the compiled loss as soon as it has been computed."""
+    compiled = keras_internals.compiled_loss(model)
+    if compiled is None:
+        yield
+        return
+    call_loss = getattr(compiled, keras_internals.LOSS_CALL)
+
+    def watched(loss: Any, y_true: Any, y_pred: Any, sample_weight: Any, name: str) -> Tensor:
+        term = Term(name, loss, y_true, y_pred, sample_weight)
+        call = getattr(loss, "call", None)
+
+        def keep_values(*arguments: Any) -> Tensor:
+            assert call is not None
+            term.values = call(*arguments)
+            return term.values
+
+        is_loss = isinstance(loss, keras.losses.Loss)
+        with shadowed(loss, call=keep_values) if is_loss else nullcontext():
+            value = call_loss(loss, y_true, y_pred, sample_weight, name)
+        report(term)
+        return value
+
+    with shadowed(compiled, **{keras_internals.LOSS_CALL: watched}):
+        yield
+
+
+def added_losses(model: Model) -> list[Tensor]:
+    """The terms from `add_loss` and activity regularizers: all but the weights' regularizers."""
+    losses = list(model.losses)
+    regularized = sum(weight.regularizer is not None for weight in model.trainable_weights)
+    return losses[: len(losses) - regularized]

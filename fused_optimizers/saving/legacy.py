@@ -1,0 +1,103 @@
+"""Open Keras 2 `.h5` files that hold keras-gradient-accumulation's `AdamAccumulated`."""
+
+import json
+import os
+import warnings
+from typing import Any
+
+import h5py
+import keras
+import numpy as np
+
+from .. import keras_internals
+from ..keras_internals import Model
+from ..optimizers import AdamAccumulated
+from ..warnings import AccumulationWarning
+
+
+def load_legacy_model(
+    path: str | os.PathLike[str], custom_objects: dict[str, Any] | None = None
+) -> Model:
+    """Load a Keras 2 model trained with keras-gradient-accumulation, ready for `fit`.
+
+    The optimizer's settings, update count and moments are converted. That package saved no
+    gradient buffer, so the micro-batches of an open window are lost, with a warning.
+
+    Args:
+        path: The `.h5` file that `model.save` wrote.
+        custom_objects: Custom layers, losses and metrics, as for `keras.saving.load_model`.
+    """
+    with h5py.File(path, "r") as file:
+        training = json.loads(file.attrs.get("training_config", "{}"))
+        found = training.get("optimizer_config", {}).get("class_name")
+        if found != "AdamAccumulated":
+            raise ValueError(
+                f"Expected a Keras 2 model compiled with AdamAccumulated in {path}; found "
+                f"{found or 'no optimizer'}. Open other files with `keras.saving.load_model`."
+            )
+        state = (
+            keras_internals.legacy_optimizer_weights(file) if "optimizer_weights" in file else []
+        )
+    model = keras.saving.load_model(path, custom_objects, compile=False)
+    optimizer = _optimizer(training["optimizer_config"]["config"])
+    with keras.saving.custom_object_scope(custom_objects or {}):
+        model.compile(
+            optimizer,
+            loss=_revived(training["loss"], keras.losses),
+            loss_weights=training.get("loss_weights"),
+            metrics=_revived(training.get("metrics") or None, keras.metrics),
+            weighted_metrics=_revived(training.get("weighted_metrics") or None, keras.metrics),
+        )
+    optimizer.build(model.trainable_variables)
+    if state:
+        _restore(optimizer, [np.asarray(array) for array in state], path)
+    return model
+
+
+def _optimizer(saved: dict[str, Any]) -> AdamAccumulated:
+    # That class's moments are those of gradient / k, so its epsilon weighs k times as much.
+    # Its `decay` counts micro-batches.
+    config, steps = dict(saved), saved["accumulation_steps"]
+    config["epsilon"] = (config.get("epsilon") or keras.config.epsilon()) * steps
+    config["decay"] = config.get("decay", 0.0) * steps
+    return AdamAccumulated(**config)
+
+
+def _revived(saved: Any, module: Any) -> Any:
+    """Keras 2's losses or metrics: names or configs, alone or by output."""
+    if isinstance(saved, list):
+        return [_revived(item, module) for item in saved]
+    if isinstance(saved, dict) and "class_name" in saved:
+        config = dict(saved["config"])
+        if config.get("reduction") == "auto":
+            del config["reduction"]
+        return module.get({"class_name": saved["class_name"], "config": config})
+    if isinstance(saved, dict):
+        return {output: _revived(item, module) for output, item in saved.items()}
+    return keras.saving.get_registered_object(saved) or saved if saved else saved
+
+
+def _restore(optimizer: AdamAccumulated, state: list[np.ndarray], path: Any) -> None:
+    """`state` is `[micro-batches, m..., v..., vhat...]`; without amsgrad, vhat is a filler."""
+    shapes = [tuple(variable.shape) for variable in keras_internals.model_variables(optimizer)]
+    expected = [(), *shapes, *shapes, *(shapes if optimizer.amsgrad else [(1,)] * len(shapes))]
+    found = [array.shape for array in state]
+    if found != expected:
+        raise ValueError(
+            f"Expected optimizer weights of shapes {expected} in {path}; found {found}."
+        )
+    steps, count = optimizer.accumulation_steps, len(shapes)
+    updates, pending = divmod(int(state[0]), steps)
+    optimizer.iterations.assign(updates)
+    scales = {"momentums": steps, "velocities": steps**2}
+    scales |= {"velocity_hats": steps**2} if optimizer.amsgrad else {}
+    for group, (kind, scale) in enumerate(scales.items()):
+        for i, slot in enumerate(keras_internals.slots(optimizer, kind)):
+            slot.assign(state[1 + group * count + i] * scale)
+    if pending:
+        warnings.warn(
+            f"{path} was saved {pending} micro-batches into a window, and its format holds no "
+            f"gradient buffer. Those are lost: training continues after update {updates}.",
+            AccumulationWarning,
+            stacklevel=3,
+        )

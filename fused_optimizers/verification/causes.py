@@ -1,0 +1,171 @@
+"""Name why micro-batches miss the large batch's gradient, and the remedy for each cause."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import numpy as np
+
+from .. import keras_internals
+from ..keras_internals import Model
+from ..loss_terms import Term
+from .passes import Call, Pass, as_array, restoring, take_rows
+
+
+def relative_error(value: Any, reference: Any) -> float:
+    difference, norm = np.linalg.norm(np.subtract(value, reference)), np.linalg.norm(reference)
+    return float(difference / norm) if norm else (np.inf if difference else 0.0)
+
+
+def _flat(structure: Any) -> np.ndarray:
+    tensors = [leaf for leaf in keras.tree.flatten(structure) if keras.ops.is_tensor(leaf)]
+    return np.concatenate([np.zeros(0), *(as_array(tensor).ravel() for tensor in tensors)])
+
+
+@dataclass
+class Evidence:
+    model: Model
+    whole: Pass
+    parts: list[Pass]
+    rows: list[slice]
+    # The factor by which the optimizer takes each micro-batch's gradient.
+    shares: np.ndarray
+    optimizer_sums: bool
+    tolerance: float
+    # The relative difference between two runs of the large batch.
+    noise: float
+
+    def causes(self) -> list[str]:
+        coupling = list(self._coupling_layers())
+        causes = [*coupling, *self._reductions(), *self._counts(), *self._coupling_losses()]
+        if not coupling:  # otherwise every value downstream differs anyway
+            causes += self._auxiliary_losses()
+        return causes
+
+    def _differs(self, value: Any, reference: Any) -> bool:
+        if np.shape(value) != np.shape(reference):
+            return True
+        return not relative_error(value, reference) <= self.tolerance
+
+    def _couples(self, call: Call) -> bool:
+        """Whether the layer, given only some rows of its input, computes other values for them."""
+        total = self.whole.rows
+        inputs = (call.arguments, call.keywords)
+        arguments, keywords = take_rows(inputs, self.rows[0], total)
+        expected = _flat(take_rows(call.output, self.rows[0], total))
+        results = []
+        for _ in range(2):
+            with restoring(call.layer.weights):
+                results.append(_flat(call.layer(*arguments, **keywords)))
+        return not self._differs(*results) and self._differs(results[0], expected)
+
+    def _coupling_layers(self) -> Iterator[str]:
+        found: list[Any] = []
+        for call in self.whole.calls:  # inner layers return first
+            inner = keras_internals.all_layers(call.layer)
+            if not any(layer in found for layer in inner) and self._couples(call):
+                found.append(call.layer)
+        norms = [x.name for x in found if isinstance(x, keras.layers.BatchNormalization)]
+        others = [f"{x.name} ({type(x).__name__})" for x in found if x.name not in norms]
+        if norms:
+            yield (
+                f"BatchNormalization couples rows, as it normalises each micro-batch by its own "
+                f"statistics: {', '.join(norms)}. Use GroupNormalization or LayerNormalization, "
+                "or freeze it. `match_batch_norm` corrects only its moving statistics."
+            )
+        if others:
+            yield (
+                f"These layers couple rows: {', '.join(others)}. Make each row's output depend on "
+                "that row alone."
+            )
+
+    def _by_term(self) -> Iterator[tuple[Term, list[Term]]]:
+        for index, term in enumerate(self.whole.terms):
+            yield term, [part.terms[index] for part in self.parts]
+
+    def _sums(self, term: Term) -> bool:
+        """Whether the loss sums over rows: by its reduction, or by itself."""
+        if term.values is None or len(term.values.shape):
+            return term.is_summed
+        return not self._differs(sum(self._values_by_part(term)), as_array(term.values))
+
+    def _values_by_part(self, term: Term) -> list[np.ndarray]:
+        """The unreduced loss of each micro-batch, from the large batch's own predictions."""
+        pair = keras.tree.map_structure(
+            lambda tensor: keras.ops.cast(tensor, term.loss.dtype), (term.y_true, term.y_pred)
+        )
+        return [as_array(term.loss.call(*take_rows(pair, r, self.whole.rows))) for r in self.rows]
+
+    def _reductions(self) -> Iterator[str]:
+        for term in self.whole.terms:
+            if self._sums(term) and not self.optimizer_sums:
+                yield (
+                    f"The loss '{term.name}' is summed over the batch, but the optimizer averages "
+                    'micro-batches. Give the optimizer `reduction="sum"`, or average the loss.'
+                )
+            elif self.optimizer_sums and not self._sums(term):
+                yield (
+                    f"The loss '{term.name}' is a mean, but the optimizer sums micro-batches. "
+                    'Give the optimizer `reduction="mean"`.'
+                )
+
+    def _counts(self) -> Iterator[str]:
+        if self.optimizer_sums:
+            return
+        counts = {
+            term.name: [float(as_array(part.count())) for part in parts]
+            for term, parts in self._by_term()
+            if not self._sums(term)
+        }
+        rows = [float(part.rows) for part in self.parts]
+        if not self.whole.terms:
+            counts = {self.model.name: rows}
+        needed = {name: np.divide(sizes, sum(sizes) or 1) for name, sizes in counts.items()}
+        if any(self._differs(a, b) for a in needed.values() for b in needed.values()):
+            yield (
+                f"The losses {', '.join(map(repr, needed))} have uneven counts of tokens that "
+                "disagree, so no single weight per micro-batch suits them all. Give the outputs "
+                'the same mask, or sum the losses and use `reduction="sum"`.'
+            )
+            return
+        for name, shares in list(needed.items())[:1]:
+            if self._differs(self.shares, shares):
+                by_rows = not self._differs(shares, np.divide(rows, sum(rows)))
+                yield (
+                    f"The micro-batches hold uneven counts of {'rows' if by_rows else 'tokens'} "
+                    f"({min(counts[name]):g} to {max(counts[name]):g}), and are not weighted by "
+                    "them. Call `weigh_batches(model)`, or correct its `count`."
+                )
+
+    def _coupling_losses(self) -> Iterator[str]:
+        for term in self.whole.terms:
+            if term.values is None or (self._sums(term) and not len(term.values.shape)):
+                continue
+            values = self._values_by_part(term)
+            if len(term.values.shape):
+                same_rows = all(v.shape[1:] == tuple(term.values.shape)[1:] for v in values)
+                joined = np.concatenate(values) if same_rows else None
+            else:
+                joined = np.average(values, weights=[part.rows for part in self.parts])
+            if joined is None or self._differs(joined, as_array(term.values)):
+                yield (
+                    f"The loss '{term.name}' couples rows, as contrastive and batch-wide losses "
+                    "do: a micro-batch sees only its own. Use a loss that is a mean over rows, or "
+                    "keep the rows that belong together in one micro-batch."
+                )
+
+    def _auxiliary_losses(self) -> Iterator[str]:
+        accumulated = np.dot(self.shares, [part.added_loss for part in self.parts])
+        allowed = max(self.tolerance, 3 * self.noise)
+        if relative_error(accumulated, self.whole.added_loss) > allowed:
+            yield (
+                "The auxiliary losses (`add_loss`, activity regularizers) come to "
+                f"{accumulated:.4g} over the micro-batches and {self.whole.added_loss:.4g} on the "
+                "large batch. Make each a mean over the same rows or tokens as the main loss."
+            )
+        if self.optimizer_sums and any(w.regularizer for w in self.model.trainable_weights):
+            yield (
+                'With `reduction="sum"`, the auxiliary losses of weight regularizers count once '
+                f"per micro-batch. Divide them by {len(self.parts)}, or use `weight_decay`."
+            )

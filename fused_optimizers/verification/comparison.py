@@ -1,0 +1,135 @@
+"""Compare one large batch's gradient with that of its micro-batches."""
+
+from typing import Any
+
+import keras
+import numpy as np
+
+from .. import keras_internals
+from ..arguments import check_steps
+from ..conversion import find_all
+from ..keras_internals import Model
+from ..moment_window import MomentWindow
+from . import passes
+from .causes import Evidence, relative_error
+from .passes import Batch
+from .report import Report
+
+# Relative errors that rounding explains, by the least precise dtype that the model computes in.
+_TOLERANCES = {"float64": 1e-5, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
+
+
+def verify(
+    model: Model, x: Any, y: Any, accumulation_steps: int, sample_weight: Any = None
+) -> Report:
+    """Check whether this model's micro-batches give the large batch's gradient.
+
+    The model is judged as it is set up now: its loss, its optimizer's `reduction`, and
+    `weigh_batches` if that was called. Nothing changes: weights, moving statistics, the optimizer
+    and seeds stay as they were. Dropout and other noise are switched off, and reported.
+
+    ```python
+    print(verify(model, x[:256], y[:256], accumulation_steps=8))
+    ```
+
+    Args:
+        model: A compiled model that trains by the gradient of `compute_loss`.
+        x: The inputs of one large batch, which must fit in memory once. A few rows for each
+            micro-batch are enough.
+        y: Its targets, or `None`.
+        accumulation_steps: The number of micro-batches to cut it into.
+        sample_weight: Its sample weights.
+
+    Returns:
+        A report with `exact` and `relative_error`, which prints the causes and their remedies.
+    """
+    steps = check_steps(accumulation_steps)
+    if not getattr(model, "compiled", False):
+        raise ValueError("`verify` needs the model's loss: call `compile` first.")
+    batch = keras.tree.map_structure(_tensor, (x, y, sample_weight))
+    lengths = {leaf.shape[0] for leaf in keras.tree.flatten(batch) if leaf is not None}
+    if len(lengths) != 1 or min(lengths) < steps:
+        raise ValueError(
+            "`x`, `y` and `sample_weight` must have the same number of rows, and at least "
+            f"accumulation_steps={steps}. Received: {sorted(lengths)} rows"
+        )
+    if not model.built:
+        raise ValueError("`verify` needs the model's weights: build it, or call it once, first.")
+    if not model.trainable_variables:
+        raise ValueError("`verify` needs a model with trainable weights.")
+    noisy = passes.noise_layers(model)
+    with passes.untouched(model), passes.silenced(noisy):
+        return _compare(model, batch, lengths.pop(), steps, noisy)
+
+
+def _tensor(leaf: Any) -> Any:
+    if leaf is None:
+        return None
+    is_double = keras.backend.standardize_dtype(getattr(leaf, "dtype", "float32")) == "float64"
+    return keras.ops.convert_to_tensor(leaf, keras.config.floatx() if is_double else None)
+
+
+def _compare(model: Model, batch: Batch, total: int, steps: int, noisy: list[Any]) -> Report:
+    size = -(-total // steps)  # as `fit` cuts: equal micro-batches, and a short last one
+    rows = [slice(start, start + size) for start in range(0, total, size)]
+    batches = [passes.take_rows(batch, some, total) for some in rows]
+    optimizers = find_all(model.optimizer)
+    sums = any(optimizer.reduction == "sum" for optimizer in optimizers)
+    tolerance = max(
+        _TOLERANCES.get(layer.compute_dtype, 0) for layer in keras_internals.all_layers(model)
+    )
+
+    # Every pass starts from the same weights, but not from the same seeds.
+    with passes.restoring(model.weights):
+        expected = passes.gradient(model, batch)
+    with passes.restoring(model.weights):
+        noise = relative_error(passes.gradient(model, batch), expected)
+    if not np.isfinite(expected).all():
+        raise ValueError(
+            "The large batch's own gradient is not finite, so nothing can be compared."
+        )
+    with passes.restoring(model.weights):
+        whole = passes.forward(model, batch, record_calls=True)
+    with passes.restoring(model.weights):
+        parts = [passes.forward(model, part) for part in batches]
+    shares = np.array([part.weight for part in parts])
+    shares = shares if sums else shares / (shares.sum() or 1)
+    with passes.restoring(model.weights):
+        accumulated = sum(
+            share * passes.gradient(model, part)
+            for share, part in zip(shares, batches, strict=True)
+            if share
+        )
+    error = relative_error(accumulated, expected)
+
+    notes = _notes(model, noisy, noise > tolerance)
+    causes = sorted({part.weighing_error for part in parts if part.weighing_error})
+    if error > tolerance or np.isnan(error):
+        causes += Evidence(model, whole, parts, rows, shares, sums, tolerance, noise).causes()
+        if not causes and not error <= 3 * noise:
+            causes = [
+                "The layers and the compiled loss show no cause, so the model's own `compute_loss` "
+                "probably couples rows or sums over them, or a layer changes its state at every "
+                "call. Make the loss a mean over rows."
+            ]
+    if any(isinstance(o._window, MomentWindow) and hasattr(o, "beta_2") for o in optimizers):
+        notes.append("With `buffer=False`, Adam's update is AdamA's even on an exact gradient.")
+    return Report(not causes, error, tuple(causes), tuple(notes))
+
+
+def _notes(model: Model, noisy: list[Any], still_noisy: bool) -> list[str]:
+    notes = []
+    if noisy:
+        names = ", ".join(f"{layer.name} ({type(layer).__name__})" for layer in noisy)
+        notes.append(
+            f"Dropout or other noise was switched off for this check: {names}. In training, "
+            "micro-batches draw other random numbers than the large batch, which is no fault."
+        )
+    if still_noisy:
+        notes.append(
+            "The model draws noise that cannot be switched off, so the error includes that noise, "
+            "and a fault smaller than it can go unseen."
+        )
+    if type(model).train_step is not keras.Model.train_step:
+        notes.append("The model has its own `train_step`. Only `compute_loss` was checked.")
+    return notes
