@@ -105,6 +105,7 @@ class Accumulating(keras_internals.OptimizerBase):
         self._weight_source: Callable[[], Any] | None = None
         self._was_weighed = was_weighed
         self._updates_before_fit = 0
+        self._has_buffer = bool(buffer)
         self._window = (
             Window(self, steps)
             if buffer
@@ -375,7 +376,7 @@ class Accumulating(keras_internals.OptimizerBase):
 
     def _warn_at_end_of_fit(self, updated: bool, pending: int) -> None:
         ended = "Training ended" if updated else "Training ended without one update"
-        if pending and isinstance(self._window, MomentWindow):
+        if pending and not self._has_buffer:
             remedy = "With `buffer=False`, `flush()` and `FlushAtEpochEnd` cannot apply them."
         else:
             remedy = (
@@ -440,7 +441,7 @@ class Accumulating(keras_internals.OptimizerBase):
             reduction=self.reduction,
             skip_nonfinite=self.skip_nonfinite,
             gradient_transform=keras.saving.serialize_keras_object(self.gradient_transform),
-            buffer=not isinstance(self._window, MomentWindow),
+            buffer=self._has_buffer,
         )
         optional = {
             "decay": self._rate_decay,

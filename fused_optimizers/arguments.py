@@ -39,8 +39,8 @@ class Default(float):
 
 def check_steps(steps: Any, name: str = "accumulation_steps") -> int:
     """Return k as an int, or raise."""
-    if not isinstance(steps, bool) and isinstance(steps, numbers.Integral) and steps >= 1:
-        if steps >= 2**31:
+    if not isinstance(steps, bool) and isinstance(steps, numbers.Integral) and int(steps) >= 1:
+        if int(steps) >= 2**31:
             raise ValueError(f"`{name}` must be below 2**31. Received: {name}={steps!r}")
         return int(steps)
     is_fraction = isinstance(steps, numbers.Real) and 0 < float(steps) < 1

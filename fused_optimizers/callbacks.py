@@ -139,12 +139,13 @@ class AccumulationScheduler(_WindowCallback):
             )
         self.schedule = schedule
 
-    def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
+    def _steps_at(self, epoch: int) -> int | None:
         if not isinstance(self.schedule, Mapping):
-            steps = self.schedule(epoch)
-        elif begun := [start for start in self.schedule if start <= epoch]:
-            steps = self.schedule[max(begun)]
-        else:
-            return
-        for optimizer in self._optimizers():
-            optimizer.accumulation_steps = steps
+            return check_steps(self.schedule(epoch))
+        begun = [start for start in self.schedule if start <= epoch]
+        return self.schedule[max(begun)] if begun else None
+
+    def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
+        if (steps := self._steps_at(epoch)) is not None:
+            for optimizer in self._optimizers():
+                optimizer.accumulation_steps = steps

@@ -67,7 +67,7 @@ class OptimizerBase(keras.optimizers.Optimizer):
 
     @_model_variables_moving_average.setter
     def _model_variables_moving_average(self, averages: Any) -> None:
-        vars(self)[AVERAGES] = averages
+        self.__dict__[AVERAGES] = averages
 
 
 def model_variables(optimizer: Optimizer) -> list[Variable]:
@@ -127,8 +127,8 @@ def decay_exclusions(optimizer: Optimizer) -> tuple[str | None, set[Any]]:
 
 
 def set_decay_exclusions(optimizer: Optimizer, pattern: str | None, keys: Iterable[Any]) -> None:
-    vars(optimizer)[_EXCLUDED_PATTERN] = re.compile(pattern) if pattern else None
-    vars(optimizer)[_EXCLUDED_KEYS] = set(keys)
+    optimizer.__dict__[_EXCLUDED_PATTERN] = re.compile(pattern) if pattern else None
+    optimizer.__dict__[_EXCLUDED_KEYS] = set(keys)
 
 
 def variable_key(optimizer: Optimizer, variable: Variable) -> Any:

@@ -125,7 +125,9 @@ class Loop:
         inputs = []
         if gradients is not None:
             as_tensor = keras.ops.convert_to_tensor
-            inputs = [[as_tensor(g) if isinstance(g, np.ndarray | np.generic) else g for g in gradients]]
+            inputs = [
+                [as_tensor(g) if isinstance(g, np.ndarray | np.generic) else g for g in gradients]
+            ]
         options = {} if weight is None else {"weight": keras.ops.convert_to_tensor(float(weight))}
         if self.mode == "eager":
             self._stateful(method)(inputs, options)

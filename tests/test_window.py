@@ -3,7 +3,16 @@
 import keras
 import numpy as np
 import pytest
-from support import BACKEND, MODES, Loop, arrays, assert_identical, assert_same_training, mean_of, stock
+from support import (
+    BACKEND,
+    MODES,
+    Loop,
+    arrays,
+    assert_identical,
+    assert_same_training,
+    mean_of,
+    stock,
+)
 
 import fused_optimizers as fo
 

@@ -13,6 +13,12 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Action = Callable[[], None]
 
 
+def first_devices(devices: list[Any], count: int | None) -> list[Any]:
+    if count is not None and count > len(devices):
+        raise ValueError(f"{count} devices were asked for, and there are {len(devices)}.")
+    return devices[:count]
+
+
 class Replicas:
     """The copies of the model that fold on their own. This default is the only copy."""
 
@@ -56,6 +62,10 @@ class Backend:
 
     def replicas(self, optimizer: Optimizer) -> Replicas:
         return Replicas()
+
+    def data_parallel(self, count: int | None) -> tuple[AbstractContextManager[Any], int]:
+        """A scope that replicates a model on `count` devices, or on all; and their number."""
+        raise NotImplementedError
 
     def building(self) -> AbstractContextManager[Any]:
         """The scope in which state is made and first assigned."""

@@ -1,6 +1,7 @@
 """JAX: state lives in a `StatelessScope`, and the gate is one `lax.cond` over it."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
@@ -11,10 +12,14 @@ from jax import numpy as jnp
 from .. import keras_internals
 from ..keras_internals import Model, Tensor, Variable
 from ..shadowing import shadowed
-from .base import Action, Backend
+from .base import Action, Backend, first_devices
 
 
 class JaxBackend(Backend):
+    def data_parallel(self, count: int | None) -> tuple[AbstractContextManager[Any], int]:
+        devices = first_devices(keras.distribution.list_devices(), count)
+        return keras.distribution.DataParallel(devices=devices).scope(), len(devices)
+
     def known(self, value: Any) -> np.ndarray | None:
         if isinstance(value, keras.Variable):
             if keras_internals.stateless_scope() is None and keras_internals.is_purged(value):

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from .. import keras_internals
 from ..keras_internals import Model, Optimizer, Tensor, Variable
-from .base import Action, Backend, Function, Replicas
+from .base import Action, Backend, Function, Replicas, first_devices
 
 _STRATEGIES = (
     tf.distribute.MirroredStrategy,
@@ -118,6 +118,15 @@ class TensorFlowBackend(Backend):
             )
         return _StrategyReplicas(strategy)
 
+    def data_parallel(self, count: int | None) -> tuple[AbstractContextManager[Any], int]:
+        kind = "GPU" if tf.config.list_physical_devices("GPU") else "CPU"
+        if kind == "CPU" and count:
+            [cpu] = tf.config.list_physical_devices("CPU")
+            parts = [tf.config.LogicalDeviceConfiguration()] * count
+            tf.config.set_logical_device_configuration(cpu, parts)
+        devices = first_devices(tf.config.list_logical_devices(kind), count)
+        return tf.distribute.MirroredStrategy(devices).scope(), len(devices)
+
     def building(self) -> AbstractContextManager[Any]:
         # Keras builds inside the first trace, where an assignment would replay at every step.
         return cast(AbstractContextManager[Any], tf.init_scope())
@@ -140,7 +149,9 @@ class TensorFlowBackend(Backend):
 
     def gradient(self, value: Any, variable: Variable) -> Tensor:
         if isinstance(value, tf.IndexedSlices):
-            return tf.IndexedSlices(tf.convert_to_tensor(value.values), value.indices, value.dense_shape)
+            return tf.IndexedSlices(
+                tf.convert_to_tensor(value.values), value.indices, value.dense_shape
+            )
         if isinstance(value, tf.SparseTensor):
             return tf.sparse.to_dense(tf.sparse.reorder(value))
         return tf.convert_to_tensor(value)

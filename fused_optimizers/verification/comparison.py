@@ -9,7 +9,6 @@ from .. import keras_internals
 from ..arguments import check_steps
 from ..conversion import find_all
 from ..keras_internals import Model
-from ..moment_window import MomentWindow
 from . import passes
 from .causes import Evidence, relative_error
 from .passes import Batch
@@ -103,7 +102,8 @@ def _compare(model: Model, batch: Batch, total: int, steps: int, noisy: list[Any
     error = relative_error(accumulated, expected)
 
     notes = _notes(model, noisy, noise > tolerance)
-    causes = sorted({part.weighing_error for part in parts if part.weighing_error})
+    refusal = next((part.weighing_error for part in parts if part.weighing_error), None)
+    causes = [refusal] if refusal else []
     if error > tolerance or np.isnan(error):
         causes += Evidence(model, whole, parts, rows, shares, sums, tolerance, noise).causes()
         if not causes and not error <= 3 * noise:
@@ -112,9 +112,9 @@ def _compare(model: Model, batch: Batch, total: int, steps: int, noisy: list[Any
                 "probably couples rows or sums over them, or a layer changes its state at every "
                 "call. Make the loss a mean over rows."
             ]
-    if any(isinstance(o._window, MomentWindow) and hasattr(o, "beta_2") for o in optimizers):
+    if any(not o._has_buffer and hasattr(o, "beta_2") for o in optimizers):
         notes.append("With `buffer=False`, Adam's update is AdamA's even on an exact gradient.")
-    return Report(not causes, error, tuple(causes), tuple(notes))
+    return Report(not causes, error, tuple(causes), tuple(notes), refusal)
 
 
 def _notes(model: Model, noisy: list[Any], still_noisy: bool) -> list[str]:

@@ -18,6 +18,8 @@ class Report:
     relative_error: float
     causes: tuple[str, ...]
     notes: tuple[str, ...]
+    # The one among the causes for which `weigh_batches` would stop the first step.
+    _weighing_error: str | None = None
 
     def __repr__(self) -> str:
         verdict = "Exact" if self.exact else "Not exact"

@@ -1,0 +1,47 @@
+"""The error that ends the command with status 2."""
+
+import difflib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+class ConfigError(Exception):
+    """A fault in the user's config or files. `key` is its dotted place in the config."""
+
+    def __init__(self, key: str, message: str) -> None:
+        super().__init__(f"{key}: {message}" if key else message)
+
+
+def nearest(name: object, valid: Iterable[str]) -> str:
+    """A sentence that names the valid name most like `name`."""
+    by_lower = {option.lower(): option for option in sorted(valid, reverse=True)}
+    match = difflib.get_close_matches(str(name).lower(), by_lower, n=1, cutoff=0)
+    return f"The nearest valid name is '{by_lower[match[0]]}'." if match else ""
+
+
+def pick(key: str, name: str, valid: Iterable[str], kind: str) -> str:
+    """The one of `valid` that `name` is, in any letter case and with or without underscores."""
+    options = sorted(valid)
+    for fold in (str, str.lower, lambda text: text.lower().replace("_", "")):
+        for option in options:
+            if fold(option) == fold(name.strip()):
+                return option
+    raise ConfigError(key, f"unknown {kind} '{name}'. {nearest(name, options)}".strip())
+
+
+@contextmanager
+def blaming(key: str, doing: str = "") -> Iterator[None]:
+    """Report whatever goes wrong with the user's files, code or values as a fault at `key`."""
+    try:
+        yield
+    except ConfigError:
+        raise
+    except Exception as error:
+        # Keras appends the whole config or the layer's arguments, which buries the cause.
+        cause = str(error).split("Full object config")[0].split("\n\nArguments received")[0]
+        cause = " ".join(cause.replace("\x1b[1m", "").replace("\x1b[0m", "").split())
+        if len(cause) > 700:
+            cause = f"{cause[:300]} ... {cause[-400:]}"
+        if not isinstance(error, ValueError):
+            cause = f"{type(error).__name__}: {cause}"
+        raise ConfigError(key, f"{doing}: {cause}" if doing else cause) from error

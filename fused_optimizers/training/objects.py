@@ -1,0 +1,152 @@
+"""Make the Keras objects that a config names: optimizer, schedule, losses, metrics, callbacks."""
+
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from .. import callbacks
+from ..accumulating import Accumulating
+from ..arguments import Options
+from ..optimizers.registry import CLASSES
+from . import sources
+from .errors import ConfigError, blaming, pick
+from .reading import INTEGER, NUMBER
+from .schema import Object, validate
+
+_PATHS = ("filepath", "filename", "log_dir")
+_TEXTS = ("name", "monitor", "exclude_layers", *_PATHS)
+_FUNCTIONS = ("schedule", "gradient_transform")
+# Names that `compile` resolves itself, by the model's output.
+_SHORT_NAMES = ("accuracy", "acc", "crossentropy", "ce", "bce", "kld", "mae", "mape", "mse", "msle")
+
+
+def _members(module: Any) -> dict[str, Any]:
+    others = ("get", "serialize", "deserialize")
+    return {
+        name: value
+        for name, value in vars(module).items()
+        if callable(value) and name not in others and not name.startswith("_")
+    }
+
+
+def _classes(module: Any) -> dict[str, Any]:
+    return {name: value for name, value in _members(module).items() if isinstance(value, type)}
+
+
+def _parameters(cls: Any) -> dict[str, Any]:
+    """The keywords that the constructor takes, with their defaults."""
+    parameters = {
+        name: parameter.default
+        for name, parameter in inspect.signature(cls).parameters.items()
+        if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+    }
+    if isinstance(cls, type) and issubclass(cls, Accumulating):
+        return dict.fromkeys(Options.__annotations__) | {"lr": 0.0} | parameters
+    return parameters
+
+
+def _unquoted(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_unquoted(item) for item in value]
+    if isinstance(value, dict):
+        return {_unquoted(key): _unquoted(item) for key, item in value.items()}
+    if not isinstance(value, str):
+        return value
+    text = value.strip().lower()
+    if NUMBER.match(text):
+        return int(text) if INTEGER.match(text) else float(text)
+    return {"true": True, "false": False}.get(text, value)
+
+
+class Maker:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def _find(self, key: str, name: str, known: dict[str, Any], kind: str) -> Any:
+        if sources.is_function(name):
+            return sources.function(key, name, self._folder)
+        return known[pick(key, name, known, kind)]
+
+    def _arguments(self, key: str, cls: Any, config: dict[str, Any]) -> dict[str, Any]:
+        parameters, arguments = _parameters(cls), {}
+        is_foreign = not cls.__module__.startswith(("keras.", "fused_optimizers."))
+        for given, value in config.items():
+            place = f"{key}.config.{given}"
+            name = given if is_foreign else pick(place, given, parameters, "key")
+            if name in arguments:
+                raise ConfigError(place, "duplicate key.")
+            arguments[name] = self._value(place, name, value, parameters.get(name))
+        return arguments
+
+    def _value(self, key: str, name: str, value: Any, default: Any) -> Any:
+        if name in ("learning_rate", "lr") and isinstance(value, dict):
+            named = validate(value, Object, key)
+            return self.make(key, named, _classes(keras.optimizers.schedules), "schedule")
+        if name in _FUNCTIONS and isinstance(value, str) and sources.is_function(value):
+            return sources.function(key, value, self._folder)
+        if name in _PATHS and isinstance(value, str):
+            return str(sources.located(value, self._folder))
+        if name in _TEXTS:
+            return value
+        value = _unquoted(value)
+        if name in ("reduction", "mode") and isinstance(value, str):
+            return value.lower()
+        # Keras checks few types: it would take any text for True, or fail on it in the first step.
+        counts = name.endswith(("_steps", "_rate", "boundaries", "values"))
+        if isinstance(default, bool) and value not in (True, False):
+            raise ConfigError(key, f"should be true or false; found {value!r}.")
+        if (isinstance(default, int | float) and not isinstance(default, bool)) or counts:
+            items = value if isinstance(value, list) else [value]
+            if any(isinstance(item, str | dict | bool) for item in items):
+                raise ConfigError(key, f"should be a number; found {value!r}.")
+        is_real = isinstance(default, float) or name.endswith("learning_rate")
+        return float(value) if is_real and isinstance(value, int) else value
+
+    def make(self, key: str, named: str | Object, known: dict[str, Any], kind: str) -> Any:
+        cls, arguments = self.resolve(key, named, known, kind)
+        with blaming(key):
+            return cls(**arguments)
+
+    def resolve(
+        self, key: str, named: str | Object, known: dict[str, Any], kind: str
+    ) -> tuple[Callable[..., Any], dict[str, Any]]:
+        if isinstance(named, str):
+            return self._find(key, named, known, kind), {}
+        cls = self._find(f"{key}.class_name", named.class_name, known, kind)
+        return cls, self._arguments(key, cls, named.config)
+
+    def optimizer(self, named: str | Object) -> tuple[Callable[..., Any], dict[str, Any]]:
+        """The class and its arguments. A stock name gives our class."""
+        key = "compile.optimizer"
+        known = {name.__name__: cls for rule, cls in CLASSES.items() for name in (rule, cls)}
+        cls, arguments = self.resolve(key, named, known, "optimizer")
+        if not (isinstance(cls, type) and issubclass(cls, Accumulating)):
+            raise ConfigError(key, "must be a subclass of fused_optimizers.Accumulating.")
+        return cls, arguments
+
+    def per_output(self, key: str, value: Any, kind: str) -> Any:
+        """A loss or metric, or a list or mapping of them."""
+        module = keras.losses if kind == "loss" else keras.metrics
+        if value is None:
+            return None
+        if isinstance(value, list):
+            return [self.per_output(f"{key}.{i}", item, kind) for i, item in enumerate(value)]
+        if isinstance(value, dict):
+            return {name: self.per_output(f"{key}.{name}", v, kind) for name, v in value.items()}
+        if isinstance(value, Object):
+            return self.make(key, value, _classes(module), kind)
+        short = _SHORT_NAMES if kind == "metric" else _SHORT_NAMES[4:]
+        if value.strip().lower() in short:
+            return value.strip().lower()
+        found = self._find(key, value, _members(module) | {name: name for name in short}, kind)
+        with blaming(key):
+            return found() if isinstance(found, type) else found
+
+    def callback(self, key: str, named: str | Object) -> Any:
+        known = _classes(keras.callbacks) | {n: getattr(callbacks, n) for n in callbacks.__all__}
+        if self.resolve(key, named, known, "callback")[0] is keras.callbacks.BackupAndRestore:
+            raise ConfigError(key, "the command keeps its own checkpoints: use --resume.")
+        return self.make(key, named, known, "callback")

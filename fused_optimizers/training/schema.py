@@ -1,0 +1,200 @@
+"""The shape of a config file. Nothing here imports a framework."""
+
+from typing import Annotated, Any, Literal, TypeVar, get_args
+
+import pydantic
+from pydantic import BeforeValidator, Discriminator, Field, Tag
+
+from .errors import ConfigError, nearest
+
+
+def _not_a_flag(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+def _name(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _flag_or_auto(value: Any) -> Any:
+    if _name(value) == "auto":
+        return "auto"
+    try:
+        return pydantic.TypeAdapter(bool).validate_python(value)
+    except pydantic.ValidationError:
+        raise ValueError("should be true, false or auto") from None
+
+
+Count = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_not_a_flag)]
+Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_not_a_flag)]
+Text = Annotated[str, Field(min_length=1)]
+AnyCase = BeforeValidator(_name)
+
+
+class Section(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(extra="forbid", use_attribute_docstrings=True)
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _fold_keys(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        folded: dict[str, Any] = {}
+        for key, value in data.items():
+            name = str(key).strip().lower()
+            if name in folded:
+                raise _KeyFault(name, "duplicate key.")
+            if name not in cls.model_fields:
+                raise _KeyFault(key, f"unknown key. {nearest(key, cls.model_fields)}")
+            folded[name] = value
+        return folded
+
+
+class _KeyFault(ValueError):
+    def __init__(self, key: Any, message: str) -> None:
+        super().__init__(message)
+        self.key = key
+
+
+class Object(Section):
+    """A Keras object, as `keras.saving.serialize_keras_object` writes it."""
+
+    class_name: Text
+    config: dict[str, pydantic.JsonValue] = {}
+    module: str | None = None
+    registered_name: str | None = None
+
+    @pydantic.field_validator("config", mode="before")
+    @classmethod
+    def _text_keys(cls, value: Any) -> Any:
+        """JSON and TOML have only text keys, and YAML's must read the same."""
+        if isinstance(value, dict):
+            return {str(key): cls._text_keys(item) if item else item for key, item in value.items()}
+        return {} if value is None else value
+
+
+def _shape(value: Any) -> str | None:
+    if isinstance(value, dict):
+        keys = {str(key).lower() for key in value}
+        return "<object>" if keys & {"class_name", "config"} else "<by output>"
+    tags: dict[type, str] = {str: "<name>", list: "<list>", Object: "<object>"}
+    return tags.get(type(value))
+
+
+def _one_of(expected: str, by_output: bool = False) -> Discriminator:
+    def shape(value: Any) -> str | None:
+        return "<object>" if isinstance(value, dict) and not by_output else _shape(value)
+
+    return Discriminator(
+        shape, custom_error_type="shape", custom_error_message=f"should be {expected}"
+    )
+
+
+_Name = Annotated[Text, Tag("<name>")]
+_Object = Annotated[Object, Tag("<object>")]
+Named = Annotated[_Name | _Object, _one_of("a name, or class_name and config")]
+_Several = Annotated[list[Named], Tag("<list>")]
+_OneOrSeveral = Annotated[_Name | _Object | _Several, _one_of("a name, an object or a list")]
+PerOutput = Annotated[
+    _Name | _Object | _Several | Annotated[dict[str, _OneOrSeveral], Tag("<by output>")],
+    _one_of("a name, an object, a list or a mapping by output", by_output=True),
+]
+
+
+class Compile(Section):
+    """The arguments of `model.compile`."""
+
+    optimizer: Named
+    """`adam`, `Adam` and `AdamAccumulated` all name the accumulating class."""
+    loss: PerOutput | None = None
+    loss_weights: list[Number] | dict[str, Number] | None = None
+    metrics: PerOutput | None = None
+    weighted_metrics: PerOutput | None = None
+    jit_compile: Annotated[bool | Literal["auto"], BeforeValidator(_flag_or_auto)] = "auto"
+    run_eagerly: bool = False
+    steps_per_execution: Count = 1
+
+
+class Fit(Section):
+    """The arguments of `model.fit`, and how its batches form windows."""
+
+    batch_size: Count
+    """The batch that fits on one replica."""
+    effective_batch_size: Count | None = None
+    """The batch that you want. It sets `accumulation_steps`."""
+    epochs: Count = 1
+    shuffle: bool = True
+    steps_per_epoch: Count | None = None
+    """Micro-batches per epoch, for a dataset with no end."""
+    validation_split: Annotated[Number, Field(ge=0, lt=1)] = 0.0
+    validation_batch_size: Count | None = None
+    validation_steps: Count | None = None
+    validation_freq: Count = 1
+    class_weight: dict[int, Number] | None = None
+    callbacks: list[Named] = []
+    verbose: Annotated[int, Field(ge=0, le=2)] | None = None
+    weigh_batches: bool | None = None
+    """Weigh micro-batches by their rows or tokens. On, unless the optimizer has no buffer."""
+    flush_at_epoch_end: bool | None = None
+    """Apply each epoch's last, short window. On, unless the optimizer has no buffer."""
+
+
+class Distribute(Section):
+    """Data parallelism on one machine."""
+
+    strategy: Annotated[Literal["mirrored", "data_parallel"], AnyCase]
+    """`mirrored` on TensorFlow, `data_parallel` on JAX."""
+    devices: Annotated[Count, Field(le=256)] | None = None
+    """By default all accelerators. Without any, the CPU is split into this many."""
+
+
+Backend = Literal["tensorflow", "jax", "torch"]
+Policy = Literal["float32", "mixed_float16", "mixed_bfloat16", "float16", "bfloat16", "float64"]
+_CHOICES = {
+    "backend": get_args(Backend),
+    "dtype_policy": get_args(Policy),
+    "distribute.strategy": ("mirrored", "data_parallel"),
+}
+
+
+class Run(Section):
+    """A training run of fused-optimizers. Paths are relative to this file."""
+
+    model: Text
+    """A .keras file, a Keras model config (.json), or module:function."""
+    data: Text
+    """An .npz file (x, y, and optionally sample_weight, x_val, y_val), or module:function."""
+    compile: Compile
+    fit: Fit
+    output_dir: Text
+    seed: Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(_not_a_flag)] = 0
+    backend: Annotated[Backend, AnyCase] | None = None
+    """By default, the one that Keras is set to."""
+    dtype_policy: Annotated[Policy, AnyCase] | None = None
+    distribute: Distribute | None = None
+
+
+Valid = TypeVar("Valid", bound=Section)
+
+
+def validate(data: dict[str, Any], section: type[Valid], at: str = "") -> Valid:
+    """`data` as a `section`, which stands at the key `at`. Raises for the first fault."""
+    try:
+        return section.model_validate(data)
+    except pydantic.ValidationError as errors:
+        error = errors.errors()[0]
+    # Pydantic puts the names of a union's branches into the path.
+    path = [at] * bool(at) + [str(part) for part in error["loc"] if not set(str(part)) & set("<[")]
+    cause = error.get("ctx", {}).get("error")
+    if isinstance(cause, _KeyFault):
+        raise ConfigError(".".join([*path, str(cause.key)]), str(cause))
+    key = ".".join(path)
+    if error["type"] == "missing":
+        raise ConfigError(key, "this key is required.")
+    message = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    if error["type"] == "model_type":
+        message = "should be a section of keys and values"
+    hint = f" {nearest(error['input'], _CHOICES[key])}" if key in _CHOICES else ""
+    raise ConfigError(key, f"{message}; found {error['input']!r:.80}.{hint}")
