@@ -64,11 +64,11 @@ def measure(
     if "peer" in ms:
         row["speed-up over peer"] = ms["peer"] / ms["ours"]
     row["first window s"], row["built-in first s"] = first["ours"], first["built-in"]
-    row["disagreement"] = _disagreement(rule, entries, start)
+    row["disagreement"] = disagreement(rule, entries, start)
     return row
 
 
-def _disagreement(rule: str, entries: dict[str, Any], start: list[np.ndarray]) -> float | None:
+def disagreement(rule: str, entries: dict[str, Any], start: list[np.ndarray]) -> float | None:
     """The distance from the built-in's weights, over the distance that those moved."""
     if rule == "ScheduleFreeAdamW" and BACKEND != "jax":
         return None  # the stock class is wrong there

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, cast
 
 import keras
+import numpy as np
 from keras.src.backend.common import get_keras_mask, set_keras_mask
 from keras.src.backend.common.stateless_scope import get_stateless_scope
 from keras.src.legacy.saving.legacy_h5_format import load_optimizer_weights_from_hdf5_group
@@ -183,7 +184,7 @@ def saved_name(store: Any) -> str | None:
 
 def legacy_optimizer_weights(file: Any) -> list[Any]:
     """The optimizer's arrays in an open Keras 2 file, read with Keras's own safety checks."""
-    return list(load_optimizer_weights_from_hdf5_group(file))
+    return [np.asarray(array) for array in load_optimizer_weights_from_hdf5_group(file)]
 
 
 def global_seed_state() -> Variable:

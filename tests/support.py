@@ -218,5 +218,5 @@ def python(*arguments, backend=BACKEND, check=True, cwd=None, timeout=600, **env
 
 
 def child_environment(backend=BACKEND, **extra):
-    paths = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
+    paths = os.pathsep.join(str(ROOT / folder) for folder in ("", "tests", "examples"))
     return {**os.environ, "KERAS_BACKEND": backend, "PYTHONPATH": paths, **extra}

@@ -99,7 +99,8 @@ class _StrategyReplicas(Replicas):
     def total(self, values: list[Tensor]) -> list[Tensor]:
         if self.count == 1:
             return values
-        return list(tf.distribute.get_replica_context().all_reduce("SUM", values))
+        placed = [tf.identity(value) for value in values]  # a read in a branch has no device
+        return list(tf.distribute.get_replica_context().all_reduce("SUM", placed))
 
 
 class TensorFlowBackend(Backend):
@@ -253,11 +254,15 @@ class TensorFlowBackend(Backend):
         )
 
     def model_gradients(self, model: Model, x: Any, y: Any, sample_weight: Any) -> list[Tensor]:
-        with tf.GradientTape() as tape:
-            y_pred = keras_internals.training_call(model, x)
-            loss = keras_internals.training_loss(model, x, y, y_pred, sample_weight)
-        gradients = tape.gradient(loss, model.trainable_variables)
-        return [None if g is None else tf.convert_to_tensor(g) for g in gradients]
+        def on_replica() -> list[Tensor]:
+            with tf.GradientTape() as tape:
+                y_pred = keras_internals.training_call(model, x)
+                loss = keras_internals.training_loss(model, x, y, y_pred, sample_weight)
+            gradients = tape.gradient(loss, model.trainable_variables)
+            return [None if g is None else tf.convert_to_tensor(g) for g in gradients]
+
+        strategy = model.distribute_strategy  # a mirrored variable has a gradient only inside it
+        return list(strategy.experimental_local_results(strategy.run(self.untraced(on_replica)))[0])
 
 
 backend = TensorFlowBackend()

@@ -2,6 +2,8 @@
 
 import json
 import os
+import shutil
+import tempfile
 import warnings
 from typing import Any
 
@@ -38,7 +40,7 @@ def load_legacy_model(
         state = (
             keras_internals.legacy_optimizer_weights(file) if "optimizer_weights" in file else []
         )
-    model = keras.saving.load_model(path, custom_objects, compile=False)
+    model = _load_layers(path, custom_objects)
     optimizer = _optimizer(training["optimizer_config"]["config"])
     with keras.saving.custom_object_scope(custom_objects or {}):
         model.compile(
@@ -50,8 +52,31 @@ def load_legacy_model(
         )
     optimizer.build(model.trainable_variables)
     if state:
-        _restore(optimizer, [np.asarray(array) for array in state], path)
+        _restore(optimizer, state, path)
     return model
+
+
+def _load_layers(path: str | os.PathLike[str], custom_objects: dict[str, Any] | None) -> Model:
+    with tempfile.TemporaryDirectory() as folder:
+        repaired = shutil.copyfile(path, os.path.join(folder, "model.h5"))
+        with h5py.File(repaired, "r+") as file:
+            config = json.loads(file.attrs["model_config"], object_hook=_with_input_layer)
+            file.attrs["model_config"] = json.dumps(config)
+        return keras.saving.load_model(repaired, custom_objects, compile=False)
+
+
+def _with_input_layer(node: dict[str, Any]) -> dict[str, Any]:
+    """Keras 3 takes a first layer's `batch_input_shape` for `input_shape`: one axis too many."""
+    if node.get("class_name") == "Sequential":
+        layers = node["config"]["layers"]
+        first = layers[0]["config"]
+        if layers[0]["class_name"] != "InputLayer" and "batch_input_shape" in first:
+            inputs = {
+                "batch_input_shape": first.pop("batch_input_shape"),
+                "dtype": first.get("dtype"),
+            }
+            layers.insert(0, {"class_name": "InputLayer", "config": inputs})
+    return node
 
 
 def _optimizer(saved: dict[str, Any]) -> AdamAccumulated:

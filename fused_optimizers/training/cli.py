@@ -89,6 +89,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _one_line
+            warnings.simplefilter("ignore", DeprecationWarning)  # those are for developers
             _run(arguments)
     except ConfigError as error:
         print(f"error: {arguments.config}: {error}", file=sys.stderr)

@@ -14,7 +14,7 @@ class ConfigError(Exception):
 
 def nearest(name: object, valid: Iterable[str]) -> str:
     """A sentence that names the valid name most like `name`."""
-    by_lower = {option.lower(): option for option in sorted(valid, reverse=True)}
+    by_lower = {option.lower(): option for option in sorted(valid)}
     match = difflib.get_close_matches(str(name).lower(), by_lower, n=1, cutoff=0)
     return f"The nearest valid name is '{by_lower[match[0]]}'." if match else ""
 

@@ -1,5 +1,6 @@
 """Save, at the end of every epoch, all that the rest of the run depends on."""
 
+import inspect
 import random
 from collections.abc import Iterator
 from typing import Any
@@ -40,7 +41,9 @@ def _changes(before: Any, after: Any) -> dict[str, str]:
 def _plain_state(callback: Any) -> dict[str, Any]:
     """The numbers that a callback keeps, such as EarlyStopping's `wait` and `best`."""
     state = {n: v.item() if isinstance(v, np.generic) else v for n, v in vars(callback).items()}
-    return {name: value for name, value in state.items() if isinstance(value, int | float)}
+    # Not its settings: EarlyStopping flips the sign of `min_delta` anew in each run.
+    settings = inspect.signature(type(callback)).parameters
+    return {n: v for n, v in state.items() if isinstance(v, int | float) and n not in settings}
 
 
 class Checkpointer(keras.callbacks.Callback):

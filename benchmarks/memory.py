@@ -1,0 +1,72 @@
+"""Peak memory. Each case runs in a process of its own, since a peak cannot be reset."""
+
+import math
+import multiprocessing
+import resource
+import statistics
+import sys
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from typing import Any
+
+from .timing import Row, seconds
+
+
+def _apart(case: Callable[..., Row], *arguments: Any) -> Row:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(case, *arguments).result()
+
+
+def _peak_megabytes() -> float:
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
+
+
+def _recipe(savings: list[str]) -> Row:
+    import less_memory
+
+    less_memory.train(savings, width=256)
+    return {"savings": " + ".join(savings) or "none", "peak MB": _peak_megabytes()}
+
+
+def activations() -> Iterator[Row]:
+    """Batch 256 against 8 x 32 and other savings, on the model of examples/less_memory.py."""
+    cases = ["", "accumulate", "remat", "mixed", "lora", "accumulate remat mixed lora"]
+    rows = [_apart(_recipe, case.split()) for case in cases]
+    for row in rows:
+        yield row | {"of batch 256": row["peak MB"] / rows[0]["peak MB"]}
+
+
+def _large_model(rule: str, kind: str) -> Row:
+    import keras
+    import numpy as np
+
+    import fused_optimizers as fo
+
+    settings = {"momentum": 0.9} if rule == "SGD" else {}
+    if kind == "built-in":
+        optimizer = getattr(keras.optimizers, rule)(gradient_accumulation_steps=8, **settings)
+    else:
+        optimizer = getattr(fo, f"{rule}Accumulated")(8, buffer=kind == "ours", **settings)
+    dense = [keras.layers.Dense(2048, "tanh") for _ in range(24)]
+    model = keras.Sequential([keras.Input((2048,)), *dense])
+    model.compile(optimizer, "mse")
+    x = np.random.default_rng(0).standard_normal((32, 2048), "float32")
+    times = [seconds(partial(model.fit, x, x, 4, verbose=0)) for _ in range(4)]
+    copies = sum(math.prod(v.shape) for v in optimizer.variables) / model.count_params()
+    return {
+        "rule": rule,
+        "optimizer": kind,
+        "state, in copies": copies,
+        "peak MB": _peak_megabytes(),
+        "window s": statistics.median(times[1:]),
+    }
+
+
+def state() -> Iterator[Row]:
+    """`fit` on 101M weights (403 MB), k=8, micro-batch 4."""
+    for rule in ("Adam", "SGD"):
+        rows = [_apart(_large_model, rule, kind) for kind in ("built-in", "ours", "buffer=False")]
+        for row in rows:
+            yield row | {"peak of built-in": row["peak MB"] / rows[0]["peak MB"]}

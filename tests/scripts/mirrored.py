@@ -1,0 +1,199 @@
+"""Tests that need four logical CPU devices, which must be set up before TensorFlow starts."""
+
+import functools
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+tf.config.set_logical_device_configuration(
+    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 4
+)
+
+import data_parallel  # noqa: E402
+import digits  # noqa: E402
+import support  # noqa: E402
+from support import RULES, Loop, arrays, assert_identical, assert_same_training  # noqa: E402
+
+import fused_optimizers as fo  # noqa: E402
+
+
+class Counting(tf.distribute.ReductionToOneDevice):
+    """Records the size of each reduction when it runs, not when it is traced."""
+
+    def __init__(self):
+        super().__init__()
+        self.sizes = []
+
+    def reduce_implementation(self, reduce_op, per_replica_value, destinations, options):
+        size = tf.size(per_replica_value.values[0])
+        tf.py_function(lambda size: self.sizes.append(int(size)), [size], [])
+        return super().reduce_implementation(reduce_op, per_replica_value, destinations, options)
+
+
+@functools.cache
+def mirrored(count, operations):
+    # Two strategies in one process would give their default collectives the same keys.
+    operations = operations or (None if count == 2 else tf.distribute.ReductionToOneDevice())
+    return tf.distribute.MirroredStrategy([f"CPU:{i}" for i in range(count)], operations)
+
+
+def assert_replicas_agree(strategy, variables):
+    for variable in variables:
+        if variable.synchronization != "on_read":
+            first, *others = strategy.experimental_local_results(variable.value)
+            assert_identical([other.numpy() for other in others], [first.numpy()] * len(others))
+
+
+class Replicated:
+    """A custom loop. A micro-batch is each replica's (mean gradient, weight)."""
+
+    def __init__(self, make, count=2, compiled=True, operations=None):
+        self.strategy, self.count = mirrored(count, operations), count
+        with self.strategy.scope():
+            self.optimizer, self.variables = make(), [keras.Variable(a) for a in arrays(0)]
+
+        def step(gradients, weight):
+            self.optimizer.apply(gradients, self.variables, **weight)
+
+        self.step = lambda *inputs: self.strategy.run(step, inputs)
+        self.step = tf.function(self.step) if compiled else self.step
+
+    def apply(self, shares):
+        def inputs(context):
+            gradients, weight = shares[context.replica_id_in_sync_group]
+            scaled = [g if g is None else tf.constant(g / self.count) for g in gradients]
+            return scaled, {} if weight is None else {"weight": tf.constant(float(weight))}
+
+        self.step(*self.strategy.experimental_distribute_values_from_function(inputs))
+
+    def finish(self):
+        assert_replicas_agree(self.strategy, self.variables + self.optimizer.variables)
+        return support.values(self.variables)
+
+
+def weighted_mean(shares):
+    shares = [(g, 1 if weight is None else weight) for g, weight in shares if weight != 0]
+    total = sum(weight for _, weight in shares)
+    return [sum(g[i] * weight for g, weight in shares if g[i] is not None) / total for i in (0, 1)]
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_every_class_with_weights_that_differ_by_replica(rule):
+    options = {"learning_rate": 0.1, "global_clipnorm": 0.5, "weight_decay": 0.1, **RULES[rule]}
+    options |= {"use_ema": True, "ema_momentum": 0.5, "ema_overwrite_frequency": 2}
+    shares = [(arrays(seed), weight) for seed, weight in enumerate([1, 5, 0, 2, 3, 0, 4, 4, 1, 9])]
+    loop = Replicated(lambda: support.ours(rule, 2, **options))
+    for first in range(0, 10, 2):
+        loop.apply(shares[first : first + 2])
+    loop.optimizer.flush()
+    reference = Loop(support.stock(rule, **options))
+    reference.run(weighted_mean(shares[first : first + 4]) for first in (0, 4, 8))
+    assert_same_training(loop.finish(), reference.weights, reference.start)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_manual_control_missing_gradients_and_a_nan_on_one_replica(compiled):
+    loop = Replicated(lambda: fo.SGDAccumulated(4, 1.0, skip_nonfinite=True), compiled=compiled)
+    loop.apply([(arrays(8), None), (arrays(9), None)])
+    loop.optimizer.discard()
+    kept = [(arrays(1), None), (arrays(2), None), *(([None, arrays(s)[1]], None) for s in (3, 4))]
+    loop.apply(kept[:2])
+    loop.apply([(arrays(5), None), ([g * np.nan for g in arrays(6)], None)])
+    loop.apply(kept[2:])
+    expected = support.flat(weighted_mean(kept))
+    inside = loop.strategy.run(lambda: loop.optimizer.accumulated_gradients)
+    for seen in (loop.optimizer.accumulated_gradients, [g.values[1] for g in inside]):
+        np.testing.assert_allclose(support.flat(seen), expected, atol=1e-6)
+    tf.function(lambda: loop.strategy.run(loop.optimizer.flush))()
+    assert_same_training(loop.finish(), [support.flat(arrays(0)) - expected], arrays(0))
+    assert (int(loop.optimizer.skipped_steps), int(loop.optimizer.pending_steps)) == (1, 0)
+
+
+@pytest.mark.parametrize("weight", [None, 3])
+def test_gradients_cross_replicas_once_per_update(weight):
+    operations = Counting()
+    loop = Replicated(lambda: fo.AdamAccumulated(4, clipnorm=1.0), operations=operations)
+    for step in range(1, 9):
+        operations.sizes.clear()
+        loop.apply([(arrays(1), weight), (arrays(2), weight)])
+        assert (operations.sizes.count(12), operations.sizes.count(3)) == (step % 4 == 0,) * 2
+        assert step % 4 == 0 or operations.sizes == []
+
+
+@pytest.mark.parametrize("count", [1, 4])
+@pytest.mark.parametrize("weights", [[None] * 6, [1, 7, 2, 0, 3, 5]])
+@pytest.mark.parametrize("route", ["weights", "tf.train.Checkpoint"])
+def test_an_open_window_continues_on_other_replicas(count, weights, route, tmp_path):
+    first, second = (Replicated(lambda: fo.SGDAccumulated(2, 1.0), n) for n in (2, count))
+    shares = [(arrays(seed), weight) for seed, weight in enumerate(weights)]
+    first.apply(shares[:2])
+    if route == "weights":
+        second.optimizer.set_weights(first.optimizer.get_weights())
+    else:
+        path = tf.train.Checkpoint(optimizer=first.optimizer).write(str(tmp_path / "c"))
+        second.optimizer.build(second.variables)
+        tf.train.Checkpoint(optimizer=second.optimizer).read(path).assert_consumed()
+    second.apply(shares[2 : 2 + count])
+    windows = shares[: 2 + count]
+    if weights[0] is None:  # each micro-batch counts once, however many replicas shared it
+        windows = [(weighted_mean(part), 1) for part in (shares[:2], shares[2 : 2 + count])]
+    reference = Loop(keras.optimizers.SGD(1.0)).run([weighted_mean(windows)])
+    assert_same_training(second.finish(), reference.weights, reference.start)
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_fit_on_padded_text_with_an_empty_replica(scaled, tmp_path):
+    x, y = support.padded_text(25)  # the last batch has one row
+    options = {"learning_rate": 0.5, "momentum": 0.9, "use_ema": True, "ema_momentum": 0.5}
+    strategy, large = mirrored(2, None), support.tagger(keras.optimizers.SGD(**options))
+    start = large.get_weights()
+    with strategy.scope():
+        optimizer = fo.SGDAccumulated(3, skip_nonfinite=scaled, **options)
+        small = support.tagger(
+            keras.optimizers.LossScaleOptimizer(optimizer) if scaled else optimizer
+        )
+    small.set_weights(start)
+    fo.weigh_batches(small)
+    actual = support.fit(small, x, y, 4, callbacks=[fo.callbacks.FlushAtEpochEnd()])
+    assert_same_training(actual, support.fit(large, x, y, 12), start)
+    assert_replicas_agree(strategy, small.variables + optimizer.variables)
+    small.save(tmp_path / "m.keras")
+    loaded = fo.unwrap(keras.saving.load_model(tmp_path / "m.keras").optimizer)
+    assert_identical(loaded.get_weights(), optimizer.get_weights())
+
+
+def test_the_recipe_and_conversion_under_a_strategy():
+    rows, large = digits.data(), digits.model()
+    start = large.get_weights()
+    large.compile(keras.optimizers.Adam(5e-3), "sparse_categorical_crossentropy")
+    small = data_parallel.train(mirrored(2, None))
+    assert_same_training(
+        small.get_weights(), support.fit(large, rows["x"], rows["y"], 128, 3), start
+    )
+    back = fo.accumulated(small.optimizer.to_stock(), 2)
+    assert back.iterations.numpy() == 33
+    assert isinstance(back.variables[-1].value, tf.distribute.DistributedValues)
+
+
+def test_one_device_strategy():
+    with tf.distribute.OneDeviceStrategy("CPU:1").scope():
+        small = support.mlp(fo.SGDAccumulated(4, 0.1))
+    large, data = support.mlp(keras.optimizers.SGD(0.1)), support.regression()
+    start = large.get_weights()
+    assert_same_training(support.fit(small, *data, 4), support.fit(large, *data, 16), start)
+
+
+def test_what_is_not_supported_is_refused_by_name():
+    central = tf.distribute.experimental.CentralStorageStrategy(["CPU:0", "CPU:1"])
+    with central.scope(), pytest.raises(ValueError, match="CentralStorageStrategy"):
+        fo.AdamAccumulated(2)
+    with mirrored(2, None).scope(), pytest.raises(ValueError, match="buffer=False.*replicas"):
+        fo.AdamAccumulated(2, buffer=False)
+    outside = Loop(fo.AdamAccumulated(2))
+    with pytest.raises(ValueError, match="outside the scope"):
+        mirrored(2, None).run(lambda: outside.apply(arrays(1)))
+    inside = Replicated(lambda: fo.AdamAccumulated(2))
+    with pytest.raises(ValueError, match=r"inside `strategy\.run`"):
+        inside.optimizer.apply(arrays(1), inside.variables)

@@ -1,0 +1,91 @@
+"""The command in a process of its own: start-up, signals, devices and installation."""
+
+import json
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import digits
+import keras
+import numpy as np
+import pytest
+from support import BACKEND, ROOT, assert_identical, child_environment, python
+from test_config import X, Y, assert_equals_the_large_batch, trained, write_project
+
+COMMAND = ["-m", "fused_optimizers"]
+
+
+@pytest.mark.backends("tensorflow")
+def test_help_the_schema_and_errors_of_shape_load_no_framework(tmp_path):
+    for name in ("keras", "tensorflow", "jax", "torch"):
+        (tmp_path / f"{name}.py").write_text("raise SystemExit('a framework was imported')")
+    (tmp_path / "run.yaml").write_text("modle: a.keras")
+    assert "train" in python(*COMMAND, "--help", cwd=tmp_path).stdout
+    schema = json.loads(python(*COMMAND, "schema", cwd=tmp_path).stdout)
+    assert schema["required"] == ["model", "data", "compile", "fit", "output_dir"]
+    result = python(*COMMAND, "train", "run.yaml", cwd=tmp_path, check=False)
+    assert (result.returncode, result.stderr) == (
+        2,
+        "error: run.yaml: modle: unknown key. The nearest valid name is 'model'.\n",
+    )
+
+
+def test_a_run_that_is_killed_ends_as_an_unbroken_one(tmp_path):
+    write_project(tmp_path, keras.layers.Dropout(0.3))
+    settings = ["fit.shuffle=true", "fit.epochs=40", "compile.optimizer.config.use_ema=true"]
+    train = [*COMMAND, "train", "run.yaml", *(f"--set={setting}" for setting in settings)]
+    python(*train, "--set=output_dir=whole", cwd=tmp_path)
+    history = tmp_path / "out/history.csv"
+    signals = [signal.SIGKILL, signal.SIGINT, signal.SIGTERM][: 3 if BACKEND == "jax" else 1]
+    for round_number, number in enumerate(signals, 1):
+        command = [sys.executable, *train, "--resume"]
+        with subprocess.Popen(command, cwd=tmp_path, env=child_environment()) as process:
+            deadline = time.monotonic() + 240
+            while not history.exists() or history.read_text().count("\n") <= 5 * round_number:
+                assert process.poll() is None
+                assert time.monotonic() < deadline
+                time.sleep(0.002)
+            process.send_signal(number)
+        assert process.returncode in (-number, 128 + number)
+        assert not (tmp_path / "out/model.keras").exists()
+    python(*train, "--resume", cwd=tmp_path)
+    assert_identical(trained(tmp_path), trained(tmp_path, "whole"))
+    assert history.read_text() == (tmp_path / "whole/history.csv").read_text()
+
+
+@pytest.mark.backends("tensorflow", "jax")
+def test_replicas_count_towards_the_effective_batch(tmp_path):
+    write_project(tmp_path)
+    rows = 109 if BACKEND == "tensorflow" else 108
+    np.savez(tmp_path / "digits.npz", x=X[:rows], y=Y[:rows], x_val=X[:20], y_val=Y[:20])
+    strategy = "mirrored" if BACKEND == "tensorflow" else "data_parallel"
+    settings = [
+        f"--set=backend={BACKEND}",
+        f"--set=distribute={{strategy: {strategy}, devices: 2}}",
+    ]
+    train = [*COMMAND, "train", "run.yaml", *settings]
+    options = {"cwd": tmp_path, "backend": "torch", "CUDA_VISIBLE_DEVICES": ""}
+    python(*train, "--set=fit.epochs=1", **options)
+    assert "batch 8 x 2 replicas x 2 accumulation" in python(*train, "--resume", **options).stdout
+    assert_equals_the_large_batch(tmp_path, rows=rows)
+
+
+@pytest.mark.backends("tensorflow")
+def test_the_wheel_runs_the_main_job_outside_the_checkout(tmp_path):
+    source, site, job = (tmp_path / name for name in ("source", "site", "job"))
+    shutil.copytree(ROOT / "fused_optimizers", source / "fused_optimizers")
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, source)
+    python("-m", "pip", "install", "--no-deps", "--no-build-isolation", "--target", site, source)
+    assert (site / "fused_optimizers/py.typed").exists()
+    job.mkdir()
+    for name in ("digits.yaml", "digits.py"):
+        shutil.copy(ROOT / "examples" / name, job)
+    python(
+        site / "bin/fused-optimizers", "train", job / "digits.yaml", cwd=job, PYTHONPATH=str(site)
+    )
+    difference, moved = digits.compare(job / "out")
+    assert difference < 1e-4 * moved
+    assert digits.accuracy(keras.saving.load_model(job / "out/model.keras")) > 0.95

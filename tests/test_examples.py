@@ -1,0 +1,52 @@
+"""The recipes do what the docs say of them."""
+
+import actor_critic
+import fine_tuning
+import gan
+import keras
+import less_memory
+import numpy as np
+import pytest
+import text
+from gradients import gradients
+from support import assert_same_training, flat
+
+
+def test_the_built_in_drifts_on_padded_text_and_ours_does_not():
+    builtin, ours = (series[-1] for series in text.drift(rows=64, epochs=2).values())
+    assert ours < 1e-4 < 1e-2 < builtin
+
+
+def test_a_gan_with_a_whole_window_per_phase_is_exact():
+    assert_same_training(gan.train(4, rounds=3), gan.train(1, rounds=3), gan.train(1, rounds=0))
+
+
+def test_a_worker_feeds_the_shared_model_episodes_of_any_length():
+    shared, episodes = actor_critic.train(8)
+    assert len(set(map(len, episodes))) > 1
+    reference, optimizer = actor_critic.network(), keras.optimizers.Adam(0.1)
+    start, variables = reference.get_weights(), reference.trainable_variables
+    for steps in episodes:
+        optimizer.apply(
+            gradients(lambda s=steps: actor_critic.loss(reference, s), variables), variables
+        )
+    assert_same_training(shared.get_weights(), reference.get_weights(), start)
+
+
+def test_freezing_and_compiling_again_loses_no_window():
+    start = fine_tuning.digits.model().get_weights()
+    assert_same_training(
+        fine_tuning.train(4).get_weights(), fine_tuning.train(1).get_weights(), start
+    )
+
+
+def test_accumulation_and_remat_leave_the_result_as_it_is():
+    plain, saving = (less_memory.train(s, 8, 4) for s in ([], ["accumulate", "remat"]))
+    np.testing.assert_allclose(flat(saving.get_weights()), flat(plain.get_weights()), atol=1e-6)
+    assert np.abs(plain.layers[-1].bias.numpy()) == pytest.approx(1e-3, rel=1e-3)  # it moved
+
+
+def test_all_four_savings_combine():
+    model = less_memory.train(["accumulate", "remat", "mixed", "lora"], 8, 4)
+    assert model.optimizer.iterations.numpy() == 1
+    assert all(w.numpy().any() for w in model.trainable_weights if w.name == "lora_kernel_b")

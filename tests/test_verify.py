@@ -1,0 +1,206 @@
+"""`verify`: one model for each cause, clean models, and no trace left. And `match_batch_norm`."""
+
+import re
+
+import keras
+import numpy as np
+import pytest
+from keras import layers, ops
+from support import assert_identical, fit, flat, mlp, padded_text, regression, tagger, values
+from test_weighting import Penalty, Subclassed, two_heads
+
+import fused_optimizers as fo
+
+X, Y = regression(16)
+TOKENS, TAGS = padded_text(16)
+
+
+class Centre(layers.Layer):
+    def call(self, x):
+        return x - ops.mean(x, axis=0)
+
+
+class Sampling(layers.Layer):
+    """Noise that ignores `training`, from the global generator or its own."""
+
+    def __init__(self):
+        super().__init__()
+        self.seeds = keras.random.SeedGenerator(3)
+
+    def call(self, x):
+        return x + keras.random.normal(ops.shape(x), stddev=0.3, seed=self.seeds)
+
+
+class BatchWide(Subclassed):
+    def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
+        return ops.mean(ops.square(ops.mean(y_pred - y, axis=0)))
+
+
+def contrastive(y, y_pred):
+    scores = y_pred @ ops.transpose(y)
+    return ops.logsumexp(scores, axis=1) - ops.sum(y_pred * y, axis=1)
+
+
+def adam(**options):
+    return fo.AdamAccumulated(4, **options)
+
+
+def weighed(model):
+    fo.weigh_batches(model)
+    return model
+
+
+def built(model):
+    model(X)
+    return model
+
+
+def recurrent():
+    model = keras.Sequential(
+        [
+            keras.Input((6,), dtype="int32"),
+            layers.Embedding(9, 4, mask_zero=True),
+            layers.GRU(4, dropout=0.5, recurrent_dropout=0.5),
+            layers.Dense(2),
+        ]
+    )
+    model.compile(adam(), "mse")
+    return model
+
+
+def attention():
+    inputs = keras.Input((5,))
+    hidden = layers.Dense(4)(layers.Reshape((5, 1))(inputs))
+    hidden = layers.MultiHeadAttention(2, 2, dropout=0.5)(hidden, hidden)
+    model = keras.Model(inputs, layers.Dense(2)(layers.Flatten()(hidden)))
+    model.compile(adam(), "mse")
+    return model
+
+
+def nested_norm():
+    return keras.Sequential([layers.BatchNormalization(name="inner_norm")], name="block")
+
+
+SUMMED = keras.losses.MeanSquaredError("sum")
+FAULTY = {
+    "BatchNormalization.*: inner_norm\\. Use GroupNormalization": lambda: (
+        mlp(adam(), middle=[layers.Dropout(0.5), nested_norm()]),
+        X,
+        Y,
+    ),
+    r"couple rows: middle \(Centre\)": lambda: (mlp(adam(), middle=[Centre(name="middle")]), X, Y),
+    "uneven counts of tokens.*weigh_batches": lambda: (tagger(adam()), TOKENS, TAGS),
+    "uneven counts of rows.*weigh_batches": lambda: (mlp(adam()), X[:13], Y[:13]),
+    "no single weight": lambda: (two_heads(adam(), "rows"), TOKENS, [TAGS, TAGS[:, 0]]),
+    'summed.*reduction="sum"': lambda: (mlp(adam(), SUMMED), X, Y),
+    "summed over the batch": lambda: (mlp(adam(), lambda y, p: ops.sum((y - p) ** 2)), X, Y),
+    'is a mean.*reduction="mean"': lambda: (mlp(adam(reduction="sum")), X, Y),
+    "auxiliary losses": lambda: (mlp(adam(), middle=[Penalty(ops.sum)]), X, Y),
+    "loss .* couples rows": lambda: (mlp(adam(), contrastive), X, Y),
+    "own `compute_loss`": lambda: (built(BatchWide(adam())), X, Y),
+}
+CLEAN = {
+    "plain": lambda: (mlp(adam()), X, Y),
+    "stock optimizer": lambda: (mlp("adam"), X, Y),
+    "row norms": lambda: (
+        mlp(adam(), middle=[layers.GroupNormalization(2), layers.LayerNormalization()]),
+        X,
+        Y,
+    ),
+    "frozen norm": lambda: (mlp(adam(), middle=[layers.BatchNormalization(trainable=False)]), X, Y),
+    "weighed text": lambda: (weighed(tagger(adam())), TOKENS, TAGS),
+    "weighed rows": lambda: (weighed(mlp(adam())), X[:13], Y[:13]),
+    "two heads": lambda: (weighed(two_heads(adam())), TOKENS, [TAGS, TAGS]),
+    "summed": lambda: (mlp(adam(reduction="sum"), SUMMED), X, Y),
+    "regularized": lambda: (built(Subclassed(adam())), X, Y),
+}
+NOISY = {
+    "dropout": lambda: (mlp(adam(), middle=[layers.Dropout(0.5), layers.GaussianNoise(1.0)]), X, Y),
+    "recurrent": lambda: (recurrent(), TOKENS, Y),
+    "attention": lambda: (attention(), X, Y),
+}
+
+
+@pytest.mark.parametrize("cause", FAULTY)
+def test_each_cause_is_named_alone(cause):
+    report = fo.verify(*FAULTY[cause](), 4)
+    assert not report.exact
+    assert report.relative_error > 1e-2
+    assert len(report.causes) == 1
+    assert re.search(cause, str(report))
+
+
+@pytest.mark.parametrize("name", CLEAN | NOISY)
+def test_a_clean_model_raises_no_alarm(name):
+    report = fo.verify(*(CLEAN | NOISY)[name](), 4)
+    assert (report.exact, report.causes) == (True, ())
+    assert report.relative_error < 1e-5
+    assert ("noise" in str(report)) == (name in NOISY)
+
+
+def test_mixed_precision_raises_no_alarm():
+    keras.config.set_dtype_policy("mixed_float16")
+    assert fo.verify(mlp(adam()), X, Y, 4).exact
+
+
+def test_noise_that_cannot_be_switched_off_is_no_fault_and_hides_none():
+    report = fo.verify(mlp(adam(), middle=[Sampling()]), X, Y, 4)
+    assert report.exact
+    assert "cannot be switched off" in str(report)
+    assert "inner_norm" in str(fo.verify(mlp(adam(), middle=[Sampling(), nested_norm()]), X, Y, 4))
+
+
+def test_the_relative_error_is_that_of_the_gradient():
+    small, large = tagger(fo.SGDAccumulated(4, 1.0)), tagger(keras.optimizers.SGD(1.0))
+    report, start = fo.verify(small, TOKENS, TAGS, 4), flat(large.get_weights())
+    actual, expected = flat(fit(small, TOKENS, TAGS, 4, 1)), flat(fit(large, TOKENS, TAGS, 16, 1))
+    error = np.linalg.norm(actual - expected) / np.linalg.norm(expected - start)
+    np.testing.assert_allclose(report.relative_error, error, rtol=1e-4)
+
+
+def test_verify_changes_nothing():
+    def train(check):
+        middle = [layers.Dropout(0.5), Sampling(), layers.BatchNormalization()]
+        model = weighed(mlp(adam(), middle=middle))
+        model.train_on_batch(X, Y)
+        if check:
+            fo.verify(model, X, Y, 4)
+        metrics = values(model.metrics_variables)
+        for _ in range(3):
+            model.train_on_batch(X, Y)
+        return metrics + values(model.variables) + model.optimizer.get_weights()
+
+    keras.utils.set_random_seed(0)
+    expected = train(check=False)
+    keras.utils.set_random_seed(0)
+    assert_identical(train(check=True), expected)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [((X, Y[:8], 4), r"\[8, 16\] rows"), ((X, Y, 32), "at least"), ((X, Y, 0), "steps=0")],
+)
+def test_bad_input_is_refused(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        fo.verify(mlp(adam()), *arguments)
+
+
+def test_match_batch_norm_gives_the_large_batch_pace(tmp_path):
+    def make(optimizer):
+        block = keras.Sequential([layers.BatchNormalization(momentum=0.9)])
+        model = keras.Sequential([keras.Input((5,)), block, layers.Dense(2)])
+        model.compile(optimizer, "mse")
+        return model
+
+    x = np.tile(X[:4] + 3, (4, 1))  # every micro-batch has the large batch's statistics
+    small, large = make(adam()), make("adam")
+    fit(small, x, Y, 4, 1)  # traces the step with the old momentum
+    small.set_weights(large.get_weights())
+    for steps in (8, 4, 4):
+        fo.match_batch_norm(small, steps)
+    actual, expected = fit(small, x, Y, 4, 3)[2:4], fit(large, x, Y, 16, 3)[2:4]
+    np.testing.assert_allclose(actual, expected, rtol=1e-5)
+    small.save(tmp_path / "m.keras")
+    loaded = keras.saving.load_model(tmp_path / "m.keras")
+    fo.match_batch_norm(loaded, 4)
+    assert loaded.layers[0].layers[0].momentum == 0.9**0.25
