@@ -61,7 +61,7 @@ def model(optimizer: keras.Optimizer, seed: int = 0) -> keras.Model:
 
 
 def drift(rows: int = 512, epochs: int = 12) -> dict[str, list[float]]:
-    """After each epoch, the distance from the large batch's weights over the distance they moved."""
+    """After each epoch: the distance from the large batch's weights, over their own movement."""
     x, y = data(rows)
     large = model(keras.optimizers.Adam(0.01))
     small = {

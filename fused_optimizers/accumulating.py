@@ -246,9 +246,12 @@ class Accumulating(keras_internals.OptimizerBase):
     @property
     def accumulation_steps(self) -> int:
         """k. Assigning it needs no retrace, and keeps the open window."""
-        steps = backend.known(backend.read(self._window.steps))
+        steps = backend.known(self._window.steps)
         if steps is None:
-            raise AttributeError("`accumulation_steps` is an int, so it cannot be read in a trace.")
+            raise AttributeError(
+                "`accumulation_steps` is an int, so it is not available in a trace. Inside `fit` "
+                "on JAX, reach the optimizer through the callback's `self.model`."
+            )
         return int(steps)
 
     @accumulation_steps.setter

@@ -29,10 +29,10 @@ FIXTURES = ROOT / "tests" / "fixtures"
 
 
 def interrupt(folder, every_format):
-    """Save each case after 5 micro-batches. Returns its state then, and after 9."""
+    """Save each case after 8 micro-batches. Returns its state then, and after 12."""
     states = {}
     for case in CASES:
-        model = advance(fresh(case), range(5))
+        model = advance(fresh(case), range(8))
         model.save(folder / f"{case}.keras")
         model.save_weights(folder / f"{case}.weights.h5")
         if every_format:
@@ -41,7 +41,7 @@ def interrupt(folder, every_format):
             import tensorflow as tf
 
             tf.train.Checkpoint(model).write(str(folder / case))
-        states[case] = state_of(model), state_of(advance(model, range(5, 9)))
+        states[case] = state_of(model), state_of(advance(model, range(8, 12)))
     return states
 
 
@@ -105,10 +105,11 @@ def test_an_optimizer_pickles_on_its_own():
     assert_identical(copy.run([arrays(4)]).weights, loop.run([arrays(4)]).weights)
 
 
-def test_a_model_saved_before_any_training_loads(tmp_path):
-    mlp(fo.AdagradAccumulated(4, 0.1)).save(tmp_path / "m.keras")
+@pytest.mark.parametrize("cls", [fo.AdagradAccumulated, fo.ScheduleFreeAdamWAccumulated])
+def test_a_model_saved_before_any_training_loads(cls, tmp_path):
+    mlp(cls(4, 0.1)).save(tmp_path / "m.keras")
     actual = fit(keras.saving.load_model(tmp_path / "m.keras"), X, Y, 11)
-    assert_identical(actual, fit(mlp(fo.AdagradAccumulated(4, 0.1)), X, Y, 11))
+    assert_identical(actual, fit(mlp(cls(4, 0.1)), X, Y, 11))
 
 
 @pytest.mark.backends("tensorflow")

@@ -120,7 +120,8 @@ def test_schedules_class_weights_a_split_and_a_json_model(project):
     np.savez(project / "digits.npz", X=X, y=Y)
     schedule = "{class_name: cosinedecay, config: {initial_learning_rate: 1e-1, decay_steps: '6'}}"
     settings = [
-        f"compile.optimizer={{class_name: sgd, config: {{learning_rate: {schedule}, momentum: 0}}}}",
+        "compile.optimizer=sgd",
+        f"compile.optimizer.config={{learning_rate: {schedule}, momentum: 0}}",
         "compile.metrics=[Accuracy, {class_name: SparseTopKCategoricalAccuracy, config: {k: 2}}]",
         "fit.validation_split=0.2",
         "fit.class_weight={0: 3, 1: 1, 2: 1}",
@@ -228,6 +229,7 @@ OPTIMIZER = "compile.optimizer.config"
         ("compile.loss=categorical_crossentropy", ["first batch does not go through"]),
         ("compile.loss={class_name: Huber, confg: {}}", ["compile.loss.confg", "'config'"]),
         ("compile.metrics=[acuracy]", ["compile.metrics.0", "'accuracy'"]),
+        ("compile.metrics={a: [accuracy], b: [mae]}", ["compile: the metrics do not fit"]),
         ("compile.optimizer=adm", ["compile.optimizer", "'Adam'"]),
         (f"{OPTIMIZER}.learning_rat=1", [f"{OPTIMIZER}.learning_rat", "'learning_rate'"]),
         (f"{OPTIMIZER}.learning_rate=fast", [f"{OPTIMIZER}.learning_rate", "'fast'"]),
@@ -313,7 +315,8 @@ def test_an_existing_run_is_kept_and_changed_settings_are_named(project, capsys)
 def test_callbacks_resume_with_their_state(tmp_path):
     project = write_project(tmp_path, keras.layers.Dropout(0.3))
     plateau = "{class_name: ReduceLROnPlateau, config: {patience: 2, min_delta: 9, factor: 0.5}}"
-    stop = "{class_name: EarlyStopping, config: {patience: 4, min_delta: 9, restore_best_weights: true}}"
+    stopping = "{patience: 4, min_delta: 9, restore_best_weights: true}"
+    stop = f"{{class_name: EarlyStopping, config: {stopping}}}"
     settings = ["fit.shuffle=true", f"fit.callbacks=[{plateau}, {stop}]"]
     run(project, *settings, "fit.epochs=9", "output_dir=whole")
     for epochs in (2, 9, 9):

@@ -84,6 +84,13 @@ def test_the_built_in_accumulation_hands_over_its_open_window(route, tmp_path):
     assert_same_training(advance(model, range(5, 9)).get_weights(), expected, mlp().get_weights())
 
 
+def test_a_schedule_that_counted_micro_batches_is_pointed_out():
+    schedule = keras.optimizers.schedules.CosineDecay(0.1, 100)
+    model = advance(mlp(keras.optimizers.SGD(schedule, gradient_accumulation_steps=4)), [0])
+    with pytest.warns(fo.AccumulationWarning, match="divide its step counts by 4"):
+        fo.accumulated(model.optimizer, 4)
+
+
 @pytest.mark.parametrize(
     ("source", "message"),
     [

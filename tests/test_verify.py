@@ -50,11 +50,6 @@ def weighed(model):
     return model
 
 
-def built(model):
-    model(X)
-    return model
-
-
 def recurrent():
     model = keras.Sequential(
         [
@@ -97,7 +92,7 @@ FAULTY = {
     'is a mean.*reduction="mean"': lambda: (mlp(adam(reduction="sum")), X, Y),
     "auxiliary losses": lambda: (mlp(adam(), middle=[Penalty(ops.sum)]), X, Y),
     "loss .* couples rows": lambda: (mlp(adam(), contrastive), X, Y),
-    "own `compute_loss`": lambda: (built(BatchWide(adam())), X, Y),
+    "own `compute_loss`": lambda: (BatchWide(adam()), X, Y),
 }
 CLEAN = {
     "plain": lambda: (mlp(adam()), X, Y),
@@ -112,7 +107,7 @@ CLEAN = {
     "weighed rows": lambda: (weighed(mlp(adam())), X[:13], Y[:13]),
     "two heads": lambda: (weighed(two_heads(adam())), TOKENS, [TAGS, TAGS]),
     "summed": lambda: (mlp(adam(reduction="sum"), SUMMED), X, Y),
-    "regularized": lambda: (built(Subclassed(adam())), X, Y),
+    "regularized": lambda: (Subclassed(adam()), X, Y),
 }
 NOISY = {
     "dropout": lambda: (mlp(adam(), middle=[layers.Dropout(0.5), layers.GaussianNoise(1.0)]), X, Y),

@@ -1,4 +1,4 @@
-"""Weights, bad gradients, `gradient_transform` and changes of k: single cases with known results."""
+"""Weights, bad gradients, `gradient_transform` and changes of k: cases with known results."""
 
 import keras
 import numpy as np

@@ -63,6 +63,9 @@ class Backend:
     def replicas(self, optimizer: Optimizer) -> Replicas:
         return Replicas()
 
+    def find_devices(self) -> None:
+        """Make the framework look for accelerators now, and log what it logs about that."""
+
     def data_parallel(self, count: int | None) -> tuple[AbstractContextManager[Any], int]:
         """A scope that replicates a model on `count` devices, or on all; and their number."""
         raise NotImplementedError

@@ -119,6 +119,9 @@ class TensorFlowBackend(Backend):
             )
         return _StrategyReplicas(strategy)
 
+    def find_devices(self) -> None:
+        tf.config.list_physical_devices()
+
     def data_parallel(self, count: int | None) -> tuple[AbstractContextManager[Any], int]:
         kind = "GPU" if tf.config.list_physical_devices("GPU") else "CPU"
         if kind == "CPU" and count:

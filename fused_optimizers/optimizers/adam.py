@@ -1,5 +1,6 @@
 """Adam and its relatives."""
 
+from collections.abc import Iterable
 from typing import Any, Unpack
 
 import keras
@@ -8,6 +9,9 @@ from keras import ops
 from .. import keras_internals
 from ..accumulating import Accumulating
 from ..arguments import Default, LearningRate, Options, OptionsBesideWeightDecay
+from ..backends import backend
+from ..shadowing import shadowed
+from ..update import Update
 from .registry import dedicated
 
 
@@ -180,6 +184,24 @@ class ScheduleFreeAdamWAccumulated(Accumulating, keras.optimizers.ScheduleFreeAd
             warmup_steps=warmup_steps,
             **options,
         )
+
+    def build(self, variables: Iterable[Any]) -> None:
+        # Keras copies the weights into z here. That is before `load_model` has loaded them, and
+        # after `tf.train.Checkpoint` has restored z. So we make the copy in the first update.
+        with shadowed(self, assign=lambda *_: None):
+            super().build(variables)
+
+    def _update(self, update: Update) -> None:
+        starts = keras_internals.slots(self, "momentums")
+
+        def start_from_weights() -> None:
+            for z, variable in zip(starts, self._window.targets, strict=True):
+                if z is not None:
+                    z.assign(backend.snapshot(variable))
+
+        is_first = backend.snapshot(self.iterations) == 0
+        backend.when(is_first, start_from_weights, [z for z in starts if z is not None])
+        super()._update(update)
 
     def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
         [position] = keras_internals.positions(self, [variable])

@@ -6,6 +6,7 @@ from typing import Any
 
 import keras
 import numpy as np
+from keras.optimizers.schedules import InverseTimeDecay, LearningRateSchedule
 
 from .. import keras_internals
 from ..keras_internals import Optimizer, Variable
@@ -42,6 +43,13 @@ def from_stock(source: Optimizer, optimizer: Optimizer, window: Window) -> None:
     counter, sums = keras_internals.builtin_window(source) if steps else (None, [])
     _copy(_without(source.variables, sums), stock_variables(optimizer, window))
     if counter is not None:
+        if isinstance(keras_internals.rate_source(source), LearningRateSchedule):
+            warnings.warn(
+                "Under `gradient_accumulation_steps` the learning-rate schedule counted "
+                f"micro-batches. It now counts updates, so divide its step counts by {steps}.",
+                AccumulationWarning,
+                stacklevel=4,
+            )
         arrays = [total.numpy() for total in sums]
         for variable, value in _builtin_window(window, int(counter.numpy()), steps, arrays):
             variable.assign(value)
@@ -118,7 +126,7 @@ def to_stock(
                 "Keras 3 ignores `decay`, and has no schedule for `decay` on top of another. "
                 f"Put the decay into your own schedule. Received: decay={decay}"
             )
-        schedule = keras.optimizers.schedules.InverseTimeDecay(config["learning_rate"], 1, decay)
+        schedule = InverseTimeDecay(config["learning_rate"], 1, decay)
         config["learning_rate"], sources = schedule, _without(sources, [rate])
     if optimizer.gradient_transform is not None or optimizer.skip_nonfinite:
         warnings.warn(
@@ -132,5 +140,6 @@ def to_stock(
         copy_exclusions(optimizer, result)
         if optimizer.built:
             result.build(window.targets)
+        if optimizer.built and optimizer.iterations.numpy():  # else both are as they start
             _copy(sources, result.variables)
     return result

@@ -11,7 +11,7 @@ from typing import Any
 
 from .._startup import require_keras_3
 from .errors import ConfigError, blaming
-from .schema import Distribute, Run
+from .schema import Run
 
 _BACKEND_OF_STRATEGY = {"mirrored": "tensorflow", "data_parallel": "jax"}
 
@@ -47,16 +47,13 @@ def start(run: Run) -> tuple[AbstractContextManager[Any], int]:
     with blaming("backend"), _native_log_hidden():
         require_keras_3()
         importlib.import_module("fused_optimizers._public")
+        from ..backends import backend
+
+        backend.find_devices()
         active = importlib.import_module("keras").backend.backend()
     if wanted not in (None, active):
         raise ConfigError("backend", f"Keras was imported with {active} before this run began.")
     if run.distribute is None:
         return nullcontext(), 1
-    return _distribute(run.distribute)
-
-
-def _distribute(distribute: Distribute) -> tuple[AbstractContextManager[Any], int]:
-    from ..backends import backend
-
     with blaming("distribute.devices"):
-        return backend.data_parallel(distribute.devices)
+        return backend.data_parallel(run.distribute.devices)

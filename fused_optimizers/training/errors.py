@@ -26,7 +26,7 @@ def pick(key: str, name: str, valid: Iterable[str], kind: str) -> str:
         for option in options:
             if fold(option) == fold(name.strip()):
                 return option
-    raise ConfigError(key, f"unknown {kind} '{name}'. {nearest(name, options)}".strip())
+    raise ConfigError(key, f"unknown {kind} {name!r}. {nearest(name, options)}".strip())
 
 
 @contextmanager

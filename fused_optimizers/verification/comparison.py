@@ -32,7 +32,8 @@ def verify(
     ```
 
     Args:
-        model: A compiled model that trains by the gradient of `compute_loss`.
+        model: A compiled model that trains by the gradient of `compute_loss`. It is built if it
+            has no weights yet.
         x: The inputs of one large batch, which must fit in memory once. A few rows for each
             micro-batch are enough.
         y: Its targets, or `None`.
@@ -46,14 +47,15 @@ def verify(
     if not getattr(model, "compiled", False):
         raise ValueError("`verify` needs the model's loss: call `compile` first.")
     batch = keras.tree.map_structure(_tensor, (x, y, sample_weight))
-    lengths = {leaf.shape[0] for leaf in keras.tree.flatten(batch) if leaf is not None}
+    leaves = [leaf for leaf in keras.tree.flatten(batch) if leaf is not None]
+    lengths = {leaf.shape[0] if len(leaf.shape) else 0 for leaf in leaves}
     if len(lengths) != 1 or min(lengths) < steps:
         raise ValueError(
-            "`x`, `y` and `sample_weight` must have the same number of rows, and at least "
+            "`x`, `y` and `sample_weight` must be arrays with the same number of rows, at least "
             f"accumulation_steps={steps}. Received: {sorted(lengths)} rows"
         )
     if not model.built:
-        raise ValueError("`verify` needs the model's weights: build it, or call it once, first.")
+        model(batch[0])
     if not model.trainable_variables:
         raise ValueError("`verify` needs a model with trainable weights.")
     noisy = passes.noise_layers(model)

@@ -189,7 +189,7 @@ def test_what_is_not_supported_is_refused_by_name():
     central = tf.distribute.experimental.CentralStorageStrategy(["CPU:0", "CPU:1"])
     with central.scope(), pytest.raises(ValueError, match="CentralStorageStrategy"):
         fo.AdamAccumulated(2)
-    with mirrored(2, None).scope(), pytest.raises(ValueError, match="buffer=False.*replicas"):
+    with mirrored(2, None).scope(), pytest.raises(ValueError, match=r"buffer=False.*replicas"):
         fo.AdamAccumulated(2, buffer=False)
     outside = Loop(fo.AdamAccumulated(2))
     with pytest.raises(ValueError, match="outside the scope"):

@@ -20,4 +20,4 @@ for case in CASES:
         models["tf"] = fresh(case)
         tf.train.Checkpoint(models["tf"]).read(str(folder / case)).expect_partial()
     for route, model in models.items():
-        np.savez(folder / f"{case}-{route}.npz", *state_of(advance(model, range(5, 9))))
+        np.savez(folder / f"{case}-{route}.npz", *state_of(advance(model, range(8, 12))))
