@@ -54,13 +54,15 @@ def measure(
     actions: dict[str, Any] = {
         name: partial(entry.window, gradients, k) for name, entry in entries.items()
     }
-    actions["add"] = contenders.flat_add(sum(array.size for array in start))
+    add, adds = contenders.flat_add(sum(array.size for array in start)), []
+    # The best time counts: a framework's threads keep spinning for a while after its turn.
+    actions["add"] = lambda: adds.extend(1000 * seconds(add) for _ in range(5))
     ms = medians(actions, rounds)
 
     row = {"case": label, "mode": mode, "ours ms": ms["ours"], "built-in ms": ms["built-in"]}
     row["speed-up"] = ms["built-in"] / ms["ours"]
     if rule in MOMENTS and shapes is not SMALL_TENSORS:  # those fit in the cache
-        row["ours / floor"] = ms["ours"] / (ms["add"] * (3 * k + 2 * MOMENTS[rule]) / 3)
+        row["ours / floor"] = ms["ours"] / (min(adds) * (3 * k + 2 * MOMENTS[rule]) / 3)
     if "peer" in ms:
         row["speed-up over peer"] = ms["peer"] / ms["ours"]
     row["first window s"], row["built-in first s"] = first["ours"], first["built-in"]
