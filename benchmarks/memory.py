@@ -3,14 +3,13 @@
 import math
 import multiprocessing
 import resource
-import statistics
 import sys
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from functools import partial
 from typing import Any
 
-from .timing import Row, seconds
+from .timing import Row
 
 
 def _apart(case: Callable[..., Row], *arguments: Any) -> Row:
@@ -48,25 +47,31 @@ def _large_model(rule: str, kind: str) -> Row:
     if kind == "built-in":
         optimizer = getattr(keras.optimizers, rule)(gradient_accumulation_steps=8, **settings)
     else:
-        optimizer = getattr(fo, f"{rule}Accumulated")(8, buffer=kind == "ours", **settings)
+        optimizer = getattr(fo, f"{rule}Accumulated")(8, buffer=kind != "buffer=False", **settings)
     dense = [keras.layers.Dense(2048, "tanh") for _ in range(24)]
     model = keras.Sequential([keras.Input((2048,)), *dense])
     model.compile(optimizer, "mse")
+    if kind == "weighed":
+        fo.weigh_batches(model, count=lambda x, *_: keras.ops.sum(keras.ops.abs(x)))
     x = np.random.default_rng(0).standard_normal((32, 2048), "float32")
-    times = [seconds(partial(model.fit, x, x, 4, verbose=0)) for _ in range(4)]
+    # One `fit`, with an epoch for each window: starting one can take as long as a window.
+    ends: list[float] = []
+    clock = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: ends.append(time.perf_counter()))
+    model.fit(x, x, 4, epochs=6, verbose=0, callbacks=[clock])
     copies = sum(math.prod(v.shape) for v in optimizer.variables) / model.count_params()
     return {
         "rule": rule,
         "optimizer": kind,
         "state, in copies": copies,
         "peak MB": _peak_megabytes(),
-        "window s": statistics.median(times[1:]),
+        "window s": float(np.median(np.diff(ends))),
     }
 
 
 def state() -> Iterator[Row]:
     """`fit` on 101M weights (403 MB), k=8, micro-batch 4."""
     for rule in ("Adam", "SGD"):
-        rows = [_apart(_large_model, rule, kind) for kind in ("built-in", "ours", "buffer=False")]
+        kinds = ("built-in", "ours", "weighed", "buffer=False")
+        rows = [_apart(_large_model, rule, kind) for kind in kinds]
         for row in rows:
             yield row | {"peak of built-in": row["peak MB"] / rows[0]["peak MB"]}

@@ -120,17 +120,20 @@ class Accumulating(keras_internals.OptimizerBase):
             return
         variables = list(variables)
         self._window.check_variables(variables)
-        build_stock = super().build
 
         def build() -> None:
             with backend.building():
                 self._exclusions.before_build(variables)
-                build_stock(variables)
+                self._build_rule(variables)
                 self._window.build(variables)
                 self.built = True
                 self._state.after_build()
 
         self._window.replicas.together(build)
+
+    def _build_rule(self, variables: list[Variable]) -> None:
+        """The stock `build`. It runs once, where each replica calls our own."""
+        super().build(variables)
 
     # The window
 

@@ -11,7 +11,7 @@ from keras import ops
 
 from . import keras_internals
 from .keras_internals import Model, Tensor
-from .shadowing import shadowed
+from .shadowing import wrapped_in_this_thread
 
 
 def size_of(shape: Any) -> Any:
@@ -104,24 +104,28 @@ def watching(model: Model, report: Callable[[Term], None]) -> Iterator[None]:
     if compiled is None:
         yield
         return
-    call_loss = getattr(compiled, keras_internals.LOSS_CALL)
 
-    def watched(loss: Any, y_true: Any, y_pred: Any, sample_weight: Any, name: str) -> Tensor:
+    def watched(
+        call_loss: Callable[..., Tensor],
+        loss: Any,
+        y_true: Any,
+        y_pred: Any,
+        sample_weight: Any,
+        name: str,
+    ) -> Tensor:
         term = Term(name, loss, y_true, y_pred, sample_weight)
-        call = getattr(loss, "call", None)
 
-        def keep_values(*arguments: Any) -> Tensor:
-            assert call is not None
+        def keep_values(call: Callable[..., Tensor], *arguments: Any) -> Tensor:
             term.values = call(*arguments)
             return term.values
 
         is_loss = isinstance(loss, keras.losses.Loss)
-        with shadowed(loss, call=keep_values) if is_loss else nullcontext():
+        with wrapped_in_this_thread(loss, "call", keep_values) if is_loss else nullcontext():
             value = call_loss(loss, y_true, y_pred, sample_weight, name)
         report(term)
         return value
 
-    with shadowed(compiled, **{keras_internals.LOSS_CALL: watched}):
+    with wrapped_in_this_thread(compiled, keras_internals.LOSS_CALL, watched):
         yield
 
 

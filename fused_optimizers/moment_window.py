@@ -139,15 +139,12 @@ class MomentWindow(Window):
             ]
         given = [i for i, gradient in enumerate(gradients) if gradient is not None]
         tensors = [backend.dense(gradients[i]) for i in given]
-
-        def blend() -> None:
-            for kind, decay, factor, squared in terms:
-                keep = xp.where(seen > 0, 1.0, backend.cast(decay, self.dtype))
-                moments = [slots(optimizer, kind)[i] for i in given]
-                backend.blend(moments, tensors, [keep[i] for i in given], factor, squared)
-
-        if given:
-            backend.fused(blend, optimizer.variables)
+        if not given:
+            return
+        for kind, decay, factor, squared in terms:
+            keep = xp.where(seen > 0, 1.0, backend.cast(decay, self.dtype))
+            moments = [slots(optimizer, kind)[i] for i in given]
+            backend.blend(moments, tensors, [keep[i] for i in given], factor, squared)
 
     def _update_of(self, chosen: list[int], guards: dict[int, Tensor]) -> Update:
         def placeholders() -> list[Tensor]:

@@ -137,7 +137,8 @@ class Updater:
 
         [position] = keras_internals.positions(self._optimizer, [variable])
         if position in self._update.guards:
-            backend.guard(self._update.guards[position], step)
+            assigner = self._optimizer if self._as_stock else None
+            backend.guard(self._update.guards[position], step, assigner)
         else:
             step()
 

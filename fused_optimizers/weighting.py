@@ -65,6 +65,7 @@ class _Step:
     """One replica's `train_step`, while it runs or is traced."""
 
     has_loss: bool = False
+    # Until `has_loss`, that of the loss's latest term.
     weight: Any = None
 
 
@@ -81,7 +82,6 @@ class Weigher:
         self._optimizers: list[Accumulating] = []
         self._connected: tuple[Any, Any] = (None, None)
         self._steps: dict[int, _Step] = {}
-        self._term_count: Any = None
         self._proportions: list[float] | None = None
         train_step, compute_loss = model.train_step, model.compute_loss
 
@@ -159,8 +159,7 @@ class Weigher:
         def weighed(values: Tensor, sample_weight: Any = None) -> Any:
             step = self._step()
             if step is not None and self._optimizers[0].reduction == "mean":
-                weight = step.weight if step.has_loss else self._term_count
-                sample_weight = sample_weight if weight is None else weight
+                sample_weight = sample_weight if step.weight is None else step.weight
             return update_state(values, sample_weight=sample_weight)
 
         vars(weighed)["weigher"] = self
@@ -173,23 +172,23 @@ class Weigher:
         x, y, y_pred, sample_weight = map(batch.get, ("x", "y", "y_pred", "sample_weight"))
         given = None if self.count is None else self.count(x, y, y_pred, sample_weight)
         terms: list[Term] = []
+        step = self._step() or _Step()
 
         def report(term: Term) -> None:
             terms.append(term)
-            self._term_count = term.count() if given is None else given
+            step.weight = term.count() if given is None else given
             for tracker in keras_internals.loss_trackers(self._model):
                 self._weigh_tracker(tracker)
 
         with watching(self._model, report):
             loss = compute_loss(*arguments, **keywords)
         self._weigh_tracker(keras_internals.loss_trackers(self._model)[0])
-        weight, self._term_count = self._term_count, None
         if self.count is not None:
             return loss, given
         self._check_single_weight(terms, y_pred)
         if self._optimizers[0].reduction == "sum":
             return loss, None
-        return loss, rows_of(y_pred if x is None else x) if weight is None else weight
+        return loss, step.weight if terms else rows_of(y_pred if x is None else x)
 
     def _check_single_weight(self, terms: list[Term], y_pred: Any) -> None:
         summed = {term.is_summed for term in terms if term.values is not None}

@@ -174,8 +174,11 @@ class Backend:
         """A traced vector as the conditions for `guard`."""
         return list(ops.unstack(flags))
 
-    def guard(self, condition: Tensor, action: Action) -> None:
-        """Let the assignments of `action` stand only if `condition` holds, as it mostly does."""
+    def guard(self, condition: Tensor, action: Action, assigner: Optimizer | None) -> None:
+        """Let the assignments of `action` stand only if `condition` holds, as it mostly does.
+
+        `assigner` is given if all of them go through that optimizer's `assign` methods.
+        """
         self.when(condition, action, ())
 
     def fused(self, action: Action, variables: Sequence[Variable]) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from jax import numpy as jnp
 
 from .. import keras_internals
-from ..keras_internals import Model, Tensor, Variable
+from ..keras_internals import Model, Optimizer, Tensor, Variable
 from ..shadowing import shadowed
 from .base import Action, Backend, first_devices
 
@@ -53,7 +53,7 @@ class JaxBackend(Backend):
         # Without the barrier each index is fused into its users, and no two kernels are alike.
         return list(jax.lax.optimization_barrier(list(flags)))
 
-    def guard(self, condition: Tensor, action: Action) -> None:
+    def guard(self, condition: Tensor, action: Action, assigner: Optimizer | None) -> None:
         # A selection fuses with the arithmetic, where a branch per variable would copy it. It
         # is made at each assignment, so that no later one needs a value already overwritten.
         scope = keras_internals.stateless_scope()

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from .. import keras_internals
 from ..keras_internals import Model, Optimizer, Tensor, Variable
+from ..shadowing import shadowed
 from .base import Action, Backend, Function, Replicas, first_devices
 
 _STRATEGIES = (
@@ -28,8 +29,9 @@ def _native(variable: Variable) -> Any:
     return variable.value if isinstance(variable, keras.Variable) else variable
 
 
-def _cond(condition: Tensor, if_true: Action, if_false: Action) -> None:
-    if _under_xla() or tf.distribute.has_strategy() or len(tf.config.list_logical_devices()) > 1:
+def _cond(condition: Tensor, if_true: Action, if_false: Action, splice: bool) -> None:
+    several_devices = tf.distribute.has_strategy() or len(tf.config.list_logical_devices()) > 1
+    if splice or several_devices or _under_xla():
         tf.cond(condition, if_true, if_false)  # given an output, XLA would copy every moment
         return
 
@@ -38,21 +40,30 @@ def _cond(condition: Tensor, if_true: Action, if_false: Action) -> None:
         return tf.constant(0)
 
     # TensorFlow would splice both branches into the graph, and then walk every node of the one
-    # not taken. That pays only if a branch spans devices. The output leads us to the op.
+    # not taken. That pays only if a branch spans devices, or must start before all its inputs
+    # exist. The output leads us to the op.
     marker = tf.cond(condition, lambda: marked(if_true), lambda: marked(if_false))
     for source in marker.op.inputs:
         if source.op.type == "If":
             source.op._set_attr("_lower_using_switch_merge", tf.compat.v1.AttrValue(b=False))
 
 
-def _branch(condition: Tensor, if_true: Action, if_false: Action = lambda: None) -> None:
+def _branch(
+    condition: Tensor, if_true: Action, if_false: Action = lambda: None, splice: bool = False
+) -> None:
     known = tf.get_static_value(condition)
     if known is None:
-        _cond(condition, if_true, if_false)
+        _cond(condition, if_true, if_false, splice)
     elif known:
         if_true()
     else:
         if_false()
+
+
+def _add_scaled(variable: Variable, scale: Tensor, term: Tensor) -> None:
+    """`variable += scale * term`, with the only kernel that does it in place."""
+    alpha = tf.cast(-scale, variable.dtype)
+    tf.raw_ops.ResourceApplyGradientDescent(var=variable.handle, alpha=alpha, delta=term)
 
 
 class _NoStrategy(Replicas):
@@ -223,19 +234,60 @@ class TensorFlowBackend(Backend):
                 gradient = tf.cast(gradient, buffer.dtype)
                 if scale is None:
                     tf.raw_ops.AssignAddVariableOp(resource=buffer.handle, value=gradient)
-                else:  # the only kernel for `buffer += scale * gradient`
-                    tf.raw_ops.ResourceApplyGradientDescent(
-                        var=buffer.handle, alpha=tf.cast(-scale, buffer.dtype), delta=gradient
-                    )
+                else:
+                    _add_scaled(buffer, scale, gradient)
 
+        # Spliced, so that each gradient is folded and freed as soon as it exists. A branch that
+        # waits for all of them costs one more copy of the model at the peak.
         _branch(
             True if scale is None else scale > 0,
-            lambda: _branch(first, overwrite, add),
+            lambda: _branch(first, overwrite, add, splice=True),
             lambda: _branch(first, lambda: self._clear([buffer for buffer, _ in pairs])),
+            splice=True,
         )
+
+    def blend(
+        self,
+        moments: Sequence[Variable],
+        gradients: Sequence[Tensor],
+        keep: Sequence[Tensor],
+        scale: Tensor,
+        squared: bool,
+    ) -> None:
+        if _under_xla():
+            super().blend(moments, gradients, keep, scale, squared)
+            return
+
+        # In two steps, so that no decayed copy of a moment waits for its gradient.
+        def decay() -> None:
+            for moment, kept in zip(moments, keep, strict=True):
+                moment.assign(moment.value * tf.cast(kept, moment.dtype))
+
+        _branch(tf.reduce_any(tf.stack(keep) != 1), decay)
+        for moment, gradient in zip(moments, gradients, strict=True):
+            gradient = tf.cast(gradient, moment.dtype)
+            _add_scaled(moment, scale, tf.square(gradient) if squared else gradient)
 
     def when(self, condition: Tensor, action: Action, writes: Sequence[Variable]) -> None:
         _branch(condition, action)
+
+    def guard(self, condition: Tensor, action: Action, assigner: Optimizer | None) -> None:
+        if assigner is None or not _under_xla():
+            _branch(condition, action)
+            return
+        # A selection fuses with the arithmetic. For a branch per variable, XLA would first write
+        # out the mean gradient of the whole model.
+        assign = assigner.assign
+
+        def select(variable: Variable, value: Tensor) -> None:
+            value = tf.cast(value, variable.dtype)
+            assign(variable, tf.where(condition, value, _native(variable)))
+
+        def add(variable: Variable, value: Tensor) -> None:
+            select(variable, _native(variable) + tf.cast(value, variable.dtype))
+
+        with shadowed(assigner, assign=select, assign_add=add, assign_sub=lambda v, x: add(v, -x)):
+            action()
 
     def fused(self, action: Action, variables: Sequence[Variable]) -> None:
         # Only on a CPU: there Keras leaves XLA off by default, and it needs no outside toolchain.

@@ -1,6 +1,5 @@
 """Adam and its relatives."""
 
-from collections.abc import Iterable
 from typing import Any, Unpack
 
 import keras
@@ -185,11 +184,11 @@ class ScheduleFreeAdamWAccumulated(Accumulating, keras.optimizers.ScheduleFreeAd
             **options,
         )
 
-    def build(self, variables: Iterable[Any]) -> None:
+    def _build_rule(self, variables: list[Any]) -> None:
         # Keras copies the weights into z here. That is before `load_model` has loaded them, and
         # after `tf.train.Checkpoint` has restored z. So we make the copy in the first update.
         with shadowed(self, assign=lambda *_: None):
-            super().build(variables)
+            super()._build_rule(variables)
 
     def _update(self, update: Update) -> None:
         starts = keras_internals.slots(self, "momentums")

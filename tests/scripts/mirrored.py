@@ -164,6 +164,23 @@ def test_fit_on_padded_text_with_an_empty_replica(scaled, tmp_path):
     assert_identical(loaded.get_weights(), optimizer.get_weights())
 
 
+def test_weighing_a_loss_in_which_the_replicas_meet():
+    def loss(y_true, y_pred):
+        if replica := tf.distribute.get_replica_context():
+            replica.merge_call(lambda _: None)  # as in an all-gather
+        return keras.ops.mean(keras.ops.square(y_true - y_pred), axis=-1)
+
+    x, y = support.regression(23)
+    large = support.mlp(keras.optimizers.SGD(0.1))
+    start = large.get_weights()
+    with mirrored(2, None).scope():
+        small = support.mlp(fo.SGDAccumulated(3, 0.1), loss)
+    small.set_weights(start)
+    fo.weigh_batches(small)
+    assert_same_training(support.fit(small, x, y, 4), support.fit(large, x, y, 12), start)
+    assert small.history.history["loss"] == pytest.approx(large.history.history["loss"], rel=1e-5)
+
+
 def test_the_recipe_and_conversion_under_a_strategy():
     rows, large = digits.data(), digits.model()
     start = large.get_weights()
