@@ -34,6 +34,8 @@ class Update:
     # Stand-ins for the current learning rate and for the rule's `update_step`.
     rate: Tensor | None = None
     step: Callable[[Variable, Tensor], None] | None = None
+    # The gradients before their division, and the divisor, if a kernel may divide as it goes.
+    undivided: Callable[[], tuple[list[Tensor], Tensor]] | None = None
 
 
 def current_rate(optimizer: Optimizer, decay: float) -> Any:
@@ -53,6 +55,7 @@ class Updater:
         self._optimizer = optimizer
         self._update = update
         self._stock_apply = stock_apply
+        self._gradients = update.gradients
         targets = keras_internals.model_variables(optimizer)
         self._variables = [targets[i] for i in update.positions]
         self._guarded = [(targets[i], guard) for i, guard in update.guards.items()]
@@ -74,7 +77,7 @@ class Updater:
         if self._guarded or self._update.step:
             stages["step_one"] = self._step_one
         elif self._as_stock and (kernel := backend.kernel(rule_of(type(self._optimizer)))):
-            stages["step_all"] = lambda _, *arguments: kernel(self._optimizer, *arguments)
+            stages["step_all"] = self._kernel_stage(kernel)
         if replicas.count > 1:
             stages["all_reduce"] = lambda _, pairs: pairs  # done already, before clipping
 
@@ -84,6 +87,14 @@ class Updater:
                 backend.fused(lambda: replicas.each(self._apply), state)
             else:
                 replicas.each(self._apply)
+
+    def _kernel_stage(self, kernel: Callable[..., None]) -> Callable[..., None]:
+        optimizer, divisor = self._optimizer, 1.0
+        clips = optimizer.clipnorm or optimizer.clipvalue or optimizer.global_clipnorm
+        if self._update.undivided and not clips:  # saves a pass over the model
+            sums, divisor = self._update.undivided()
+            self._gradients = lambda: sums
+        return lambda _, *arguments: kernel(optimizer, *arguments, divisor)
 
     def _is_plain_arithmetic(self) -> bool:
         return (
@@ -98,7 +109,7 @@ class Updater:
 
     def _apply(self) -> None:
         kept = self._remember(is_overwritten)
-        self._stock_apply(self._update.gradients(), self._variables)
+        self._stock_apply(self._gradients(), self._variables)
         self._put_back(kept + self._unconstrained.pop(self._replicas.current(), []))
 
     def _descend(

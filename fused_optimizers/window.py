@@ -197,9 +197,11 @@ class Window:
         # If a transform raises, the window must still be whole.
         in_place = self.optimizer.gradient_transform is None
 
+        def undivided() -> tuple[list[Tensor], Tensor]:
+            return self.replicas.total(backend.values([self.buffers[i] for i in chosen])), divisor
+
         def gradients() -> list[Tensor]:
-            sums = self.replicas.total(backend.values([self.buffers[i] for i in chosen]))
-            means = self._means(chosen, sums, divisor, in_place)
+            means = self._means(chosen, *undivided(), in_place)
             return [
                 g
                 if self.buffers[i].dtype == self.targets[i].dtype
@@ -207,7 +209,8 @@ class Window:
                 for i, g in zip(chosen, means, strict=True)
             ]
 
-        return Update(chosen, gradients, guards)
+        wide = all(self.buffers[i].dtype == self.targets[i].dtype for i in chosen)
+        return Update(chosen, gradients, guards, undivided=undivided if in_place and wide else None)
 
     def _divisor(self) -> Tensor:
         if self.optimizer.reduction == "sum":

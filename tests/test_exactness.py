@@ -90,6 +90,34 @@ def test_drawn_k_shapes_and_options(rule, k, shapes, shared, optional_state):
     compare(rule, k, options, batches=batches, start=arrays(0, shapes))
 
 
+@pytest.mark.parametrize("weight", [1e-20, 3.0, 1e37])
+@pytest.mark.parametrize("rule", RULES)
+def test_the_size_of_equal_weights_does_not_matter(rule, weight):
+    # Adam and its like show a wrong scale only through a large epsilon.
+    options = {"learning_rate": 0.02, **RULES[rule]}
+    options |= {"epsilon": 0.5} if hasattr(stock(rule), "epsilon") else {}
+    batches = [arrays(seed) for seed in range(1, 5)]
+    loop = Loop(ours(rule, 2, **options))
+    for gradients in batches:
+        loop.apply(gradients, weight)
+    reference = Loop(stock(rule, **options)).run([mean_of(batches[:2]), mean_of(batches[2:])])
+    assert_same_training(loop.weights, reference.weights, reference.start)
+
+
+@pytest.mark.parametrize("nesterov", [False, True])
+def test_a_rate_of_zero_leaves_only_the_momentum(nesterov):
+    rate = schedules.PiecewiseConstantDecay([0, 1], [0.1, 0.0, 0.1])
+    compare("SGD", 2, {"learning_rate": rate, "momentum": 0.9, "nesterov": nesterov}, FAST_MODE)
+
+
+def test_the_result_of_a_transform_is_not_overwritten():
+    fixed = [keras.ops.convert_to_tensor(a) for a in arrays(1)]
+    loop = Loop(fo.SGDAccumulated(2, 0.1, gradient_transform=lambda *_: fixed))
+    loop.run([arrays(2)] * 4)
+    assert_identical(values(fixed), arrays(1))
+    assert_same_training(loop.weights, _ragged(loop.start) - 0.2 * _ragged(arrays(1)), loop.start)
+
+
 @pytest.mark.parametrize("rule", ["Adam", "RMSprop"])
 def test_epsilon_follows_keras_convention(rule):
     compare(rule, 2, {"epsilon": 0.5}, FAST_MODE)

@@ -186,7 +186,10 @@ class Backend:
         action()
 
     def kernel(self, rule: type) -> Callable[..., None] | None:
-        """A faster update for a stock rule, taking (optimizer, gradients, variables, rate)."""
+        """A faster update for a stock rule, taking (optimizer, sums, variables, rate, divisor).
+
+        The gradients are the sums over the divisor, and the sums may be overwritten.
+        """
         return None
 
     def stateless_inputs(self, values: Sequence[Tensor]) -> list[Tensor]:

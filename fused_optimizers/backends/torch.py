@@ -1,6 +1,6 @@
 """torch: the window is steered from the host, and the arithmetic is multi-tensor and in place."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, cast
 
@@ -9,113 +9,9 @@ import numpy as np
 import torch
 
 from .. import keras_internals
-from ..keras_internals import Model, Optimizer, Tensor, Variable, slots, values_of
+from ..keras_internals import Model, Tensor, Variable, values_of
+from . import torch_kernels
 from .base import Backend, Function
-
-# A rule is several passes. On a CPU they go over a few tensors at a time, which stay in the
-# cache; elsewhere the limit only bounds the temporaries.
-_GROUP_ELEMENTS = {"cpu": 1 << 18}
-_GROUP_ELEMENTS_ELSEWHERE = 1 << 26
-
-
-def _groups(
-    optimizer: Optimizer, gradients: Sequence[Tensor], variables: Sequence[Variable], *kinds: str
-) -> Iterator[list[list[Tensor]]]:
-    """Yield [weights, gradients, a list for each kind of slot] for a few variables at a time."""
-    where = keras_internals.positions(optimizer, variables)
-    columns = [values_of(variables), list(gradients)]
-    columns += [values_of(map(slots(optimizer, kind).__getitem__, where)) for kind in kinds]
-    weights = columns[0]
-    limit = _GROUP_ELEMENTS.get(weights[0].device.type, _GROUP_ELEMENTS_ELSEWHERE)
-    start = size = 0
-    for end, weight in enumerate(weights, 1):
-        size += weight.numel()
-        if size >= limit or end == len(weights):
-            yield [column[start:end] for column in columns]
-            start, size = end, 0
-
-
-def _adam(
-    optimizer: Optimizer, gradients: list[Tensor], variables: list[Variable], rate: Any
-) -> None:
-    # Keras adds epsilon before the bias correction and torch after it. So the correction goes
-    # into the rate, and the kernel gets a step so late that its own correction is 1.
-    beta_1, beta_2 = optimizer.beta_1, optimizer.beta_2
-    step = optimizer.iterations.value.to(rate.dtype) + 1
-    rate = rate * torch.sqrt(1 - beta_2**step) / (1 - beta_1**step)
-    late = torch.full((), 1e30, device=rate.device)
-    kinds = ["momentums", "velocities"] + ["velocity_hats"] * optimizer.amsgrad
-    for weights, grads, m, v, *v_hat in _groups(optimizer, gradients, variables, *kinds):
-        torch._fused_adam_(
-            *(weights, grads, m, v, v_hat[0] if v_hat else [], [late] * len(weights)),
-            lr=rate,
-            beta1=beta_1,
-            beta2=beta_2,
-            weight_decay=0.0,
-            eps=optimizer.epsilon,
-            amsgrad=optimizer.amsgrad,
-            maximize=False,
-        )
-
-
-def _sgd(
-    optimizer: Optimizer, gradients: list[Tensor], variables: list[Variable], rate: Any
-) -> None:
-    momentum, descent = optimizer.momentum, -rate
-    kinds = ["momentums"] if momentum else []
-    for weights, grads, *state in _groups(optimizer, gradients, variables, *kinds):
-        steps = torch._foreach_mul(grads, descent)
-        if momentum:
-            torch._foreach_mul_(state[0], momentum)
-            torch._foreach_add_(state[0], steps)
-            if optimizer.nesterov:
-                torch._foreach_add_(steps, state[0], alpha=momentum)
-            else:
-                steps = state[0]
-        torch._foreach_add_(weights, steps)
-
-
-def _rmsprop(
-    optimizer: Optimizer, gradients: list[Tensor], variables: list[Variable], rate: Any
-) -> None:
-    rho, momentum = optimizer.rho, optimizer.momentum
-    kinds = ["velocities"] + ["average_gradients"] * optimizer.centered
-    kinds += ["momentums"] if momentum else []
-    for weights, grads, v, *state in _groups(optimizer, gradients, variables, *kinds):
-        torch._foreach_mul_(v, rho)
-        torch._foreach_addcmul_(v, grads, grads, 1 - rho)
-        scales = torch._foreach_add(v, optimizer.epsilon)
-        if optimizer.centered:
-            torch._foreach_lerp_(state[0], grads, 1 - rho)
-            torch._foreach_addcmul_(scales, state[0], state[0], -1)
-        torch._foreach_rsqrt_(scales)
-        torch._foreach_mul_(scales, rate)
-        if momentum:
-            torch._foreach_mul_(state[-1], momentum)
-            torch._foreach_addcmul_(state[-1], grads, scales)
-            torch._foreach_sub_(weights, state[-1])
-        else:
-            torch._foreach_addcmul_(weights, grads, scales, -1)
-
-
-_KERNELS = {
-    keras.optimizers.Adam: _adam,
-    keras.optimizers.AdamW: _adam,
-    keras.optimizers.SGD: _sgd,
-    keras.optimizers.RMSprop: _rmsprop,
-}
-
-
-def _fits_our_kernels(gradients: Sequence[Tensor], variables: Sequence[Variable]) -> bool:
-    """The fused kernel walks raw memory: it needs plain, contiguous tensors of one kind."""
-    device = gradients[0].device
-    return device.type in ("cpu", "cuda") and all(
-        type(tensor) in (torch.Tensor, torch.nn.Parameter)
-        and tensor.dtype == torch.float32
-        and tensor.device == device
-        and tensor.is_contiguous()
-        for tensor in (*gradients, *values_of(variables))
-    )
 
 
 class TorchBackend(Backend):
@@ -225,20 +121,7 @@ class TorchBackend(Backend):
             torch._foreach_add_(values, gradients, alpha=float(scale))
 
     def kernel(self, rule: type) -> Callable[..., None] | None:
-        # Keras gives its multi-tensor kernels to the exact stock classes only, so we ask for them.
-        ours, stock = _KERNELS.get(rule), keras_internals.torch_kernel(rule)
-        if ours is None or stock is None:
-            return stock
-
-        def kernel(
-            optimizer: Optimizer, gradients: list[Tensor], variables: list[Variable], rate: Any
-        ) -> None:
-            if _fits_our_kernels(gradients, variables):
-                ours(optimizer, gradients, variables, keras.ops.cast(rate, "float32"))
-            else:
-                stock(optimizer, gradients, variables, rate)
-
-        return kernel
+        return torch_kernels.kernel(rule)
 
     def stateless_inputs(self, values: Sequence[Tensor]) -> list[Tensor]:
         # Our kernels work in place, and a stateless call must leave its arguments alone.
