@@ -25,8 +25,9 @@ def _peak_megabytes() -> float:
 def _recipe(savings: list[str]) -> Row:
     import less_memory
 
+    row: Row = {"savings": " + ".join(savings) or "none", "imports MB": _peak_megabytes()}
     less_memory.train(savings, width=256)
-    return {"savings": " + ".join(savings) or "none", "peak MB": _peak_megabytes()}
+    return row | {"peak MB": _peak_megabytes()}
 
 
 def activations() -> Iterator[Row]:

@@ -54,7 +54,10 @@ def train(savings: Collection[str], width: int = 512, length: int = 128) -> kera
         for layer in (layer for block in blocks for layer in block.layers):
             layer.enable_lora(4)
     k = 8 if "accumulate" in savings else 1
-    model.compile(fo.AdamAccumulated(k) if k > 1 else keras.optimizers.Adam(), "mse")
+    # Without XLA, TensorFlow takes minutes over bfloat16 on a CPU that has no instructions for it.
+    jit = "mixed" in savings and keras.backend.backend() == "tensorflow"
+    optimizer = fo.AdamAccumulated(k) if k > 1 else keras.optimizers.Adam()
+    model.compile(optimizer, "mse", jit_compile=jit or "auto")
     x = np.random.default_rng(0).standard_normal((256, length, 8), "float32")
     model.fit(x, x[:, 0, :1] + 1, batch_size=256 // k, shuffle=False, verbose=0)
     return model
