@@ -258,15 +258,15 @@ class TensorFlowBackend(Backend):
             super().blend(moments, gradients, keep, scale, squared)
             return
 
-        # In two steps, so that no decayed copy of a moment waits for its gradient.
-        def decay() -> None:
-            for moment, kept in zip(moments, keep, strict=True):
-                moment.assign(moment.value * tf.cast(kept, moment.dtype))
+        def add(decays: bool) -> None:
+            for moment, gradient, kept in zip(moments, gradients, keep, strict=True):
+                gradient = tf.cast(gradient, moment.dtype)
+                if decays:
+                    moment.assign(moment.value * tf.cast(kept, moment.dtype))
+                _add_scaled(moment, scale, tf.square(gradient) if squared else gradient)
 
-        _branch(tf.reduce_any(tf.stack(keep) != 1), decay)
-        for moment, gradient in zip(moments, gradients, strict=True):
-            gradient = tf.cast(gradient, moment.dtype)
-            _add_scaled(moment, scale, tf.square(gradient) if squared else gradient)
+        decays = tf.reduce_any(tf.stack(keep) != 1)
+        _branch(decays, lambda: add(True), lambda: add(False), splice=True)  # as in the fold
 
     def when(self, condition: Tensor, action: Action, writes: Sequence[Variable]) -> None:
         _branch(condition, action)
