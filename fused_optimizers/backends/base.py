@@ -188,7 +188,8 @@ class Backend:
     def kernel(self, rule: type) -> Callable[..., None] | None:
         """A faster update for a stock rule, taking (optimizer, sums, variables, rate, divisor).
 
-        The gradients are the sums over the divisor, and the sums may be overwritten.
+        The gradients are the sums over the divisor. The sums may be overwritten, unless a
+        `gradient_transform` returned them; the divisor is then 1.
         """
         return None
 

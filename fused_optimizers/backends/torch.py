@@ -99,8 +99,7 @@ class TorchBackend(Backend):
             return sums
         if not in_place:
             return list(torch._foreach_div(sums, float(divisor)))
-        if divisor != 1:
-            torch._foreach_div_(sums, float(divisor))
+        torch_kernels.divide_in_place(sums, float(divisor))
         return sums
 
     def blend(

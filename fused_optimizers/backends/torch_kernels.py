@@ -34,7 +34,7 @@ def _groups(
             start, size = end, 0
 
 
-def _divide(sums: list[Tensor], divisor: float) -> None:
+def divide_in_place(sums: list[Tensor], divisor: float) -> None:
     if divisor != 1:
         torch._foreach_div_(sums, divisor)
 
@@ -94,7 +94,7 @@ def _rmsprop(
     kinds = ["velocities"] + ["average_gradients"] * optimizer.centered
     kinds += ["momentums"] if momentum else []
     for weights, grads, v, *state in _groups(optimizer, sums, variables, *kinds):
-        _divide(grads, divisor)
+        divide_in_place(grads, divisor)
         torch._foreach_mul_(v, rho)
         torch._foreach_addcmul_(v, grads, grads, 1 - rho)
         scales = torch._foreach_add(v, optimizer.epsilon)
@@ -143,11 +143,11 @@ def kernel(rule: type) -> Callable[..., None] | None:
     ) -> None:
         divisor = float(divisor)
         if ours is None or not _fits_our_kernels(sums, variables):
-            _divide(sums, divisor)
+            divide_in_place(sums, divisor)
             stock(optimizer, sums, variables, rate)
             return
         if not 1 / _LARGEST_DIVISOR < divisor < _LARGEST_DIVISOR:
-            _divide(sums, divisor)
+            divide_in_place(sums, divisor)
             divisor = 1.0
         ours(optimizer, sums, variables, keras.ops.cast(rate, "float32"), divisor)
 
