@@ -20,18 +20,21 @@ MODULES = "argparse collections decimal difflib heapq inspect logging pathlib st
 LENGTH = 72
 
 
-def data(rows: int) -> tuple[np.ndarray, np.ndarray]:
-    """ASCII codes, with 0 for padding. The target is the input, one character on."""
+def sentences(rows: int) -> list[str]:
     lines = set()
     for module in map(importlib.import_module, MODULES.split()):
         for _, member in inspect.getmembers(module):
             if getattr(member, "__module__", None) == module.__name__:
                 lines.update(line.strip() for line in (member.__doc__ or "").splitlines())
     usable = sorted(line for line in lines if len(line) > 1 and line.isascii())
+    return [usable[i] for i in np.random.default_rng(0).choice(len(usable), rows, replace=False)]
+
+
+def data(rows: int) -> tuple[np.ndarray, np.ndarray]:
+    """ASCII codes, with 0 for padding. The target is the input, one character on."""
     codes = np.zeros((rows, LENGTH + 1), "int32")
-    chosen = np.random.default_rng(0).choice(len(usable), rows, replace=False)
-    for row, index in zip(codes, chosen, strict=True):
-        text = usable[index].encode()[: LENGTH + 1]
+    for row, line in zip(codes, sentences(rows), strict=True):
+        text = line.encode()[: LENGTH + 1]
         row[: len(text)] = list(text)
     return np.where(codes[:, 1:], codes[:, :-1], 0), codes[:, 1:]
 

@@ -15,7 +15,7 @@ def started_as_command() -> bool:
 
 def require_keras_3() -> None:
     """Raise an `ImportError` that names the remedy unless Keras 3 is the Keras in use."""
-    needed = "fused_optimizers needs Keras 3 (3.16 or later)"
+    needed = "fused_optimizers needs Keras 3 (3.10 or later)"
     legacy = os.environ.get("TF_USE_LEGACY_KERAS", "")
     if legacy.lower() in ("1", "true"):
         raise ImportError(
@@ -25,8 +25,8 @@ def require_keras_3() -> None:
     import keras
 
     version = getattr(keras, "__version__", "2")
-    if tuple(int(part) for part in version.split(".")[:2]) < (3, 16):
+    if tuple(int(part) for part in version.split(".")[:2]) < (3, 10):
         raise ImportError(
             f"{needed}; Keras 2 and tf_keras are not supported. Found keras {version}. "
-            "Run: pip install --upgrade 'keras>=3.16'"
+            "Run: pip install --upgrade 'keras>=3.10'"
         )

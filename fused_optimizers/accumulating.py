@@ -8,9 +8,9 @@ from typing import Any, Self
 import keras
 import numpy as np
 
-from . import arguments, keras_internals
+from . import arguments, compat
 from .backends import backend
-from .keras_internals import Optimizer, Tensor, Variable
+from .compat import Optimizer, Tensor, Variable
 from .micro_batch import checked_gradients, checked_weight
 from .moment_window import MomentWindow
 from .rules import rule_of, stock_rules
@@ -23,7 +23,7 @@ from .window import Window
 StatelessResult = tuple[list[Tensor], list[Tensor]]
 
 
-class Accumulating(keras_internals.OptimizerBase):
+class Accumulating(compat.OptimizerBase):
     """Makes the optimizer that follows it in a class's bases accumulate gradients.
 
     ```python
@@ -111,6 +111,7 @@ class Accumulating(keras_internals.OptimizerBase):
             if buffer
             else MomentWindow(self, steps, lambda: current_rate(self, self._rate_decay))
         )
+        compat.require_hooks(self, self._window.replicas.count)
         self._state = State(self, self._window, steps)
 
     @backend.entry
@@ -198,14 +199,14 @@ class Accumulating(keras_internals.OptimizerBase):
             return None
         if variables is None:
             self._require_built("pass `grads` without their variables")
-            variables = keras_internals.model_variables(self)
+            variables = compat.model_variables(self)
         grads = checked_gradients(grads, variables)
         weight = checked_weight(self._default_weight() if weight is None else weight)
         if weight is not None:
             self._window.check_call("weight")
         self._window.check_call(call)
         self._window.replicas.check_context()
-        if len({keras_internals.variable_key(self, v) for v in variables}) < len(variables):
+        if len({compat.variable_key(self, v) for v in variables}) < len(variables):
             raise ValueError("A variable is listed twice in one call. Sum its gradients first.")
         if all(gradient is None for gradient in grads):
             warnings.warn(
@@ -217,7 +218,7 @@ class Accumulating(keras_internals.OptimizerBase):
 
         if not self.built:
             self.build(variables)
-        given = dict(zip(keras_internals.positions(self, variables), grads, strict=True))
+        given = dict(zip(compat.positions(self, variables), grads, strict=True))
         with backend.checking_shapes(grads, variables):
             return self._window.fold(
                 [given.get(i) for i in range(len(self._window.targets))], weight
@@ -296,7 +297,7 @@ class Accumulating(keras_internals.OptimizerBase):
 
     def __dir__(self) -> list[str]:
         # Saving reads every attribute that is listed, and these two pass over the whole model.
-        costly = ("accumulated_gradients", keras_internals.AVERAGES)
+        costly = ("accumulated_gradients", compat.AVERAGES)
         return [name for name in super().__dir__() if name not in costly]
 
     # Stateless forms. Each returns (trainable_variables, optimizer_variables), as Keras's does.
@@ -371,12 +372,12 @@ class Accumulating(keras_internals.OptimizerBase):
             self._warn_at_end_of_fit(bool(updated), int(pending))
 
     def _put_averages_into(self, variables: Sequence[Variable]) -> None:
-        averages = keras_internals.averages(self)
+        averages = compat.averages(self)
         if len(variables) == len(averages) and all(a is not None for a in averages):
             super().finalize_variable_values(variables)
             return
         # Keras's own fails if a layer was frozen since the build, or has float8 scales.
-        for variable, i in zip(variables, keras_internals.positions(self, variables), strict=True):
+        for variable, i in zip(variables, compat.positions(self, variables), strict=True):
             if averages[i] is not None:
                 variable.assign(backend.snapshot(averages[i]))
 

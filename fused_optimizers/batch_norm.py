@@ -2,9 +2,9 @@
 
 import keras
 
-from . import keras_internals
+from . import compat
 from .arguments import check_steps
-from .keras_internals import Model
+from .compat import Model
 
 _ORIGINAL = "_momenta_before_matching"
 
@@ -18,7 +18,7 @@ def match_batch_norm(model: Model, accumulation_steps: int) -> None:
     not the large batch's: only GroupNormalization and frozen BatchNormalization are exact.
     """
     steps = check_steps(accumulation_steps)
-    for layer in keras_internals.all_layers(model):
+    for layer in compat.all_layers(model):
         if isinstance(layer, keras.layers.BatchNormalization):
             names = ["momentum"] + ["renorm_momentum"] * getattr(layer, "renorm", False)
             originals = vars(layer).setdefault(_ORIGINAL, {})

@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from . import keras_internals
+from . import compat
 from .accumulating import Accumulating
 from .arguments import check_steps
 from .optimizers.registry import CLASSES
@@ -98,13 +98,14 @@ def _subclasses(cls: type[Accumulating]) -> Iterator[type[Accumulating]]:
 
 def _class_for(optimizer: Any) -> type[Accumulating]:
     kind = type(optimizer)
-    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer | keras.optimizers.MultiOptimizer):
+    if isinstance(optimizer, compat.WRAPPERS):
         raise ValueError(
             f"{kind.__name__} only wraps other optimizers. Convert those (`inner_optimizer` or "
             f"`optimizers`), and wrap the results. {_subclass_advice('Mine')}"
         )
     if kind.__module__.startswith("keras."):  # on torch, a private subclass of the same name
         kind = getattr(keras.optimizers, kind.__name__, kind)
+        compat.require_rule(kind.__name__)
     if kind in CLASSES:
         return CLASSES[kind]
     written = {cls for cls in _subclasses(Accumulating) if cls.__bases__ == (Accumulating, kind)}
@@ -118,8 +119,8 @@ def _class_for(optimizer: Any) -> type[Accumulating]:
 
 def _from_instance(source: Any, steps: int) -> Accumulating:
     cls = _class_for(source)
-    config = keras_internals.config_with_live_rate(source, source.get_config)
-    with keras_internals.scope_of(source):
+    config = compat.config_with_live_rate(source, source.get_config)
+    with compat.scope_of(source):
         result = cls(**_with_steps(config, steps))
         stock.copy_exclusions(source, result)
         if source.built:
@@ -128,13 +129,13 @@ def _from_instance(source: Any, steps: int) -> Accumulating:
 
 
 def _copy(source: Accumulating, steps: int) -> Accumulating:
-    config = keras_internals.config_with_live_rate(source, source.get_config)
-    with keras_internals.scope_of(source):
+    config = compat.config_with_live_rate(source, source.get_config)
+    with compat.scope_of(source):
         config["gradient_transform"] = source.gradient_transform
         result = type(source)(**config)
         stock.copy_exclusions(source, result)
         if source.built:
-            result.build(keras_internals.model_variables(source))
+            result.build(compat.model_variables(source))
         result.set_weights(source.get_weights())
     result.accumulation_steps = steps
     return result

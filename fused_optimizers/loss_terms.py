@@ -1,16 +1,16 @@
 """What a model's loss averages over, as seen while Keras computes it."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
 import keras
 from keras import ops
 
-from . import keras_internals
-from .keras_internals import Model, Tensor
+from . import compat
+from .compat import Model, Tensor
 from .shadowing import wrapped_in_this_thread
 
 
@@ -32,7 +32,7 @@ class Term:
     y_true: Any
     y_pred: Any
     sample_weight: Any
-    # The loss before its reduction; `None` for a callable that is no `keras.losses.Loss`.
+    # The loss before its reduction; `None` for a loss that overrides `__call__`.
     values: Tensor | None = None
 
     @property
@@ -42,7 +42,7 @@ class Term:
     @property
     def _masks(self) -> tuple[Tensor | None, Tensor | None]:
         """The mask of the prediction (`mask_zero`), and that of the loss (`ignore_class`)."""
-        return keras_internals.mask_of(self.y_pred), keras_internals.mask_of(self.values)
+        return compat.mask_of(self.y_pred), compat.mask_of(self.values)
 
     @property
     def _weights(self) -> Tensor | None:
@@ -97,36 +97,22 @@ def _with_equal_ranks(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     return a, b
 
 
-@contextmanager
-def watching(model: Model, report: Callable[[Term], None]) -> Iterator[None]:
+def watching(model: Model, report: Callable[[Term], None]) -> AbstractContextManager[None]:
     """Report each term of the compiled loss as soon as it has been computed."""
-    compiled = keras_internals.compiled_loss(model)
-    if compiled is None:
-        yield
-        return
 
-    def watched(
-        call_loss: Callable[..., Tensor],
-        loss: Any,
-        y_true: Any,
-        y_pred: Any,
-        sample_weight: Any,
-        name: str,
-    ) -> Tensor:
-        term = Term(name, loss, y_true, y_pred, sample_weight)
+    def watch(name: str, loss: Any, call_loss: Callable[..., Tensor], *arguments: Any) -> Tensor:
+        term = Term(name, loss, *arguments)
 
         def keep_values(call: Callable[..., Tensor], *arguments: Any) -> Tensor:
             term.values = call(*arguments)
             return term.values
 
-        is_loss = isinstance(loss, keras.losses.Loss)
-        with wrapped_in_this_thread(loss, "call", keep_values) if is_loss else nullcontext():
-            value = call_loss(loss, y_true, y_pred, sample_weight, name)
+        with wrapped_in_this_thread(loss, "call", keep_values):
+            value = call_loss(*arguments)
         report(term)
         return value
 
-    with wrapped_in_this_thread(compiled, keras_internals.LOSS_CALL, watched):
-        yield
+    return compat.watching_losses(model, watch)
 
 
 def added_losses(model: Model) -> list[Tensor]:

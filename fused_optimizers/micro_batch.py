@@ -7,7 +7,7 @@ import keras
 import numpy as np
 
 from .backends import backend
-from .keras_internals import Tensor, Variable
+from .compat import Tensor, Variable
 
 _LARGEST_WEIGHT = float(np.finfo("float32").max)
 

@@ -6,9 +6,9 @@ from typing import Any
 import keras
 from keras import ops
 
-from . import keras_internals
+from . import compat
 from .backends import backend
-from .keras_internals import Optimizer, Tensor, Variable, slots
+from .compat import Optimizer, Tensor, Variable, slots
 from .micro_batch import name_of
 from .rules import rule_of, updates_as_stock
 from .update import Update, is_overwritten
@@ -156,7 +156,7 @@ class MomentWindow(Window):
 
     def _step(self, variable: Variable, rate: Tensor) -> None:
         optimizer = self.optimizer
-        [i] = keras_internals.positions(optimizer, [variable])
+        [i] = compat.positions(optimizer, [variable])
         m = slots(optimizer, "momentums")[i]
         if self._is_sgd:
             optimizer.assign_add(variable, m.value)

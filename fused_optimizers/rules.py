@@ -4,7 +4,7 @@ from functools import cache
 
 import keras
 
-from .keras_internals import OptimizerBase
+from .compat import WRAPPERS, OptimizerBase
 
 # A subclass may override these and still update exactly as its stock class does.
 _HARMLESS = {"__init__", "build", "get_config", "from_config", "apply_gradients"}
@@ -22,12 +22,11 @@ def rule_of(cls: type) -> type:
 @cache
 def stock_rules() -> dict[str, type]:
     """Keras's own optimizers by name, without the base class and the wrappers."""
-    others = ("Optimizer", "LossScaleOptimizer", "MultiOptimizer")
     return {
         name: cls
         for name, cls in vars(keras.optimizers).items()
         if isinstance(cls, type) and issubclass(cls, keras.optimizers.Optimizer)
-        if name not in others
+        if cls not in (keras.optimizers.Optimizer, *WRAPPERS)
     }
 
 

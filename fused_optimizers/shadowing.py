@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -26,32 +26,46 @@ def shadowed(target: object, **attributes: Any) -> Iterator[None]:
 
 
 class _ByThread:
-    def __init__(self, method: Callable[..., Any]) -> None:
-        self.method = method
-        self.wrapped: dict[int, Callable[..., Any]] = {}
-        self.installation = ExitStack()
+    def __init__(self, function: Callable[..., Any], put: Callable[[Any], None]) -> None:
+        self.__wrapped__, self.put = function, put
+        self.wrappers: dict[int, Callable[..., Any]] = {}
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        return self.wrapped.get(threading.get_ident(), self.method)(*arguments, **keywords)
+        return self.wrappers.get(threading.get_ident(), self.__wrapped__)(*arguments, **keywords)
 
 
 @contextmanager
-def wrapped_in_this_thread(
-    target: object, name: str, wrapper: Callable[..., Any]
+def in_this_thread(
+    function: Callable[..., Any], put: Callable[[Any], None], wrapper: Callable[..., Any]
 ) -> Iterator[None]:
-    """Send this thread's calls of a method to `wrapper`, with the method as first argument.
+    """Send this thread's calls of `function` to `wrapper`, with `function` as first argument.
 
-    TensorFlow's replicas are threads that take turns at each `merge_call`, so their blocks
-    overlap without nesting.
+    `put` stores something in the function's place. TensorFlow's replicas are threads that take
+    turns at each `merge_call`, so their blocks overlap without nesting.
     """
-    calls, thread = getattr(target, name), threading.get_ident()
-    if not isinstance(calls, _ByThread) or thread in calls.wrapped:
-        calls = _ByThread(calls)
-        calls.installation.enter_context(shadowed(target, **{name: calls}))
-    calls.wrapped[thread] = partial(wrapper, calls.method)
+    calls, thread = function, threading.get_ident()
+    if not isinstance(calls, _ByThread) or thread in calls.wrappers:
+        calls = _ByThread(function, put)
+        put(calls)
+    calls.wrappers[thread] = partial(wrapper, calls.__wrapped__)
     try:
         yield
     finally:
-        del calls.wrapped[thread]
-        if not calls.wrapped:
-            calls.installation.close()
+        del calls.wrappers[thread]
+        if not calls.wrappers:
+            calls.put(calls.__wrapped__)
+
+
+def wrapped_in_this_thread(
+    target: object, name: str, wrapper: Callable[..., Any]
+) -> AbstractContextManager[None]:
+    """`in_this_thread` for a method of `target`."""
+    own, method = vars(target), getattr(target, name)
+    inherited = None if name in own else method
+
+    def put(function: Any) -> None:
+        own[name] = function
+        if function is inherited:
+            del own[name]
+
+    return in_this_thread(method, put, wrapper)

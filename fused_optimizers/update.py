@@ -7,10 +7,10 @@ from typing import Any
 import keras
 from keras import ops
 
-from . import keras_internals
+from . import compat
 from .backends import backend
 from .backends.base import Replicas
-from .keras_internals import Optimizer, Tensor, Variable
+from .compat import Optimizer, Tensor, Variable
 from .micro_batch import checked_gradients
 from .rules import rule_of, updates_as_stock
 
@@ -56,7 +56,7 @@ class Updater:
         self._update = update
         self._stock_apply = stock_apply
         self._gradients = update.gradients
-        targets = keras_internals.model_variables(optimizer)
+        targets = compat.model_variables(optimizer)
         self._variables = [targets[i] for i in update.positions]
         self._guarded = [(targets[i], guard) for i, guard in update.guards.items()]
         self._as_stock = updates_as_stock(type(optimizer))
@@ -81,7 +81,7 @@ class Updater:
         if replicas.count > 1:
             stages["all_reduce"] = lambda _, pairs: pairs  # done already, before clipping
 
-        with keras_internals.staged(self._optimizer, **stages):
+        with compat.staged(self._optimizer, **stages):
             if self._is_plain_arithmetic():
                 state = self._variables + self._optimizer.variables
                 backend.fused(lambda: replicas.each(self._apply), state)
@@ -146,7 +146,7 @@ class Updater:
             else:
                 stock(gradient, variable, rate)
 
-        [position] = keras_internals.positions(self._optimizer, [variable])
+        [position] = compat.positions(self._optimizer, [variable])
         if position in self._update.guards:
             assigner = self._optimizer if self._as_stock else None
             backend.guard(self._update.guards[position], step, assigner)

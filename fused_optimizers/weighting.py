@@ -8,11 +8,11 @@ from typing import Any
 
 import keras
 
-from . import keras_internals
+from . import compat
 from .accumulating import Accumulating
 from .backends import backend
+from .compat import Model, Tensor
 from .conversion import find_all
-from .keras_internals import Model, Tensor
 from .loss_terms import Term, added_losses, rows_of, watching
 
 Count = Callable[[Any, Any, Any, Any], Any]
@@ -48,7 +48,7 @@ def weigh_batches(model: Model, count: Count | None = None) -> None:
             "`count` must be a function of (x, y, y_pred, sample_weight). "
             f"Received: count={count!r}"
         )
-    if keras.config.is_nnx_enabled():
+    if compat.uses_nnx():
         raise ValueError("`weigh_batches` does not support Keras's NNX mode.")
     weigher = weigher_of(model) or Weigher(model)
     weigher.count = count
@@ -108,7 +108,7 @@ class Weigher:
 
     def connect(self) -> None:
         """Hook up the optimizer and the loss trackers, which each `compile` replaces."""
-        current = (self._model.optimizer, keras_internals.loss_trackers(self._model)[0])
+        current = (self._model.optimizer, compat.loss_trackers(self._model)[0])
         if all(new is old for new, old in zip(current, self._connected, strict=True)):
             return
         optimizers = find_all(self._model.optimizer)
@@ -177,12 +177,12 @@ class Weigher:
         def report(term: Term) -> None:
             terms.append(term)
             step.weight = term.count() if given is None else given
-            for tracker in keras_internals.loss_trackers(self._model):
+            for tracker in compat.loss_trackers(self._model):
                 self._weigh_tracker(tracker)
 
         with watching(self._model, report):
             loss = compute_loss(*arguments, **keywords)
-        self._weigh_tracker(keras_internals.loss_trackers(self._model)[0])
+        self._weigh_tracker(compat.loss_trackers(self._model)[0])
         if self.count is not None:
             return loss, given
         self._check_single_weight(terms, y_pred)
@@ -214,7 +214,7 @@ class Weigher:
                 f"the loss {names} averages over unmasked or weighted positions, and a term from "
                 "`add_loss` or an activity regularizer does not"
             )
-        masks = map(keras_internals.mask_of, keras.tree.flatten(y_pred))
+        masks = map(compat.mask_of, keras.tree.flatten(y_pred))
         if not terms and any(mask is not None for mask in masks):
             raise _no_single_weight(
                 "the output is masked, and only the model's own loss knows what it divides by"

@@ -7,9 +7,9 @@ import keras
 import numpy as np
 from keras import ops
 
-from . import keras_internals
+from . import compat
 from .backends import backend
-from .keras_internals import Optimizer, Tensor, Variable
+from .compat import Optimizer, Tensor, Variable
 from .micro_batch import name_of
 from .update import Update, is_overwritten
 
@@ -46,7 +46,7 @@ class Window:
             variable = keras.Variable(
                 initializer, tuple(shape), dtype, trainable=False, name=name, **options
             )
-        keras_internals.track(self.optimizer, variable)
+        compat.track(self.optimizer, variable)
         self.variables.append(variable)
         return variable
 
@@ -73,7 +73,7 @@ class Window:
     def _build_buffers(self, dtypes: list[str], share: dict[str, str]) -> None:
         for variable, dtype in zip(self.targets, dtypes, strict=True):
             name = name_of(variable).replace("/", "_").replace(":", "_") + "_buffer"
-            layout = keras_internals.layout_of(variable)
+            layout = compat.layout_of(variable)
             self.buffers.append(
                 self._add(name, "zeros", variable.shape, dtype, layout=layout, **share)
             )

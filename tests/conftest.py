@@ -1,6 +1,13 @@
+import gc
 import os
+from importlib.util import find_spec
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+# The models are tiny, so the time goes into compiling. These flags leave the HLO as it is.
+os.environ.setdefault(
+    "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+)
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import keras
 import pytest
@@ -12,11 +19,52 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
+collect_ignore = [] if find_spec("keras_hub") else ["test_keras_hub.py"]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--devices", action="store_true", help="run tests/devices on 4 CPU devices")
+
+
+def pytest_configure(config):
+    """Split the CPU, which must happen before the framework starts."""
+    if config.getoption("devices") and keras.backend.backend() == "jax":
+        import jax
+
+        jax.config.update("jax_platforms", "cpu")
+        jax.config.update("jax_num_cpu_devices", 4)
+    elif config.getoption("devices"):
+        import tensorflow as tf
+
+        [cpu] = tf.config.list_physical_devices("CPU")
+        parts = [tf.config.LogicalDeviceConfiguration()] * 4
+        tf.config.set_logical_device_configuration(cpu, parts)
+
+
+def pytest_ignore_collect(collection_path, config):
+    if collection_path.name.startswith("test_"):
+        on_devices = collection_path.parent.name == "devices"
+        if on_devices != config.getoption("devices"):
+            return True
+        if on_devices and collection_path.stem != f"test_{keras.backend.backend()}":
+            return True
+    return None
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the frameworks' millions of objects would be walked again and again
+    gc.set_threshold(50_000)
+
+
 def pytest_collection_modifyitems(config, items):
-    """Leave out the tests that concern other back ends. The suite runs once for each."""
+    """Leave out the tests of other back ends, and of what this Keras does not have."""
 
     def applies(item):
-        return all(keras.backend.backend() in mark.args for mark in item.iter_markers("backends"))
+        version = tuple(map(int, keras.__version__.split(".")[:2]))
+        here = keras.backend.backend()
+        return all(here in mark.args for mark in item.iter_markers("backends")) and all(
+            version >= mark.args for mark in item.iter_markers("keras_since")
+        )
 
     config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
     items[:] = filter(applies, items)

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import keras
@@ -12,6 +13,8 @@ import pytest
 import fused_optimizers as fo
 
 BACKEND = keras.backend.backend()
+BACKENDS = [name for name in ("tensorflow", "jax", "torch") if find_spec(name)]
+KERAS = tuple(map(int, keras.__version__.split(".")[:2]))
 ROOT = Path(__file__).parent.parent
 MODES = {"tensorflow": ["eager", "graph", "xla"], "jax": ["eager", "jit"], "torch": ["eager"]}[
     BACKEND
@@ -35,12 +38,14 @@ RULES = {
     "Muon": {},
     "ScheduleFreeAdamW": {"warmup_steps": 2},
 }
+SINCE = {"Muon": (3, 13), "ScheduleFreeAdamW": (3, 14)}
+RULES = {rule: options for rule, options in RULES.items() if SINCE.get(rule, ()) <= KERAS}
 SHAPES = [(4, 3), (3,)]
 
 ignore_open_window = pytest.mark.filterwarnings("ignore::fused_optimizers.OpenWindowWarning")
 
 
-class SnapshotScheduleFree(keras.optimizers.ScheduleFreeAdamW):
+class SnapshotScheduleFree(getattr(keras.optimizers, "ScheduleFreeAdamW", object)):
     """The stock rule as it runs on JAX, where reading z gives a snapshot, on any back end."""
 
     def update_step(self, gradient, variable, learning_rate):
@@ -203,15 +208,15 @@ def fit(model, x, y, batch_size, epochs=2, **options):
     return model.get_weights()
 
 
-def python(*arguments, backend=BACKEND, check=True, cwd=None, timeout=600, **environment):
+def python(*arguments, backend=BACKEND, check=True, cwd=None, stack=sys.executable, **environment):
     """Run a new interpreter that can import the tests' modules."""
     result = subprocess.run(
-        [sys.executable, *map(str, arguments)],
+        [stack, *map(str, arguments)],
         env=child_environment(backend, **environment),
         capture_output=True,
         text=True,
         cwd=cwd,
-        timeout=timeout,
+        timeout=600,
     )
     assert not check or result.returncode == 0, result.stdout + result.stderr
     return result

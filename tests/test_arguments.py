@@ -162,7 +162,7 @@ def test_accumulated_shows_the_subclass_for_what_it_cannot_convert():
         fo.unwrap(keras.optimizers.Adam())
 
 
-@pytest.mark.backends("tensorflow")
+@pytest.mark.once
 def test_the_import_under_keras_2_says_what_is_needed(tmp_path):
     (tmp_path / "keras.py").write_text("__version__ = '2.15.0'")
     old = python("-c", "import fused_optimizers", cwd=tmp_path, check=False)

@@ -1,5 +1,6 @@
 """A run that is saved inside a window continues as if it had not been."""
 
+import os
 import pickle
 
 import keras
@@ -8,7 +9,10 @@ import pytest
 from checkpointing import CASES, advance, fresh, gradients, state_of
 from support import (
     BACKEND,
+    BACKENDS,
     ROOT,
+    RULES,
+    SINCE,
     Loop,
     arrays,
     assert_identical,
@@ -24,7 +28,6 @@ from support import (
 import fused_optimizers as fo
 
 X, Y = regression(44)
-NEXT_BACKEND = {"tensorflow": "jax", "jax": "torch", "torch": "tensorflow"}
 FIXTURES = ROOT / "tests" / "fixtures"
 
 
@@ -57,12 +60,20 @@ def test_every_class_continues_bit_for_bit_in_a_new_process(tmp_path):
             assert_identical(resumed(tmp_path, case, route), expected)
 
 
-@pytest.mark.parametrize("other", sorted(set(NEXT_BACKEND) - {BACKEND}))
-def test_every_class_continues_on_another_back_end(other, tmp_path):
-    states = interrupt(tmp_path, every_format=False)
-    python(ROOT / "tests/scripts/resume.py", tmp_path, backend=other)
+# The files are alike on all back ends, so a ring has each one write and each one read.
+# scripts/stacks names the interpreter of another stack.
+ELSEWHERE = [{"backend": BACKENDS[BACKENDS.index(BACKEND) - 1]}]
+ELSEWHERE += [{"stack": os.environ["OTHER_STACK"]}] if os.environ.get("OTHER_STACK") else []
+
+
+@pytest.mark.parametrize("where", ELSEWHERE, ids=lambda where: next(iter(where)))
+def test_every_class_continues_elsewhere(where, tmp_path):
+    states, routes = interrupt(tmp_path, every_format=False), ["keras", "h5"]
+    if "stack" in where:
+        states = {case: state for case, state in states.items() if case not in SINCE}
+    python(ROOT / "tests/scripts/resume.py", tmp_path, **where)
     for case, (start, expected) in states.items():
-        for route in ("keras", "h5"):
+        for route in routes:
             assert_same_training(resumed(tmp_path, case, route)[:4], expected[:4], start[:4])
 
 
@@ -105,8 +116,9 @@ def test_an_optimizer_pickles_on_its_own():
     assert_identical(copy.run([arrays(4)]).weights, loop.run([arrays(4)]).weights)
 
 
-@pytest.mark.parametrize("cls", [fo.AdagradAccumulated, fo.ScheduleFreeAdamWAccumulated])
-def test_a_model_saved_before_any_training_loads(cls, tmp_path):
+@pytest.mark.parametrize("rule", [r for r in ("Adagrad", "ScheduleFreeAdamW") if r in RULES])
+def test_a_model_saved_before_any_training_loads(rule, tmp_path):
+    cls = getattr(fo, f"{rule}Accumulated")
     mlp(cls(4, 0.1)).save(tmp_path / "m.keras")
     actual = fit(keras.saving.load_model(tmp_path / "m.keras"), X, Y, 11)
     assert_identical(actual, fit(mlp(cls(4, 0.1)), X, Y, 11))

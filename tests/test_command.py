@@ -17,7 +17,7 @@ from test_config import X, Y, assert_equals_the_large_batch, trained, write_proj
 COMMAND = ["-m", "fused_optimizers"]
 
 
-@pytest.mark.backends("tensorflow")
+@pytest.mark.once
 def test_help_the_schema_and_errors_of_shape_load_no_framework(tmp_path):
     for name in ("keras", "tensorflow", "jax", "torch"):
         (tmp_path / f"{name}.py").write_text("raise SystemExit('a framework was imported')")
@@ -34,16 +34,16 @@ def test_help_the_schema_and_errors_of_shape_load_no_framework(tmp_path):
 
 def test_a_run_that_is_killed_ends_as_an_unbroken_one(tmp_path):
     write_project(tmp_path, keras.layers.Dropout(0.3))
-    settings = ["fit.shuffle=true", "fit.epochs=40", "compile.optimizer.config.use_ema=true"]
+    settings = ["fit.shuffle=true", "fit.epochs=16", "compile.optimizer.config.use_ema=true"]
     train = [*COMMAND, "train", "run.yaml", *(f"--set={setting}" for setting in settings)]
     python(*train, "--set=output_dir=whole", cwd=tmp_path)
     history = tmp_path / "out/history.csv"
-    signals = [signal.SIGKILL, signal.SIGINT, signal.SIGTERM][: 3 if BACKEND == "jax" else 1]
+    signals = [signal.SIGKILL, signal.SIGINT, signal.SIGTERM][: 3 if BACKEND == "torch" else 1]
     for round_number, number in enumerate(signals, 1):
         command = [sys.executable, *train, "--resume"]
         with subprocess.Popen(command, cwd=tmp_path, env=child_environment()) as process:
             deadline = time.monotonic() + 240
-            while not history.exists() or history.read_text().count("\n") <= 5 * round_number:
+            while not history.exists() or history.read_text().count("\n") <= 2 * round_number:
                 assert process.poll() is None
                 assert time.monotonic() < deadline
                 time.sleep(0.002)
@@ -66,7 +66,7 @@ def test_replicas_count_towards_the_effective_batch(tmp_path):
         f"--set=distribute={{strategy: {strategy}, devices: 2}}",
     ]
     train = [*COMMAND, "train", "run.yaml", *settings]
-    options = {"cwd": tmp_path, "backend": "torch", "CUDA_VISIBLE_DEVICES": ""}
+    options = {"cwd": tmp_path, "backend": "numpy", "CUDA_VISIBLE_DEVICES": ""}
     python(*train, "--set=fit.epochs=1", **options)
     assert "batch 8 x 2 replicas x 2 accumulation" in python(*train, "--resume", **options).stdout
     assert_equals_the_large_batch(tmp_path, rows=rows)

@@ -109,12 +109,14 @@ QUOTED = CONFIG.replace("1e-3", "'1e-3'").replace(": 8", ': "8"').replace("false
     ],
     ids=["bom-crlf", "utf16-case", "quoted", "json", "toml"],
 )
+@pytest.mark.once
 def test_other_spellings_read_as_the_clean_file(project, name, content):
     (project / name).write_bytes(content)
     assert run(project, name=name) == 0
     assert_equals_the_large_batch(project)
 
 
+@pytest.mark.once
 def test_schedules_class_weights_a_split_and_a_json_model(project):
     (project / "model.json").write_text(classifier().to_json())
     np.savez(project / "digits.npz", X=X, y=Y)
@@ -161,6 +163,7 @@ def test_functions_give_the_model_and_the_data(project, function):
     assert_equals_the_large_batch(project)
 
 
+@pytest.mark.once
 def test_a_schedule_for_k(project, capsys):
     scheduler = "{class_name: AccumulationScheduler, config: {schedule: {0: 1, 1: 4}}}"
     assert run(project, f"fit.callbacks=[{scheduler}]") == 0
@@ -177,6 +180,7 @@ def test_the_dtype_policy_reaches_a_saved_model(project):
 
 
 @pytest.mark.filterwarnings("default::fused_optimizers.OpenWindowWarning")
+@pytest.mark.once
 def test_without_a_buffer_windows_carry_over_and_it_says_so(project, capsys):
     settings = ["compile.optimizer=sgd", "compile.optimizer.config={momentum: 0.9, buffer: false}"]
     np.savez(project / "digits.npz", x=X[:48], y=Y[:48])
@@ -239,6 +243,7 @@ OPTIMIZER = "compile.optimizer.config"
         ("output_dir=run.yaml", ["output_dir", "not a folder"]),
     ],
 )
+@pytest.mark.once
 def test_a_bad_value_is_named(project, capsys, setting, parts):
     assert_refused(project, capsys, run(project, setting), *parts)
 
@@ -269,6 +274,7 @@ def alias_bomb():
     ],
     ids=lambda value: value[:20],
 )
+@pytest.mark.once
 def test_a_bad_file_is_refused(tmp_path, capsys, name, content, part):
     (tmp_path / name).write_text(content)
     assert_refused(tmp_path, capsys, run(tmp_path, name=name), part, name=name)
@@ -284,16 +290,19 @@ def test_a_bad_file_is_refused(tmp_path, capsys, name, content, part):
         ({"x": X, "y": Y.astype(object)}, "allow_pickle=False"),
     ],
 )
+@pytest.mark.once
 def test_bad_arrays_are_refused(project, capsys, arrays, part):
     np.savez(project / "digits.npz", **arrays)
     assert_refused(project, capsys, run(project), "data: ", part)
 
 
+@pytest.mark.once
 def test_safe_mode_stays_on(tmp_path, capsys):
     write_project(tmp_path, keras.layers.Lambda(lambda x: x, output_shape=(8,)))
     assert_refused(tmp_path, capsys, run(tmp_path), "model: cannot load", "ambda")
 
 
+@pytest.mark.once
 def test_an_existing_run_is_kept_and_changed_settings_are_named(project, capsys):
     run(project, "fit.epochs=1")
     files = {path: path.read_bytes() for path in (project / "out").iterdir()}
@@ -327,12 +336,14 @@ def test_callbacks_resume_with_their_state(tmp_path):
     assert history.count("\n") == 6
 
 
+@pytest.mark.once
 def test_the_optimizer_block_alone_goes_through_keras():
     block = "{class_name: AdamAccumulated, config: {accumulation_steps: 4, learning_rate: 1.0e-3}}"
     optimizer = keras.optimizers.get(yaml.safe_load(block))
     assert (type(optimizer), optimizer.accumulation_steps) == (fo.AdamAccumulated, 4)
 
 
+@pytest.mark.once
 def test_plan():
     plan = fo.plan(batch_size=4, effective_batch_size=32, rows=109, epochs=3, replicas=2)
     assert vars(plan) == {

@@ -10,26 +10,18 @@ import digits
 import keras
 import numpy as np
 import pytest
-from support import ROOT, assert_identical, assert_same_training, child_environment, fit, python
+from support import (
+    KERAS,
+    ROOT,
+    assert_identical,
+    assert_same_training,
+    child_environment,
+    fit,
+)
 
 SCRIPTS = ROOT / "tests" / "scripts"
 WEIGHTS = 64 * 64 + 64 + 64 * 10 + 10
 TIME_LIMIT = 240
-
-
-def run_tests_in(script, **environment):
-    result = python("-m", "pytest", "-q", "-p", "no:cacheprovider", SCRIPTS / script, **environment)
-    assert " passed" in result.stdout
-
-
-@pytest.mark.backends("tensorflow")
-def test_mirrored_strategy():
-    run_tests_in("mirrored.py")
-
-
-@pytest.mark.backends("jax")
-def test_jax_data_and_model_parallelism():
-    run_tests_in("jax_devices.py", JAX_NUM_CPU_DEVICES="4", JAX_PLATFORMS="cpu")
 
 
 @contextmanager
@@ -88,4 +80,5 @@ def test_distributed_data_parallel(tmp_path):
     with two_workers("torch_rank.py", tmp_path) as workers:
         assert [worker.wait(TIME_LIMIT) for worker in workers] == [0, 0]
     assert list(assert_both_equal_the_large_batch(tmp_path)) == [WEIGHTS] * 20
-    assert_both_equal_the_large_batch(tmp_path, "fit")
+    if KERAS >= (3, 16):  # before, `fit` knows nothing of ranks
+        assert_both_equal_the_large_batch(tmp_path, "fit")

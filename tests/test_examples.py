@@ -12,6 +12,7 @@ from gradients import gradients
 from support import assert_same_training, flat
 
 
+@pytest.mark.once
 def test_the_built_in_drifts_on_padded_text_and_ours_does_not():
     builtin, ours = (series[-1] for series in text.drift(rows=64, epochs=2).values())
     assert ours < 1e-4 < 1e-2 < builtin
@@ -33,6 +34,7 @@ def test_a_worker_feeds_the_shared_model_episodes_of_any_length():
     assert_same_training(shared.get_weights(), reference.get_weights(), start)
 
 
+@pytest.mark.once
 def test_freezing_and_compiling_again_loses_no_window():
     start = fine_tuning.digits.model().get_weights()
     assert_same_training(

@@ -123,6 +123,7 @@ def test_float8_layers_train():
     np.testing.assert_allclose(history.max(), np.abs(X).max())
 
 
+@pytest.mark.keras_since(3, 15)
 def test_multi_optimizer():
     def make(adam, sgd):
         routes = keras.optimizers.OptimizerMap(adam, {".*bias": sgd})
@@ -148,6 +149,7 @@ def test_embeddings(jit_compile):
     assert_same_training(fit(small, x, y, 4), fit(large, x, y, 12), start)
 
 
+@pytest.mark.keras_since(3, 14)
 def test_schedule_free_is_not_reset_at_every_step_of_a_subclassed_model():
     class Unbuilt(keras.Model):
         def __init__(self):

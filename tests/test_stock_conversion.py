@@ -118,6 +118,7 @@ def test_ours_to_stock(rule):
         np.testing.assert_allclose(actual.numpy(), expected.numpy(), rtol=1e-4, atol=1e-6)
 
 
+@pytest.mark.once
 def test_to_stock_keeps_decay_and_exclusions_and_opens_without_us(tmp_path):
     options = {"weight_decay": 0.5, "momentum": 0.9}
     model = advance(

@@ -6,7 +6,17 @@ import keras
 import numpy as np
 import pytest
 from keras import layers, ops
-from support import assert_identical, fit, flat, mlp, padded_text, regression, tagger, values
+from support import (
+    BACKENDS,
+    assert_identical,
+    fit,
+    flat,
+    mlp,
+    padded_text,
+    regression,
+    tagger,
+    values,
+)
 from test_weighting import Penalty, Subclassed, two_heads
 
 import fused_optimizers as fo
@@ -199,3 +209,82 @@ def test_match_batch_norm_gives_the_large_batch_pace(tmp_path):
     loaded = keras.saving.load_model(tmp_path / "m.keras")
     fo.match_batch_norm(loaded, 4)
     assert loaded.layers[0].layers[0].momentum == 0.9**0.25
+
+
+class Batches(keras.utils.PyDataset):
+    def __init__(self, batches):
+        super().__init__(workers=2)
+        self.batches = batches
+
+    def __len__(self):
+        return len(self.batches)
+
+    def __getitem__(self, index):
+        return self.batches[index]
+
+
+def tf_dataset(x, y, size):
+    import tensorflow as tf
+
+    return tf.data.Dataset.from_tensor_slices((x, y)).batch(size).repeat()
+
+
+def data_loader(x, y, size):
+    from torch.utils.data import DataLoader
+
+    return DataLoader(list(zip(x, y, strict=True)), size)
+
+
+def generator(x, y, size):
+    return ((x[i : i + size], y[i : i + size]) for i in range(0, len(x), size))
+
+
+DATASETS = [tf_dataset, generator, lambda *data: Batches(list(generator(*data)))]
+DATASETS += [data_loader] * ("torch" in BACKENDS)
+
+
+@pytest.mark.parametrize("dataset", DATASETS)
+def test_the_first_batches_of_a_dataset_are_the_micro_batches(dataset):
+    x, y = padded_text(24)
+    small, large = tagger(fo.SGDAccumulated(4, 1.0)), tagger(keras.optimizers.SGD(1.0))
+    report, start = fo.verify(small, dataset(x, y, 4)), flat(large.get_weights())
+    actual, expected = (flat(fit(m, x[:16], y[:16], n, 1)) for m, n in ((small, 4), (large, 16)))
+    error = np.linalg.norm(actual - expected) / np.linalg.norm(expected - start)
+    np.testing.assert_allclose(report.relative_error, error, rtol=1e-4)
+    assert isinstance(report, fo.Report)
+
+
+def test_batches_of_uneven_shapes_and_too_few_batches():
+    ragged = [(x[:, : 3 + i], y[:, : 3 + i]) for i, (x, y) in enumerate(generator(TOKENS, TAGS, 4))]
+    report = fo.verify(weighed(tagger(adam())), Batches(ragged))
+    assert report.exact
+    assert "padded with zeros" in str(report)
+    assert "counts of tokens" in str(fo.verify(tagger(adam()), Batches([(TOKENS, TAGS)])))
+    assert "rows (1 to 5)" in str(fo.verify(mlp(adam()), generator(X, Y, 5)))
+
+
+def test_nested_inputs():
+    inputs = {"a": keras.Input((5,)), "b": keras.Input((2,))}
+    model = keras.Model(inputs, layers.Dense(2)(inputs["a"]) * inputs["b"])
+    model.compile(keras.optimizers.Adam(gradient_accumulation_steps=4), "mse")
+    x = {"a": X.astype("float64"), "b": Y}
+    assert fo.verify(model, x, Y).exact
+    assert fo.verify(model, tf_dataset(x, Y, 2)).exact
+    assert "rows (1 to 4)" in str(fo.verify(model, {n: a[:13] for n, a in x.items()}, Y[:13]))
+
+
+@pytest.mark.backends("tensorflow")
+def test_a_model_that_takes_strings():
+    words = layers.TextVectorization(vocabulary=["a", "b"], output_mode="count")
+    model = keras.Sequential([keras.Input((), dtype="string"), words, layers.Dense(2)])
+    model.compile(adam(), "mse")
+    assert fo.verify(model, tf_dataset(["a b", "a", "b b c", "c"] * 4, Y, 2)).exact
+
+
+def test_what_is_missing_or_too_much_is_named():
+    with pytest.raises(ValueError, match="Pass `accumulation_steps`"):
+        fo.verify(mlp("adam"), X, Y)
+    with pytest.raises(ValueError, match="holds its own targets"):
+        fo.verify(mlp(adam()), generator(X, Y, 4), 4)
+    with pytest.raises(ValueError, match="no batches"):
+        fo.verify(mlp(adam()), Batches([]))

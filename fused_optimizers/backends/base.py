@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 from keras import ops
 
-from ..keras_internals import Model, Optimizer, Tensor, Variable
+from ..compat import Model, Optimizer, Tensor, Variable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Action = Callable[[], None]

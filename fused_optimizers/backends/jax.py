@@ -9,8 +9,8 @@ import keras
 import numpy as np
 from jax import numpy as jnp
 
-from .. import keras_internals
-from ..keras_internals import Model, Optimizer, Tensor, Variable
+from .. import compat
+from ..compat import Model, Optimizer, Tensor, Variable
 from ..shadowing import shadowed
 from .base import Action, Backend, first_devices
 
@@ -22,7 +22,7 @@ class JaxBackend(Backend):
 
     def known(self, value: Any) -> np.ndarray | None:
         if isinstance(value, keras.Variable):
-            if keras_internals.stateless_scope() is None and keras_internals.is_purged(value):
+            if compat.stateless_scope() is None and compat.is_purged(value):
                 return None
             value = value.value
         if isinstance(value, jax.core.Tracer):
@@ -35,7 +35,7 @@ class JaxBackend(Backend):
         if self.known(condition) is not None:
             super().when(condition, action, writes)
             return
-        outer = keras_internals.stateless_scope()
+        outer = compat.stateless_scope()
         current = [variable.value for variable in writes]
 
         def taken() -> list[Tensor]:
@@ -56,7 +56,7 @@ class JaxBackend(Backend):
     def guard(self, condition: Tensor, action: Action, assigner: Optimizer | None) -> None:
         # A selection fuses with the arithmetic, where a branch per variable would copy it. It
         # is made at each assignment, so that no later one needs a value already overwritten.
-        scope = keras_internals.stateless_scope()
+        scope = compat.stateless_scope()
         assign = scope.add_update
 
         def select(update: tuple[Variable, Tensor]) -> None:
@@ -72,8 +72,8 @@ class JaxBackend(Backend):
         def loss(values: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
             mapping = list(zip(trainable, values, strict=True))
             with keras.StatelessScope(mapping, collect_losses=True):
-                y_pred = keras_internals.training_call(model, x)
-                total = keras_internals.training_loss(model, x, y, y_pred, sample_weight)
+                y_pred = compat.training_call(model, x)
+                total = compat.training_loss(model, x, y, y_pred, sample_weight)
                 return jnp.sum(total), [variable.value for variable in others]
 
         gradients, state = jax.grad(loss, has_aux=True)([v.value for v in trainable])

@@ -8,8 +8,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from .. import keras_internals
-from ..keras_internals import Model, Optimizer, Tensor, Variable
+from .. import compat
+from ..compat import Model, Optimizer, Tensor, Variable
 from ..shadowing import shadowed
 from .base import Action, Backend, Function, Replicas, first_devices
 
@@ -311,8 +311,8 @@ class TensorFlowBackend(Backend):
     def model_gradients(self, model: Model, x: Any, y: Any, sample_weight: Any) -> list[Tensor]:
         def on_replica() -> list[Tensor]:
             with tf.GradientTape() as tape:
-                y_pred = keras_internals.training_call(model, x)
-                loss = keras_internals.training_loss(model, x, y, y_pred, sample_weight)
+                y_pred = compat.training_call(model, x)
+                loss = compat.training_loss(model, x, y, y_pred, sample_weight)
             gradients = tape.gradient(loss, model.trainable_variables)
             return [None if g is None else tf.convert_to_tensor(g) for g in gradients]
 

@@ -8,8 +8,8 @@ import keras
 import numpy as np
 import torch
 
-from .. import keras_internals
-from ..keras_internals import Model, Tensor, Variable, values_of
+from .. import compat
+from ..compat import Model, Tensor, Variable, values_of
 from . import torch_kernels
 from .base import Backend, Function
 
@@ -34,12 +34,12 @@ class TorchBackend(Backend):
         return counter.shared_array
 
     def read(self, counter: Variable) -> Tensor:
-        if keras_internals.stateless_scope() is not None:
+        if compat.stateless_scope() is not None:
             return self.known(counter)
         return self._shared(counter).copy()
 
     def write(self, counter: Variable, value: Tensor) -> None:
-        if keras_internals.stateless_scope() is not None:
+        if compat.stateless_scope() is not None:
             counter.assign(np.asarray(value))
         else:
             self._shared(counter)[...] = value
@@ -128,8 +128,8 @@ class TorchBackend(Backend):
 
     def model_gradients(self, model: Model, x: Any, y: Any, sample_weight: Any) -> list[Tensor]:
         with torch.enable_grad():
-            y_pred = keras_internals.training_call(model, x)
-            loss = keras_internals.training_loss(model, x, y, y_pred, sample_weight)
+            y_pred = compat.training_call(model, x)
+            loss = compat.training_loss(model, x, y, y_pred, sample_weight)
             weights = [variable.value for variable in model.trainable_variables]
             return list(torch.autograd.grad(loss.sum(), weights, allow_unused=True))
 

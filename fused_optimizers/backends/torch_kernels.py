@@ -6,8 +6,8 @@ from typing import Any
 import keras
 import torch
 
-from .. import keras_internals
-from ..keras_internals import Optimizer, Tensor, Variable, slots, values_of
+from .. import compat
+from ..compat import Optimizer, Tensor, Variable, slots, values_of
 
 # Beyond this, the divisor over a small learning rate could overflow float32.
 _LARGEST_DIVISOR = 1e12
@@ -21,7 +21,7 @@ def _groups(
     optimizer: Optimizer, gradients: Sequence[Tensor], variables: Sequence[Variable], *kinds: str
 ) -> Iterator[list[list[Tensor]]]:
     """Yield [weights, gradients, a list for each kind of slot] for a few variables at a time."""
-    where = keras_internals.positions(optimizer, variables)
+    where = compat.positions(optimizer, variables)
     columns = [values_of(variables), list(gradients)]
     columns += [values_of(map(slots(optimizer, kind).__getitem__, where)) for kind in kinds]
     weights = columns[0]
@@ -134,7 +134,7 @@ def _fits_our_kernels(gradients: Sequence[Tensor], variables: Sequence[Variable]
 def kernel(rule: type) -> Callable[..., None] | None:
     """See `Backend.kernel`."""
     # Keras gives its multi-tensor kernels to the exact stock classes only, so we ask for them.
-    ours, stock = _KERNELS.get(rule), keras_internals.torch_kernel(rule)
+    ours, stock = _KERNELS.get(rule), compat.torch_kernel(rule)
     if stock is None:
         return None
 

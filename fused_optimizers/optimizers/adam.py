@@ -5,7 +5,7 @@ from typing import Any, Unpack
 import keras
 from keras import ops
 
-from .. import keras_internals
+from .. import compat
 from ..accumulating import Accumulating
 from ..arguments import Default, LearningRate, Options, OptionsBesideWeightDecay
 from ..backends import backend
@@ -157,7 +157,7 @@ class LambAccumulated(Accumulating, keras.optimizers.Lamb):
 
 
 @dedicated
-class ScheduleFreeAdamWAccumulated(Accumulating, keras.optimizers.ScheduleFreeAdamW):
+class ScheduleFreeAdamWAccumulated(Accumulating, compat.ScheduleFreeAdamW):
     """`keras.optimizers.ScheduleFreeAdamW`, once per window. `warmup_steps` counts updates.
 
     On every back end this gives what the stock class gives on JAX. On TensorFlow and torch the
@@ -191,7 +191,7 @@ class ScheduleFreeAdamWAccumulated(Accumulating, keras.optimizers.ScheduleFreeAd
             super()._build_rule(variables)
 
     def _update(self, update: Update) -> None:
-        starts = keras_internals.slots(self, "momentums")
+        starts = compat.slots(self, "momentums")
 
         def start_from_weights() -> None:
             for z, variable in zip(starts, self._window.targets, strict=True):
@@ -203,9 +203,9 @@ class ScheduleFreeAdamWAccumulated(Accumulating, keras.optimizers.ScheduleFreeAd
         super()._update(update)
 
     def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
-        [position] = keras_internals.positions(self, [variable])
-        z = keras_internals.slots(self, "momentums")[position]
-        velocity = keras_internals.slots(self, "velocities")[position]
+        [position] = compat.positions(self, [variable])
+        z = compat.slots(self, "momentums")[position]
+        velocity = compat.slots(self, "velocities")[position]
         rate, gradient, step, beta_1, beta_2 = (
             ops.cast(value, variable.dtype)
             for value in (learning_rate, gradient, self.iterations + 1, self.beta_1, self.beta_2)

@@ -4,6 +4,7 @@ from typing import Unpack
 
 import keras
 
+from .. import compat
 from ..accumulating import Accumulating
 from ..arguments import Default, LearningRate, Options, OptionsBesideWeightDecay
 from .registry import dedicated
@@ -57,7 +58,7 @@ class LionAccumulated(Accumulating, keras.optimizers.Lion):
 
 
 @dedicated
-class MuonAccumulated(Accumulating, keras.optimizers.Muon):
+class MuonAccumulated(Accumulating, compat.Muon):
     """`keras.optimizers.Muon` on the mean gradient of each window."""
 
     def __init__(

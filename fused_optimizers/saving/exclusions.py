@@ -8,8 +8,8 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from .. import keras_internals
-from ..keras_internals import Optimizer, Variable
+from .. import compat
+from ..compat import Optimizer, Variable
 from ..warnings import AccumulationWarning
 
 
@@ -21,10 +21,10 @@ class Exclusions:
         self._saved_flags: list[bool] | None = None
         if saved:
             self._saved_flags = saved["variables"]
-            keras_internals.set_decay_exclusions(optimizer, saved["pattern"], ())
+            compat.set_decay_exclusions(optimizer, saved["pattern"], ())
 
     def before_build(self, variables: Sequence[Variable]) -> None:
-        pattern, keys = keras_internals.decay_exclusions(self._optimizer)
+        pattern, keys = compat.decay_exclusions(self._optimizer)
         if not self._saved_flags or keys:
             return
         if len(self._saved_flags) != len(variables):
@@ -34,13 +34,13 @@ class Exclusions:
                 "Remove the key `weight_decay_exclusions`, and call `exclude_from_weight_decay`."
             )
         excluded = [v for v, flag in zip(variables, self._saved_flags, strict=True) if flag]
-        keras_internals.set_decay_exclusions(self._optimizer, pattern, self._keys(excluded))
+        compat.set_decay_exclusions(self._optimizer, pattern, self._keys(excluded))
 
     def get_config(self) -> dict[str, Any] | None:
-        pattern, keys = keras_internals.decay_exclusions(self._optimizer)
+        pattern, keys = compat.decay_exclusions(self._optimizer)
         flags = self._saved_flags
         if keys and self._optimizer.built:
-            built = self._keys(keras_internals.model_variables(self._optimizer))
+            built = self._keys(compat.model_variables(self._optimizer))
             flags = [key in keys for key in built]
         elif keys:
             warnings.warn(
@@ -52,4 +52,4 @@ class Exclusions:
         return {"pattern": pattern, "variables": flags} if pattern or flags else None
 
     def _keys(self, variables: Sequence[Variable]) -> list[Any]:
-        return [keras_internals.variable_key(self._optimizer, v) for v in variables]
+        return [compat.variable_key(self._optimizer, v) for v in variables]

@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from ..keras_internals import Optimizer
+from ..compat import Optimizer
 from ..rules import rule_of, stock_rules
 
 VERSION = 1

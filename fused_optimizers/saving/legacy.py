@@ -11,8 +11,8 @@ import h5py
 import keras
 import numpy as np
 
-from .. import keras_internals
-from ..keras_internals import Model
+from .. import compat
+from ..compat import Model
 from ..optimizers import AdamAccumulated
 from ..warnings import AccumulationWarning
 
@@ -37,9 +37,7 @@ def load_legacy_model(
                 f"Expected a Keras 2 model compiled with AdamAccumulated in {path}; found "
                 f"{found or 'no optimizer'}. Open other files with `keras.saving.load_model`."
             )
-        state = (
-            keras_internals.legacy_optimizer_weights(file) if "optimizer_weights" in file else []
-        )
+        state = compat.legacy_optimizer_weights(file) if "optimizer_weights" in file else []
     model = _load_layers(path, custom_objects)
     optimizer = _optimizer(training["optimizer_config"]["config"])
     with keras.saving.custom_object_scope(custom_objects or {}):
@@ -104,7 +102,7 @@ def _revived(saved: Any, module: Any) -> Any:
 
 def _restore(optimizer: AdamAccumulated, state: list[np.ndarray], path: Any) -> None:
     """`state` is `[micro-batches, m..., v..., vhat...]`; without amsgrad, vhat is a filler."""
-    shapes = [tuple(variable.shape) for variable in keras_internals.model_variables(optimizer)]
+    shapes = [tuple(variable.shape) for variable in compat.model_variables(optimizer)]
     expected = [(), *shapes, *shapes, *(shapes if optimizer.amsgrad else [(1,)] * len(shapes))]
     found = [array.shape for array in state]
     if found != expected:
@@ -117,7 +115,7 @@ def _restore(optimizer: AdamAccumulated, state: list[np.ndarray], path: Any) -> 
     scales = {"momentums": steps, "velocities": steps**2}
     scales |= {"velocity_hats": steps**2} if optimizer.amsgrad else {}
     for group, (kind, scale) in enumerate(scales.items()):
-        for i, slot in enumerate(keras_internals.slots(optimizer, kind)):
+        for i, slot in enumerate(compat.slots(optimizer, kind)):
             slot.assign(state[1 + group * count + i] * scale)
     if pending:
         warnings.warn(

@@ -9,8 +9,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from .. import keras_internals
-from ..keras_internals import Optimizer, Variable
+from .. import compat
+from ..compat import Optimizer, Variable
 from ..moment_window import MomentWindow
 from ..rules import rule_of, stock_rules
 from ..warnings import AccumulationWarning
@@ -87,7 +87,7 @@ class State:
             raise self._misfit("arrays numbered from 0", f"the keys {sorted(keys)}")
         arrays = [_array(store[str(position)]) for position in range(len(keys))]
         if Header.find(arrays) is None:
-            self._check_writer(keras_internals.saved_name(store))
+            self._check_writer(compat.saved_name(store))
         self._take(arrays, from_file=True)
 
     def after_build(self) -> None:
@@ -148,7 +148,7 @@ class State:
             return [*self._pair(arrays, variables), (self._window.pending, 0)]
         # One more array per variable: Keras's own accumulation puts its sums after the EMA.
         start = self._stock_scalars()
-        start += sum(average is not None for average in keras_internals.averages(self._optimizer))
+        start += sum(average is not None for average in compat.averages(self._optimizer))
         end = start + len(targets)
         sums = [array for _, array in self._pair(arrays[start:end], targets)]
         assignments = self._pair(arrays[:start] + arrays[end:], variables)

@@ -8,8 +8,8 @@ import keras
 import numpy as np
 from keras.optimizers.schedules import InverseTimeDecay, LearningRateSchedule
 
-from .. import keras_internals
-from ..keras_internals import Optimizer, Variable
+from .. import compat
+from ..compat import Optimizer, Variable
 from ..moment_window import refusal
 from ..rules import rule_of
 from ..update import is_overwritten
@@ -33,17 +33,17 @@ def _copy(sources: Sequence[Variable], targets: Sequence[Variable]) -> None:
 
 
 def copy_exclusions(source: Optimizer, target: Optimizer) -> None:
-    keras_internals.set_decay_exclusions(target, *keras_internals.decay_exclusions(source))
+    compat.set_decay_exclusions(target, *compat.decay_exclusions(source))
 
 
 def from_stock(source: Optimizer, optimizer: Optimizer, window: Window) -> None:
     """Build `optimizer` on the variables of the built `source`, and copy the state."""
-    optimizer.build(keras_internals.model_variables(source))
+    optimizer.build(compat.model_variables(source))
     steps = source.gradient_accumulation_steps
-    counter, sums = keras_internals.builtin_window(source) if steps else (None, [])
+    counter, sums = compat.builtin_window(source) if steps else (None, [])
     _copy(_without(source.variables, sums), stock_variables(optimizer, window))
     if counter is not None:
-        if isinstance(keras_internals.rate_source(source), LearningRateSchedule):
+        if isinstance(compat.rate_source(source), LearningRateSchedule):
             warnings.warn(
                 "Under `gradient_accumulation_steps` the learning-rate schedule counted "
                 f"micro-batches. It now counts updates, so divide its step counts by {steps}.",
@@ -116,9 +116,9 @@ def to_stock(
             f"A stock optimizer cannot hold the {pending} micro-batches of the open window. "
             "Apply them with `flush()` or drop them with `discard()` first."
         )
-    config = keras_internals.config_with_live_rate(optimizer, stock_config)
+    config = compat.config_with_live_rate(optimizer, stock_config)
     config.pop("name", None)
-    rate = keras_internals.rate_source(optimizer)
+    rate = compat.rate_source(optimizer)
     sources = stock_variables(optimizer, window)
     if decay:
         if not isinstance(rate, keras.Variable):
@@ -135,7 +135,7 @@ def to_stock(
             AccumulationWarning,
             stacklevel=3,
         )
-    with keras_internals.scope_of(optimizer):
+    with compat.scope_of(optimizer):
         result = rule_of(type(optimizer))(**config)
         copy_exclusions(optimizer, result)
         if optimizer.built:

@@ -7,7 +7,7 @@ from typing import Any
 
 import keras
 
-from .. import keras_internals
+from .. import compat
 from ..loss_terms import rows_of
 from ..verification import Report, verify
 from ..warnings import AccumulationWarning
@@ -34,7 +34,7 @@ def _try_first_batch(prepared: Prepared) -> Report | None:
         )
         report = verify(model, x, y, steps, sample_weight)
     with blaming("compile", "the metrics do not fit the model and the data"):
-        keras_internals.build_for(model, (x, y, sample_weight))
+        compat.build_for(model, (x, y, sample_weight))
     if report._weighing_error:
         raise ConfigError(
             "fit.weigh_batches", f"{report._weighing_error} Or set this key to false."

@@ -7,11 +7,11 @@ from typing import Any
 
 import keras
 
-from .. import keras_internals
+from .. import compat
 from ..accumulating import Accumulating
 from ..arguments import resolve_steps
 from ..callbacks import AccumulationScheduler, FlushAtEpochEnd
-from ..keras_internals import Model
+from ..compat import Model
 from ..planning import plan
 from ..weighting import weigh_batches
 from . import data, sources
@@ -140,7 +140,7 @@ def _model(run: Run, folder: Path) -> Model:
 
 def _set_policy(model: Model, policy: Any) -> None:
     """A saved layer carries its own policy, so the global one does not reach it."""
-    for layer in keras_internals.all_layers(model):
+    for layer in compat.all_layers(model):
         own = layer.dtype_policy
         if isinstance(layer, keras.layers.InputLayer) or "float" not in own.compute_dtype:
             continue

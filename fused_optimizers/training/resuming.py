@@ -8,9 +8,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from .. import keras_internals
+from .. import compat
 from ..backends import backend
-from ..keras_internals import Variable
+from ..compat import Variable
 from .data import ArrayBatches
 from .errors import ConfigError, blaming
 from .output import History, Output
@@ -60,7 +60,7 @@ class Checkpointer(keras.callbacks.Callback):
         model, own = self._prepared.model, set(map(id, self._prepared.optimizer.variables))
         return {
             "model": model.variables,  # unlike `weights`, these include dropout's seeds
-            "seed": [keras_internals.global_seed_state()],
+            "seed": [compat.global_seed_state()],
             "wrapper": [v for v in model.optimizer.variables if id(v) not in own],
         }
 

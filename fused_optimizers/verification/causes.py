@@ -7,8 +7,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from .. import keras_internals
-from ..keras_internals import Model
+from .. import compat
+from ..compat import Model
 from ..loss_terms import Term
 from .passes import Call, Pass, as_array, restoring, take_rows
 
@@ -63,7 +63,7 @@ class Evidence:
     def _coupling_layers(self) -> Iterator[str]:
         found: list[Any] = []
         for call in self.whole.calls:  # inner layers return first
-            inner = keras_internals.all_layers(call.layer)
+            inner = compat.all_layers(call.layer)
             if not any(layer in found for layer in inner) and self._couples(call):
                 found.append(call.layer)
         norms = [x.name for x in found if isinstance(x, keras.layers.BatchNormalization)]

@@ -5,21 +5,25 @@ from typing import Any
 import keras
 import numpy as np
 
-from .. import keras_internals
+from .. import compat
 from ..arguments import check_steps
+from ..compat import Model
 from ..conversion import find_all
-from ..keras_internals import Model
 from . import passes
 from .causes import Evidence, relative_error
-from .passes import Batch
 from .report import Report
+from .sample import Sample, take_sample
 
 # Relative errors that rounding explains, by the least precise dtype that the model computes in.
 _TOLERANCES = {"float64": 1e-5, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
 
 
 def verify(
-    model: Model, x: Any, y: Any, accumulation_steps: int, sample_weight: Any = None
+    model: Model,
+    x: Any,
+    y: Any = None,
+    accumulation_steps: int | None = None,
+    sample_weight: Any = None,
 ) -> Report:
     """Check whether this model's micro-batches give the large batch's gradient.
 
@@ -28,57 +32,53 @@ def verify(
     and seeds stay as they were. Dropout and other noise are switched off, and reported.
 
     ```python
-    print(verify(model, x[:256], y[:256], accumulation_steps=8))
+    print(verify(model, x[:256], y[:256]))
+    print(verify(model, dataset))
     ```
 
     Args:
         model: A compiled model that trains by the gradient of `compute_loss`. It is built if it
             has no weights yet.
-        x: The inputs of one large batch, which must fit in memory once. A few rows for each
-            micro-batch are enough.
-        y: Its targets, or `None`.
-        accumulation_steps: The number of micro-batches to cut it into.
-        sample_weight: Its sample weights.
+        x: What `fit` takes. Arrays, or a task's raw strings, are one large batch, which must fit
+            in memory once; a few rows for each micro-batch are enough. A dataset's first
+            `accumulation_steps` batches are the micro-batches. A generator loses those.
+        y: The targets, or `None`.
+        accumulation_steps: The number of micro-batches. By default, the optimizer's.
+        sample_weight: The sample weights.
 
     Returns:
         A report with `exact` and `relative_error`, which prints the causes and their remedies.
     """
-    steps = check_steps(accumulation_steps)
     if not getattr(model, "compiled", False):
         raise ValueError("`verify` needs the model's loss: call `compile` first.")
-    batch = keras.tree.map_structure(_tensor, (x, y, sample_weight))
-    leaves = [leaf for leaf in keras.tree.flatten(batch) if leaf is not None]
-    lengths = {leaf.shape[0] if len(leaf.shape) else 0 for leaf in leaves}
-    if len(lengths) != 1 or min(lengths) < steps:
-        raise ValueError(
-            "`x`, `y` and `sample_weight` must be arrays with the same number of rows, at least "
-            f"accumulation_steps={steps}. Received: {sorted(lengths)} rows"
-        )
+    steps = _own_steps(model) if accumulation_steps is None else check_steps(accumulation_steps)
+    sample = take_sample(model, (x, y, sample_weight), steps)
     if not model.built:
-        model(batch[0])
+        model(sample.batch[0])
     if not model.trainable_variables:
         raise ValueError("`verify` needs a model with trainable weights.")
     noisy = passes.noise_layers(model)
     with passes.untouched(model), passes.silenced(noisy):
-        return _compare(model, batch, lengths.pop(), steps, noisy)
+        return _compare(model, sample, noisy)
 
 
-def _tensor(leaf: Any) -> Any:
-    if leaf is None:
-        return None
-    is_double = keras.backend.standardize_dtype(getattr(leaf, "dtype", "float32")) == "float64"
-    return keras.ops.convert_to_tensor(leaf, keras.config.floatx() if is_double else None)
+def _own_steps(model: Model) -> int:
+    found = {optimizer.accumulation_steps for optimizer in find_all(model.optimizer)}
+    found = found or {getattr(model.optimizer, "gradient_accumulation_steps", None) or 0} - {0}
+    if len(found) != 1:
+        raise ValueError(
+            "Pass `accumulation_steps`, since the model's optimizer has no single value of its "
+            f"own. Received: a model whose optimizer is {type(model.optimizer).__name__}"
+        )
+    return found.pop()
 
 
-def _compare(model: Model, batch: Batch, total: int, steps: int, noisy: list[Any]) -> Report:
-    size = -(-total // steps)  # as `fit` cuts: equal micro-batches, and a short last one
-    rows = [slice(start, start + size) for start in range(0, total, size)]
-    batches = [passes.take_rows(batch, some, total) for some in rows]
+def _compare(model: Model, sample: Sample, noisy: list[Any]) -> Report:
+    batch, rows = sample.batch, sample.parts
+    batches = [passes.take_rows(batch, some, rows[-1].stop) for some in rows]
     optimizers = find_all(model.optimizer)
     sums = any(optimizer.reduction == "sum" for optimizer in optimizers)
-    tolerance = max(
-        _TOLERANCES.get(layer.compute_dtype, 0) for layer in keras_internals.all_layers(model)
-    )
+    tolerance = max(_TOLERANCES.get(layer.compute_dtype, 0) for layer in compat.all_layers(model))
 
     # Every pass starts from the same weights, but not from the same seeds.
     with passes.restoring(model.weights):
@@ -103,7 +103,7 @@ def _compare(model: Model, batch: Batch, total: int, steps: int, noisy: list[Any
         )
     error = relative_error(accumulated, expected)
 
-    notes = _notes(model, noisy, noise > tolerance)
+    notes = sample.notes + _notes(model, noisy, noise > tolerance)
     refusal = next((part.weighing_error for part in parts if part.weighing_error), None)
     causes = [refusal] if refusal else []
     if error > tolerance or np.isnan(error):

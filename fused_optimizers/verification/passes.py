@@ -10,10 +10,10 @@ import keras
 import numpy as np
 from keras import ops
 
-from .. import keras_internals
+from .. import compat
 from ..backends import backend
+from ..compat import Model, Tensor, Variable
 from ..conversion import find_all
-from ..keras_internals import Model, Tensor, Variable
 from ..loss_terms import Term, added_losses, rows_of, watching
 from ..shadowing import shadowed
 from ..weighting import weigher_of
@@ -31,9 +31,9 @@ def take_rows(structure: Any, rows: slice, total: int) -> Any:
     def cut(leaf: Any) -> Any:
         if not (ops.is_tensor(leaf) and len(leaf.shape) and leaf.shape[0] == total):
             return leaf
-        part, mask = leaf[rows], keras_internals.mask_of(leaf)
+        part, mask = leaf[rows], compat.mask_of(leaf)
         if mask is not None:
-            keras_internals.set_mask(part, mask[rows])
+            compat.set_mask(part, mask[rows])
         return part
 
     return keras.tree.map_structure(cut, structure)
@@ -52,7 +52,7 @@ def restoring(variables: list[Variable]) -> Iterator[None]:
 @contextmanager
 def untouched(model: Model) -> Iterator[None]:
     """Put back the weights, moving statistics, metrics and every seed."""
-    seed, metrics = keras_internals.global_seed_state(), model.metrics_variables
+    seed, metrics = compat.global_seed_state(), model.metrics_variables
     with backend.keeping_random_state(), restoring([*model.variables, *metrics, seed]):
         try:
             yield
@@ -67,9 +67,9 @@ def noise_layers(model: Model) -> list[Any]:
     """The layers that draw random numbers and can be told not to."""
     return [
         layer
-        for layer in keras_internals.all_layers(model)
-        if keras_internals.draws_noise(layer)
-        and keras_internals.takes_training(layer)
+        for layer in compat.all_layers(model)
+        if compat.draws_noise(layer)
+        and compat.takes_training(layer)
         and any(getattr(layer, name, 1) for name in _strengths(layer))
         and not layer.non_trainable_weights  # it holds statistics that `training` steers too
     ]
@@ -130,12 +130,12 @@ def forward(model: Model, batch: Batch, record_calls: bool = False) -> Pass:
         return output
 
     with ExitStack() as stack:
-        for layer in keras_internals.all_layers(model) if record_calls else ():
+        for layer in compat.all_layers(model) if record_calls else ():
             stack.enter_context(shadowed(layer, call=partial(recorded, layer, layer.call)))
-        y_pred = keras_internals.training_call(model, x)
+        y_pred = compat.training_call(model, x)
 
     def loss(*_: Any) -> Tensor:
-        return keras_internals.training_loss(model, x, y, y_pred, sample_weight)
+        return compat.training_loss(model, x, y, y_pred, sample_weight)
 
     with watching(model, terms.append):
         loss()

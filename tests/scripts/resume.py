@@ -9,9 +9,11 @@ import numpy as np
 from checkpointing import CASES, advance, fresh, state_of
 
 folder = Path(sys.argv[1])
-for case in CASES:
-    models = {"keras": keras.saving.load_model(folder / f"{case}.keras"), "h5": fresh(case)}
+for case in (case for case in CASES if (folder / f"{case}.weights.h5").exists()):
+    models = {"h5": fresh(case)}
     models["h5"].load_weights(folder / f"{case}.weights.h5")  # before the optimizer is built
+    if (folder / f"{case}.keras").exists():
+        models["keras"] = keras.saving.load_model(folder / f"{case}.keras")
     if (folder / f"{case}.pickle").exists():
         models["pickle"] = pickle.loads((folder / f"{case}.pickle").read_bytes())
     if (folder / f"{case}.index").exists():

@@ -1,22 +1,17 @@
-"""Tests that need four logical CPU devices, which must be set up before TensorFlow starts."""
+"""`tf.distribute` on four logical CPU devices."""
 
 import functools
 
+import data_parallel
+import digits
 import keras
 import numpy as np
 import pytest
+import support
 import tensorflow as tf
+from support import RULES, Loop, arrays, assert_identical, assert_same_training
 
-tf.config.set_logical_device_configuration(
-    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 4
-)
-
-import data_parallel  # noqa: E402
-import digits  # noqa: E402
-import support  # noqa: E402
-from support import RULES, Loop, arrays, assert_identical, assert_same_training  # noqa: E402
-
-import fused_optimizers as fo  # noqa: E402
+import fused_optimizers as fo
 
 
 class Counting(tf.distribute.ReductionToOneDevice):

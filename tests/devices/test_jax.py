@@ -1,4 +1,4 @@
-"""Tests that need four JAX CPU devices, which JAX_NUM_CPU_DEVICES must give."""
+"""Keras's distribution API on four JAX CPU devices."""
 
 import data_parallel
 import digits

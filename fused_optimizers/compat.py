@@ -1,0 +1,451 @@
+"""Every private Keras name that we use, and every difference between Keras's versions.
+
+No upper bound on Keras protects these names. So each use fails loudly once its name is gone, and
+only the feature that needs it fails.
+"""
+
+import inspect
+import re
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import cache, partial, wraps
+from importlib import import_module
+from typing import Any, NoReturn, ParamSpec, TypeVar, cast
+
+import keras
+import numpy as np
+
+from . import __version__
+from .shadowing import in_this_thread, shadowed, wrapped_in_this_thread
+
+Tensor = Any
+Variable = Any
+Optimizer = Any
+Model = Any
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+# Versions
+
+VERSION = tuple(map(int, re.findall(r"\d+", keras.__version__)[:2]))
+NEWEST_TESTED = "3.16"
+# Before 3.13, Muon is another rule with other arguments.
+_RULES_SINCE = {"Muon": (3, 13), "ScheduleFreeAdamW": (3, 14)}
+# The optimizers that only hold others. MultiOptimizer came with 3.15.
+WRAPPERS = tuple(
+    getattr(keras.optimizers, name)
+    for name in ("LossScaleOptimizer", "MultiOptimizer")
+    if hasattr(keras.optimizers, name)
+)
+# Only since 3.16 does `fit` on torch wrap the model in DistributedDataParallel.
+FIT_SPANS_RANKS = VERSION >= (3, 16)
+
+
+def has_rule(name: str) -> bool:
+    return _RULES_SINCE.get(name, ()) <= VERSION and hasattr(keras.optimizers, name)
+
+
+def require_rule(name: str) -> None:
+    if name in _RULES_SINCE and not has_rule(name):
+        needed = "{}.{}".format(*_RULES_SINCE[name])
+        raise ImportError(
+            f"{name}Accumulated needs the {name} of Keras {needed} or later. Found keras "
+            f"{keras.__version__}. Run: pip install --upgrade 'keras>={needed}'"
+        )
+
+
+def _rule(name: str) -> Any:
+    """The stock class, or a base in its place that says which Keras is needed when called."""
+    if has_rule(name):
+        return getattr(keras.optimizers, name)
+
+    class Absent(keras.optimizers.Optimizer):
+        def __new__(cls, *arguments: Any, **keywords: Any) -> Any:
+            require_rule(name)
+
+    Absent.__name__ = name
+    return Absent
+
+
+Muon, ScheduleFreeAdamW = _rule("Muon"), _rule("ScheduleFreeAdamW")
+
+
+def uses_nnx() -> bool:
+    """Whether Keras's NNX mode, which came with 3.11, is on."""
+    return VERSION >= (3, 11) and bool(keras.config.is_nnx_enabled())
+
+
+# Drift
+
+
+def _drift(feature: str, name: str) -> str:
+    return (
+        f"In fused_optimizers {__version__}, {feature} relies on Keras's private `{name}`, which "
+        f"Keras {keras.__version__} no longer has or uses. Upgrade fused_optimizers, or install "
+        f"the newest Keras that it was tested with: pip install 'keras=={NEWEST_TESTED}.*'"
+    )
+
+
+def gone(feature: str, name: str) -> NoReturn:
+    raise RuntimeError(_drift(feature, name))
+
+
+def _serves(feature: str) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
+    """Report a private attribute that the decorated function itself misses as drift."""
+
+    def decorate(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+        @wraps(function)
+        def checked(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+            try:
+                return function(*arguments, **keywords)
+            except AttributeError as error:
+                # TensorFlow's and torch's own `__getattr__` leave `error.name` unset.
+                missed = re.search(r"has no attribute '(_\w+)'", str(error))
+                if missed and missed[1] in _names_in(function.__code__):
+                    gone(feature, missed[1])
+                raise
+
+        return checked
+
+    return decorate
+
+
+def _names_in(code: Any) -> set[str]:
+    nested = (_names_in(constant) for constant in code.co_consts if inspect.iscode(constant))
+    return set(code.co_names).union(*nested)
+
+
+@cache
+def _require_use(feature: str, cls: type, *names: str) -> None:
+    """Raise unless Keras's own methods of `cls` mention each name.
+
+    That is the test for a hook, and for an attribute that may rightly be absent: neither would
+    fail by itself.
+    """
+    used: set[str] = set()
+    for base in (base for base in cls.__mro__ if base.__module__.startswith("keras.")):
+        for member in vars(base).values():
+            function = member.fget if isinstance(member, property) else member
+            if inspect.isfunction(function):
+                used |= _names_in(inspect.unwrap(function).__code__)
+    for name in set(names) - used:
+        gone(feature, name)
+
+
+def _imported(feature: str, module: str, name: str) -> Any:
+    try:
+        return getattr(import_module(f"keras.src.{module}"), name)
+    except (ImportError, AttributeError):
+        return lambda *_, **__: gone(feature, f"{module}.{name}")
+
+
+_OPTIMIZING, _SAVING = "every optimizer", "saving and converting an optimizer"
+_WEIGHING, _VERIFYING = "`weigh_batches` or `verify`", "`verify` or the command"
+
+# The innermost `StatelessScope`, or `None`.
+stateless_scope = _imported(_OPTIMIZING, "backend.common.stateless_scope", "get_stateless_scope")
+mask_of = _imported(_WEIGHING, "backend.common.masking", "get_keras_mask")
+set_mask = _imported(_WEIGHING, "backend.common.masking", "set_keras_mask")
+_seed_generator = _imported(_VERIFYING, "random.seed_generator", "global_seed_generator")
+_data_adapter = _imported(_VERIFYING, "trainers.data_adapters", "get_data_adapter")
+_legacy_weights = _imported(
+    "`load_legacy_model`",
+    "legacy.saving.legacy_h5_format",
+    "load_optimizer_weights_from_hdf5_group",
+)
+
+# Optimizers
+
+# The stages of the stock `apply`, by our name and by Keras's.
+STAGES = {
+    "rate": "_get_current_learning_rate",
+    "descend": "_backend_apply_gradients",  # clipping, weight decay, the rule and EMA
+    "decay_weights": "_apply_weight_decay",
+    "step_all": "_backend_update_step",
+    "step_one": "update_step",
+    "all_reduce": "_all_reduce_sum_gradients",  # TensorFlow only
+}
+AVERAGES = "_model_variables_moving_average"
+_EXCLUDED_KEYS = "_exclude_from_weight_decay"
+_EXCLUDED_PATTERN = "_exclude_from_weight_decay_pattern"
+
+
+def require_hooks(optimizer: Optimizer, replicas: int) -> None:
+    """Raise unless Keras still calls the stages that we hook, and keeps what we read."""
+    stages = [name for stage, name in STAGES.items() if stage != "all_reduce" or replicas > 1]
+    _require_use(_OPTIMIZING, keras.optimizers.Optimizer, *stages)
+    for name in (name for name in stages if not hasattr(keras.optimizers.Optimizer, name)):
+        gone(_OPTIMIZING, name)
+    _require_use(_SAVING, keras.optimizers.Optimizer, _EXCLUDED_KEYS, _EXCLUDED_PATTERN)
+    if optimizer.use_ema:
+        _require_use("`use_ema`", keras.optimizers.Optimizer, AVERAGES)
+
+
+def staged(optimizer: Optimizer, **wrappers: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Wrap stages of the stock `apply`. Each wrapper gets the stock stage as first argument."""
+    stages = {
+        STAGES[stage]: partial(wrapper, getattr(optimizer, STAGES[stage]))
+        for stage, wrapper in wrappers.items()
+    }
+    return shadowed(optimizer, **stages)
+
+
+def is_staged(optimizer: Optimizer) -> bool:
+    """Whether an update is running or being traced."""
+    return STAGES["descend"] in vars(optimizer)
+
+
+class OptimizerBase(keras.optimizers.Optimizer):
+    """Tells a subclass when code outside an update, such as `SwapEMAWeights`, reads the EMA."""
+
+    def _before_averages_are_read(self, averages: list[Variable]) -> None:
+        raise NotImplementedError
+
+    @property
+    def _model_variables_moving_average(self) -> Any:
+        if AVERAGES not in vars(self):
+            raise AttributeError(AVERAGES)
+        averages = vars(self)[AVERAGES]
+        if not is_staged(self):
+            self._before_averages_are_read(averages)
+        return averages
+
+    @_model_variables_moving_average.setter
+    def _model_variables_moving_average(self, averages: Any) -> None:
+        self.__dict__[AVERAGES] = averages
+
+
+@_serves(_OPTIMIZING)
+def model_variables(optimizer: Optimizer) -> list[Variable]:
+    """The variables that the optimizer was built on."""
+    return list(optimizer._trainable_variables)
+
+
+@_serves(_OPTIMIZING)
+def positions(optimizer: Optimizer, variables: Sequence[Variable]) -> list[int]:
+    """Where each variable stands in `model_variables`. Raises for an unknown one."""
+    try:
+        return [optimizer._get_variable_index(variable) for variable in variables]
+    except KeyError:
+        optimizer._check_variables_are_known(variables)
+        raise
+
+
+@_serves(_OPTIMIZING)
+def track(optimizer: Optimizer, variable: Variable) -> None:
+    optimizer._track_variable(variable)
+
+
+def averages(optimizer: Optimizer) -> list[Variable]:
+    """The EMA of each model variable (`None` for a float8 one); empty without EMA."""
+    return list(vars(optimizer).get(AVERAGES, []))
+
+
+def slots(optimizer: Optimizer, kind: str) -> Any:
+    """A stock rule's list of one kind of per-variable state, such as "velocities"."""
+    own = vars(optimizer)
+    if kind not in own and f"_{kind}" not in own:
+        gone(type(optimizer).__name__, f"_{kind}")
+    return own[kind] if kind in own else own[f"_{kind}"]
+
+
+@_serves(_SAVING)
+def rate_source(optimizer: Optimizer) -> Any:
+    """The learning rate as it is held: a variable, a schedule or a callable."""
+    return optimizer._learning_rate
+
+
+def config_with_live_rate(
+    optimizer: Optimizer, get_config: Callable[[], dict[str, Any]]
+) -> dict[str, Any]:
+    """`get_config()`, with a schedule or callable as the object: it need not be serializable."""
+    source = rate_source(optimizer)
+    if isinstance(source, keras.Variable):
+        return dict(get_config())
+    with shadowed(optimizer, _learning_rate=0.0):
+        return {**get_config(), "learning_rate": source}
+
+
+@_serves(_SAVING)
+def builtin_window(optimizer: Optimizer) -> tuple[Variable, list[Variable]]:
+    """The micro-batch counter and the gradient sums of `gradient_accumulation_steps`."""
+    return optimizer._iterations, list(optimizer._accumulated_gradients)
+
+
+def decay_exclusions(optimizer: Optimizer) -> tuple[str | None, set[Any]]:
+    """What `exclude_from_weight_decay` was given: a name pattern, and keys of variables."""
+    pattern = getattr(optimizer, _EXCLUDED_PATTERN, None)
+    return (pattern.pattern if pattern else None), set(getattr(optimizer, _EXCLUDED_KEYS, ()))
+
+
+def set_decay_exclusions(optimizer: Optimizer, pattern: str | None, keys: Iterable[Any]) -> None:
+    optimizer.__dict__[_EXCLUDED_PATTERN] = re.compile(pattern) if pattern else None
+    optimizer.__dict__[_EXCLUDED_KEYS] = set(keys)
+
+
+@_serves(_OPTIMIZING)
+def variable_key(optimizer: Optimizer, variable: Variable) -> Any:
+    return optimizer._var_key(variable)
+
+
+@_serves(_SAVING)
+def scope_of(optimizer: Optimizer) -> AbstractContextManager[Any]:
+    """The scope of the `tf.distribute` strategy, if any, under which the optimizer was made."""
+    on_tensorflow = keras.backend.backend() == "tensorflow"
+    strategy = optimizer._distribution_strategy if on_tensorflow else None
+    if strategy is None or type(strategy).__name__.startswith("_Default"):
+        return nullcontext()
+    return cast(AbstractContextManager[Any], strategy.scope())
+
+
+_TORCH_RULES = ("Adadelta", "Adagrad", "Adam", "Adamax", "AdamW", "Lion", "Nadam", "RMSprop", "SGD")
+
+
+def torch_kernel(rule: type) -> Callable[..., None] | None:
+    """Keras's multi-tensor update for `rule`, taking (optimizer, gradients, variables, rate)."""
+    name = f"keras.src.backend.torch.optimizers.torch_{rule.__name__.lower()}"
+    variant = getattr(sys.modules.get(name), rule.__name__, None)  # imported by any optimizer
+    kernel = getattr(variant, "_parallel_update_step", None)
+    if kernel is None and rule.__name__ in _TORCH_RULES:  # the result is the same without it
+        warnings.warn(_drift("the fast update on torch", "_parallel_update_step"), stacklevel=2)
+    return kernel
+
+
+# Variables and scopes
+
+
+def layout_of(variable: Variable) -> Any:
+    if keras.backend.backend() == "jax":
+        _require_use("sharding the buffer", type(variable), "_layout")
+    return getattr(variable, "_layout", None)
+
+
+@_serves(_OPTIMIZING)
+def is_purged(variable: Variable) -> bool:
+    """Whether JAX's `fit` holds the variable's value, so that it cannot be read."""
+    return variable._value is None
+
+
+@_serves(_OPTIMIZING)
+def values_of(variables: Iterable[Variable]) -> list[Tensor]:
+    """Each variable's `value`, which on torch costs more than a small kernel does."""
+    if stateless_scope() is None:
+        return [variable._value for variable in variables]
+    return [variable.value for variable in variables]
+
+
+@_serves(_SAVING)
+def saved_name(store: Any) -> str | None:
+    """The `name` of the object whose state an HDF5 store holds."""
+    group = store._h5_entry_group if type(store).__name__.endswith("H5IOStore") else None
+    name: str | None = getattr(group, "attrs", {}).get("name")
+    return name
+
+
+def legacy_optimizer_weights(file: Any) -> list[Any]:
+    """The optimizer's arrays in an open Keras 2 file, read with Keras's own safety checks."""
+    return [np.asarray(array) for array in _legacy_weights(file)]
+
+
+def global_seed_state() -> Variable:
+    """The state behind `keras.random` calls that have no seed."""
+    return _seed_generator().state
+
+
+# Models
+
+
+def arrays_as_batch(x: Any, y: Any, sample_weight: Any, rows: int) -> Any:
+    """Arrays of any kind as the one batch that `fit` would make of them."""
+    return next(iter(_data_adapter(x, y, sample_weight, batch_size=rows).get_numpy_iterator()))
+
+
+@_serves(_WEIGHING)
+def _compiled_loss(model: Model) -> Any:
+    return model._compile_loss
+
+
+@_serves(_WEIGHING)
+def _loss_entries(compiled: Any) -> list[Any]:
+    _require_use(_WEIGHING, type(compiled), "_flat_losses")
+    return list(compiled._flat_losses or ())
+
+
+@contextmanager
+def watching_losses(model: Model, watch: Callable[..., Tensor]) -> Iterator[None]:
+    """Send this thread's calls of each output's loss to `watch`.
+
+    It gets the output's name, the loss, a function that calls it, and that call's arguments.
+    """
+    compiled, called = _compiled_loss(model), set()
+
+    def watched(name: str, loss: Any, call: Callable[..., Tensor], *arguments: Any) -> Tensor:
+        called.add("an output")
+        return watch(name, loss, call, *arguments)
+
+    def put(position: int, loss: Any) -> None:
+        compiled._flat_losses[position] = compiled._flat_losses[position]._replace(loss=loss)
+
+    def watch_outputs() -> None:
+        for position, entry in enumerate(_loss_entries(compiled)):
+            wrapper = partial(watched, entry.name, inspect.unwrap(entry.loss))
+            stack.enter_context(in_this_thread(entry.loss, partial(put, position), wrapper))
+
+    def build(stock: Callable[..., None], *arguments: Any) -> None:
+        stock(*arguments)
+        watch_outputs()
+
+    def call(stock: Callable[..., Tensor], *arguments: Any) -> Tensor:
+        total = stock(*arguments)
+        if total is not None and not called:
+            gone(_WEIGHING, "_flat_losses")
+        return total
+
+    with ExitStack() as stack:
+        if compiled is not None:
+            watch_outputs()
+            stack.enter_context(wrapped_in_this_thread(compiled, "build", build))
+            stack.enter_context(wrapped_in_this_thread(compiled, "call", call))
+        yield
+
+
+@_serves(_WEIGHING)
+def loss_trackers(model: Model) -> list[Any]:
+    """The metrics behind the logged loss: the total's and each output's."""
+    per_output = model._compile_loss.metrics if model._compile_loss is not None else []
+    return [model._loss_tracker, *per_output]
+
+
+def training_call(model: Model, x: Any) -> Any:
+    """The forward pass, as the stock `train_step` runs it."""
+    return model(x, training=True) if takes_training(model) else model(x)
+
+
+@_serves(_VERIFYING)
+def training_loss(model: Model, x: Any, y: Any, y_pred: Any, sample_weight: Any) -> Tensor:
+    return model._compute_loss(x, y, y_pred, sample_weight, training=True)
+
+
+@_serves(_VERIFYING)
+def build_for(model: Model, batch: Any) -> None:
+    """Build the model, its loss, its metrics and its optimizer, as `fit` would."""
+    model._symbolic_build(data_batch=batch)
+
+
+@_serves("`verify` or `match_batch_norm`")
+def all_layers(model: Model) -> list[Any]:
+    """The model and every layer in it, at any depth."""
+    return list(model._flatten_layers())
+
+
+@_serves(_VERIFYING)
+def draws_noise(layer: Any) -> bool:
+    return bool(layer._seed_generators)
+
+
+@_serves(_VERIFYING)
+def takes_training(layer: Any) -> bool:
+    return bool(layer._call_has_training_arg)
