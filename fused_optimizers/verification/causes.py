@@ -53,7 +53,9 @@ class Evidence:
         total = self.whole.rows
         inputs = (call.arguments, call.keywords)
         arguments, keywords = take_rows(inputs, self.rows[0], total)
-        expected = _flat(take_rows(call.output, self.rows[0], total))
+        with restoring(call.layer.weights):  # again, as a later layer may have changed its output
+            output = call.layer(*call.arguments, **call.keywords)
+        expected = _flat(take_rows(output, self.rows[0], total))
         results = []
         for _ in range(2):
             with restoring(call.layer.weights):

@@ -103,7 +103,6 @@ class Call:
     layer: Any
     arguments: tuple[Any, ...]
     keywords: dict[str, Any]
-    output: Any
 
 
 @dataclass
@@ -126,7 +125,7 @@ def forward(model: Model, batch: Batch, record_calls: bool = False) -> Pass:
 
     def recorded(layer: Any, call: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         output = call(*arguments, **keywords)
-        calls.append(Call(layer, arguments, keywords, output))
+        calls.append(Call(layer, arguments, keywords))
         return output
 
     with ExitStack() as stack:

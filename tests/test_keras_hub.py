@@ -1,0 +1,65 @@
+"""A small KerasHub task, from raw strings. This runs on the stack that has KerasHub."""
+
+import keras
+import keras_hub
+import pytest
+from manual import run_snippet, snippets
+from support import ROOT, assert_identical, assert_same_training, fit, ignore_open_window
+
+import fused_optimizers as fo
+
+LINES = [("abba cab " * 2)[: 1 + 7 * i % 11] for i in range(22)]
+
+
+def task(optimizer=None, reduction="mean_with_sample_weight", lora=False):
+    keras.utils.set_random_seed(1)
+    vocabulary = {
+        token: i for i, token in enumerate(["!", "a", "b", "c", "Ġ", "ab", "<|endoftext|>"])
+    }
+    tokenizer = keras_hub.models.GPT2Tokenizer(vocabulary, ["a b"])
+    model = keras_hub.models.GPT2CausalLM(
+        keras_hub.models.GPT2Backbone(7, 1, 2, 8, 16, dropout=0.0, max_sequence_length=12),
+        keras_hub.models.GPT2CausalLMPreprocessor(tokenizer, sequence_length=12),
+    )
+    if lora:
+        model.backbone.enable_lora(2)
+    if optimizer is not None:
+        loss = keras.losses.SparseCategoricalCrossentropy(True, reduction=reduction)
+        model.compile(optimizer=optimizer, loss=loss)
+    return model
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"reduction": "sum_over_batch_size"}, {"lora": True}], ids=str
+)
+def test_a_weighed_task_equals_its_large_batch(options):
+    small, large = (
+        task(fo.SGDAccumulated(3, 0.5), **options),
+        task(keras.optimizers.SGD(0.5), **options),
+    )
+    start = large.get_weights()
+    fo.weigh_batches(small)
+    assert_same_training(fit(small, LINES, None, 4), fit(large, LINES, None, 12), start)
+
+
+def test_verify_takes_raw_strings():
+    model = task(fo.SGDAccumulated(4))
+    assert "uneven counts of tokens" in str(fo.verify(model, LINES[:8]))
+    fo.weigh_batches(model)
+    assert fo.verify(model, LINES[:8]).exact
+
+
+@ignore_open_window
+def test_the_manual_s_route_resumes_inside_a_window(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(keras_hub.models.CausalLM, "from_preset", lambda preset: task())
+    page, names = ROOT / "docs/kerashub.md", {"keras": keras, "fo": fo, "lines": LINES}
+    training, resuming = snippets(page)
+    run_snippet(training, page, names)
+    unbroken = names["task"]
+    fit(unbroken, LINES, None, 4, 1)
+    assert int(unbroken.optimizer.pending_steps) == 2
+    run_snippet(resuming, page, names)
+    assert_identical(fit(names["task"], LINES, None, 4), fit(unbroken, LINES, None, 4))
+    # The page warns of this. If KerasHub mends it, the warning can go.
+    assert not isinstance(keras.saving.load_model("task.keras").optimizer, fo.Accumulating)
