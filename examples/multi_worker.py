@@ -29,7 +29,7 @@ def join(index: int, addresses: list[str]) -> Any:
 def train(strategy: Any, checkpoint: Path, report: Callable[[int], None] = print) -> keras.Model:
     index, workers = strategy.cluster_resolver.task_id, strategy.num_replicas_in_sync
     with strategy.scope():
-        model, optimizer = digits.model(), fo.AdamAccumulated(K, 5e-3, global_clipnorm=0.5)
+        model, optimizer = digits.model(), fo.SGDAccumulated(K, 0.2, 0.9, clipvalue=0.05)
         model.compile(optimizer)
         optimizer.build(model.trainable_variables)
         if checkpoint.exists():

@@ -28,8 +28,8 @@ def train() -> keras.Model:
     rank, ranks = distributed.get_rank(), distributed.get_world_size()
     model, rows = digits.model(), digits.data()
     replica = DistributedDataParallel(model)  # starts every rank from rank 0's weights
-    optimizer = fo.AdamAccumulated(
-        K, 5e-3, global_clipnorm=0.5, gradient_transform=average_over_ranks
+    optimizer = fo.SGDAccumulated(
+        K, 0.2, 0.9, clipvalue=0.05, gradient_transform=average_over_ranks
     )
     loss, variables = keras.losses.SparseCategoricalCrossentropy(), model.trainable_variables
     for position in range(STEPS):

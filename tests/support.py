@@ -184,6 +184,15 @@ def mlp(optimizer=None, loss="mse", middle=(), **options):
     return model
 
 
+def require_of_keras(**compile_options):
+    """Skip where older Keras on torch cannot train like this with its own optimizer."""
+    if BACKEND == "torch" and KERAS < (3, 16):
+        try:
+            fit(mlp("sgd", **compile_options), *regression(8), 4, 1)
+        except Exception as error:
+            pytest.skip(f"stock SGD fails too: {error!r:.80}")
+
+
 def padded_text(rows=24, length=6):
     """Token ids padded with 0 to very uneven lengths, and a class for each position."""
     random = np.random.default_rng(0)

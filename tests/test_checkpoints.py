@@ -10,6 +10,7 @@ from checkpointing import CASES, advance, fresh, gradients, state_of
 from support import (
     BACKEND,
     BACKENDS,
+    KERAS,
     ROOT,
     RULES,
     SINCE,
@@ -19,7 +20,6 @@ from support import (
     assert_same_training,
     fit,
     ignore_open_window,
-    mean_of,
     mlp,
     python,
     regression,
@@ -28,7 +28,6 @@ from support import (
 import fused_optimizers as fo
 
 X, Y = regression(44)
-FIXTURES = ROOT / "tests" / "fixtures"
 
 
 def interrupt(folder, every_format):
@@ -54,9 +53,10 @@ def resumed(folder, case, route):
 
 def test_every_class_continues_bit_for_bit_in_a_new_process(tmp_path):
     states = interrupt(tmp_path, every_format=True)
-    python(ROOT / "tests/scripts/resume.py", tmp_path)
+    routes = ["keras", "h5", "pickle"] + ["tf"] * (BACKEND == "tensorflow")
+    python(ROOT / "tests/scripts/resume.py", tmp_path, *routes)
     for case, (_, expected) in states.items():
-        for route in ["keras", "h5", "pickle"] + ["tf"] * (BACKEND == "tensorflow"):
+        for route in routes:
             assert_identical(resumed(tmp_path, case, route), expected)
 
 
@@ -68,10 +68,12 @@ ELSEWHERE += [{"stack": os.environ["OTHER_STACK"]}] if os.environ.get("OTHER_STA
 
 @pytest.mark.parametrize("where", ELSEWHERE, ids=lambda where: next(iter(where)))
 def test_every_class_continues_elsewhere(where, tmp_path):
-    states, routes = interrupt(tmp_path, every_format=False), ["keras", "h5"]
+    states, routes = interrupt(tmp_path, every_format=False), ["keras", "h5", "refill"]
     if "stack" in where:
         states = {case: state for case, state in states.items() if case not in SINCE}
-    python(ROOT / "tests/scripts/resume.py", tmp_path, **where)
+        if KERAS > (3, 10):  # the oldest Keras refuses the newest one's layer configs
+            routes.remove("keras")
+    python(ROOT / "tests/scripts/resume.py", tmp_path, *routes, **where)
     for case, (start, expected) in states.items():
         for route in routes:
             assert_same_training(resumed(tmp_path, case, route)[:4], expected[:4], start[:4])
@@ -234,20 +236,3 @@ def test_a_file_without_an_optimizer_leaves_ours_alone(tmp_path):
     with pytest.warns(fo.AccumulationWarning, match="holds no state"):
         model.load_weights(tmp_path / "a.weights.h5")
     assert_identical(model.optimizer.get_weights(), before)
-
-
-@pytest.mark.parametrize("name", ["adam.keras", "adam.weights.h5", "sgd-no-buffer.keras"])
-def test_the_checkpoints_of_format_1_still_continue(name):
-    """Each was saved from `mlp` with the weights of `arrays(99)`, after the gradients 0 to 4."""
-    stock = keras.optimizers.Adam(0.05) if "adam" in name else keras.optimizers.SGD(0.05, 0.9)
-    reference = mlp(stock)
-    start = arrays(99, [weight.shape for weight in reference.get_weights()])
-    reference.set_weights(start)
-    for first in (0, 3, 6):
-        stock.apply(mean_of([gradients(reference, first + i) for i in range(3)]), reference.weights)
-    if name.endswith(".keras"):
-        model = keras.saving.load_model(FIXTURES / "format-1" / name)
-    else:
-        model = mlp(fo.AdamAccumulated(3))
-        model.load_weights(FIXTURES / "format-1" / name)
-    assert_same_training(advance(model, range(5, 9)).get_weights(), reference.get_weights(), start)

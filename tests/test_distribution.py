@@ -47,9 +47,7 @@ def assert_both_equal_the_large_batch(folder, name="result"):
     results = [list(np.load(folder / f"{name}-{i}.npz").values()) for i in (0, 1)]
     rows, large = digits.data(), digits.model()
     start = large.get_weights()
-    large.compile(
-        keras.optimizers.Adam(5e-3, global_clipnorm=0.5), "sparse_categorical_crossentropy"
-    )
+    large.compile(keras.optimizers.SGD(0.2, 0.9, clipvalue=0.05), "sparse_categorical_crossentropy")
     assert_same_training(
         results[0][:4], fit(large, rows["x"][:1280], rows["y"][:1280], 64, 1), start
     )

@@ -63,10 +63,18 @@ def test_every_keras_optimizer_has_a_class_with_the_same_defaults():
         assert expected.items() <= optimizer.get_config().items()
 
 
+def showing_scale(rule, **options):
+    """Settings under which a wrongly scaled gradient gives other weights."""
+    options |= RULES[rule]
+    if rule in ("Lion", "Adafactor"):  # these see only the direction, which clipping turns
+        return options | {"clipvalue": 0.5}
+    return options | ({"epsilon": 0.5} if hasattr(stock(rule), "epsilon") else {})
+
+
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("rule", RULES)
 def test_each_class(rule, mode):
-    compare(rule, 3, {"weight_decay": 0.1, "global_clipnorm": 1.5, **RULES[rule]}, mode)
+    compare(rule, 3, showing_scale(rule, weight_decay=0.1), mode)
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -92,9 +100,7 @@ def test_drawn_k_shapes_and_options(rule, k, shapes, shared, optional_state):
 @pytest.mark.parametrize("weight", [1e-20, 3.0, 1e37])
 @pytest.mark.parametrize("rule", RULES)
 def test_the_size_of_equal_weights_does_not_matter(rule, weight):
-    # Adam and its like show a wrong scale only through a large epsilon.
-    options = {"learning_rate": 0.02, **RULES[rule]}
-    options |= {"epsilon": 0.5} if hasattr(stock(rule), "epsilon") else {}
+    options = showing_scale(rule, learning_rate=0.02)
     batches = [arrays(seed) for seed in range(1, 5)]
     loop = Loop(ours(rule, 2, **options))
     for gradients in batches:
@@ -334,13 +340,13 @@ def test_sparse_rows_with_duplicates_give_the_dense_result(mode, weights):
 @pytest.mark.backends("torch")
 def test_torch_reads_nothing_from_the_device():
     import torch
-    from torch.utils._python_dispatch import TorchDispatchMode
 
     reads = []
+    to_host = ("item", "tolist", "numpy", "cpu", "__array__", "__bool__", "__float__", "__int__")
 
-    class Counting(TorchDispatchMode):
-        def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
-            reads.extend([function] * (function is torch.ops.aten._local_scalar_dense.default))
+    class Counting(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, arguments=(), keywords=None):
+            reads.extend([function] * (function.__name__ in to_host))
             return function(*arguments, **keywords or {})
 
     for rule in ("Adam", "AdamW", "SGD", "RMSprop"):

@@ -15,6 +15,7 @@ from support import (
     ours,
     padded_text,
     regression,
+    require_of_keras,
     stock,
     tagger,
 )
@@ -46,7 +47,8 @@ def compare(rule="Adam", options=None, compile_options=None, callbacks=list, mak
     ids=str,
 )
 def test_each_way_of_compiling(compile_options):
-    compare("AdamW", {"clipnorm": 0.5}, compile_options)
+    require_of_keras(**compile_options)
+    compare("AdamW", {"clipvalue": 0.1}, compile_options)
 
 
 def test_train_on_batch():
@@ -188,6 +190,7 @@ def test_mixed_precision(policy, tolerance):
 
 @pytest.mark.parametrize("steps_per_execution", [1, 3])
 def test_109_rows_equal_the_large_batch_in_any_order_of_callbacks(steps_per_execution, tmp_path):
+    require_of_keras(steps_per_execution=steps_per_execution)
     x, y = regression(109)
     options = {"learning_rate": 0.02, "use_ema": True, "ema_momentum": 0.5}
     small = mlp(fo.AdamAccumulated(4, **options), steps_per_execution=steps_per_execution)

@@ -1,15 +1,14 @@
 """State moves to and from stock optimizers, and in from Keras 2 files."""
 
 import json
-import shutil
 
 import h5py
 import keras
+import keras2
 import numpy as np
 import pytest
 from checkpointing import advance, gradients
 from support import (
-    ROOT,
     RULES,
     assert_identical,
     assert_same_training,
@@ -23,9 +22,6 @@ from support import (
 )
 
 import fused_optimizers as fo
-
-LEGACY = ROOT.parent / "shared" / "data" / "adam_accumulated_keras23.h5"
-needs_legacy_file = pytest.mark.skipif(not LEGACY.exists(), reason="the Keras 2 file is absent")
 
 
 def in_windows(model, firsts, k=2):
@@ -153,15 +149,10 @@ def legacy_update(path, x, y):
     return results
 
 
-@needs_legacy_file
 @pytest.mark.parametrize("changes", [{}, {"decay": 0.05, "epsilon": 0.01}])
 def test_a_keras_2_model_continues_as_its_own_optimizer_would(changes, tmp_path):
-    path = shutil.copyfile(LEGACY, tmp_path / "old.h5")
-    with h5py.File(path, "r+") as file:
-        training = json.loads(file.attrs["training_config"])
-        training["optimizer_config"]["config"].update(changes)
-        training["metrics"] = ["mae", {"class_name": "RootMeanSquaredError", "config": {}}]
-        file.attrs["training_config"] = json.dumps(training)
+    metrics = ["mae", {"class_name": "RootMeanSquaredError", "config": {}}]
+    path = keras2.write_model(tmp_path / "old.h5", metrics=metrics, **changes)
     model = fo.load_legacy_model(path)
     assert (model.optimizer.accumulation_steps, model.optimizer.iterations.numpy()) == (4, 4)
     x, y = np.split(np.random.default_rng(0).standard_normal((16, 8), "float32"), [5], 1)
@@ -170,11 +161,8 @@ def test_a_keras_2_model_continues_as_its_own_optimizer_would(changes, tmp_path)
     assert set(model.history.history) == {"loss", "mae", "root_mean_squared_error"}
 
 
-@needs_legacy_file
 def test_a_keras_2_file_saved_inside_a_window_says_what_is_lost(tmp_path):
-    path = shutil.copyfile(LEGACY, tmp_path / "old.h5")
-    with h5py.File(path, "r+") as file:
-        file["optimizer_weights/AdamAccumulated/iterations:0"][()] = 18
+    path = keras2.write_model(tmp_path / "old.h5", micro_batches=18)
     with pytest.warns(fo.AccumulationWarning, match="2 micro-batches into a window"):
         fo.load_legacy_model(path)
 

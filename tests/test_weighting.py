@@ -4,7 +4,15 @@ import keras
 import numpy as np
 import pytest
 from keras import layers, losses, ops
-from support import assert_same_training, fit, mlp, padded_text, regression, tagger
+from support import (
+    assert_same_training,
+    fit,
+    mlp,
+    padded_text,
+    regression,
+    require_of_keras,
+    tagger,
+)
 
 import fused_optimizers as fo
 
@@ -57,6 +65,8 @@ class Subclassed(keras.Model):
 
 @pytest.mark.parametrize("options", [{}, {"run_eagerly": True}, {"jit_compile": True}], ids=str)
 def test_padded_text(options):
+    require_of_keras(**options)
+
     def make(optimizer):
         model = tagger(optimizer)
         model.compile(optimizer, model.loss, **options)

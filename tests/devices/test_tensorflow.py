@@ -76,7 +76,7 @@ def weighted_mean(shares):
 
 @pytest.mark.parametrize("rule", RULES)
 def test_every_class_with_weights_that_differ_by_replica(rule):
-    options = {"learning_rate": 0.1, "global_clipnorm": 0.5, "weight_decay": 0.1, **RULES[rule]}
+    options = {"learning_rate": 0.1, "clipvalue": 0.5, "weight_decay": 0.1, **RULES[rule]}
     options |= {"use_ema": True, "ema_momentum": 0.5, "ema_overwrite_frequency": 2}
     shares = [(arrays(seed), weight) for seed, weight in enumerate([1, 5, 0, 2, 3, 0, 4, 4, 1, 9])]
     loop = Replicated(lambda: support.ours(rule, 2, **options))

@@ -9,17 +9,24 @@ import numpy as np
 from checkpointing import CASES, advance, fresh, state_of
 
 folder = Path(sys.argv[1])
-for case in (case for case in CASES if (folder / f"{case}.weights.h5").exists()):
-    models = {"h5": fresh(case)}
-    models["h5"].load_weights(folder / f"{case}.weights.h5")  # before the optimizer is built
-    if (folder / f"{case}.keras").exists():
-        models["keras"] = keras.saving.load_model(folder / f"{case}.keras")
-    if (folder / f"{case}.pickle").exists():
-        models["pickle"] = pickle.loads((folder / f"{case}.pickle").read_bytes())
-    if (folder / f"{case}.index").exists():
+
+
+def opened(case, route):
+    if route == "keras":
+        return keras.saving.load_model(folder / f"{case}.keras")
+    if route == "pickle":
+        return pickle.loads((folder / f"{case}.pickle").read_bytes())
+    model = fresh(case)  # its optimizer is not built yet
+    if route == "tf":
         import tensorflow as tf
 
-        models["tf"] = fresh(case)
-        tf.train.Checkpoint(models["tf"]).read(str(folder / case)).expect_partial()
-    for route, model in models.items():
-        np.savez(folder / f"{case}-{route}.npz", *state_of(advance(model, range(8, 12))))
+        tf.train.Checkpoint(model).read(str(folder / case)).expect_partial()
+    else:
+        model.load_weights(folder / (f"{case}.weights.h5" if route == "h5" else f"{case}.keras"))
+    return model
+
+
+for case in (case for case in CASES if (folder / f"{case}.keras").exists()):
+    for route in sys.argv[2:]:
+        model = advance(opened(case, route), range(8, 12))
+        np.savez(folder / f"{case}-{route}.npz", *state_of(model))

@@ -20,7 +20,7 @@ distributed.all_reduce = all_reduce
 np.savez(folder / f"result-{rank}.npz", *weights, sizes)
 
 model, rows = digits.model(), digits.data()
-model.compile(fo.AdamAccumulated(4, 5e-3, global_clipnorm=0.5), "sparse_categorical_crossentropy")
+model.compile(fo.SGDAccumulated(4, 0.2, 0.9, clipvalue=0.05), "sparse_categorical_crossentropy")
 x, y = (rows[name][:1280].reshape(80, 2, 8, -1)[:, rank].reshape(640, -1) for name in "xy")
 model.fit(x, y, batch_size=8, shuffle=False, verbose=0)
 np.savez(folder / f"fit-{rank}.npz", *model.get_weights())

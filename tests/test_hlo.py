@@ -1,0 +1,53 @@
+"""What XLA makes of a step: no array of the model's size is copied, or written in vain."""
+
+import re
+
+import keras
+import pytest
+from support import BACKEND, arrays, ours
+
+pytestmark = pytest.mark.backends("tensorflow", "jax")
+SHAPE, VARIABLES = (96, 80), 3
+
+
+def optimized_hlo(optimizer, weighed):
+    variables = [keras.Variable(a) for a in arrays(0, [SHAPE] * VARIABLES)]
+    optimizer.build(variables)
+    gradients = [keras.ops.ones(SHAPE)] * VARIABLES
+    options = {"weight": keras.ops.ones(())} if weighed else {}
+    if BACKEND == "jax":
+        import jax
+
+        step = jax.jit(
+            lambda w, state, g, options: optimizer.stateless_apply(state, g, w, **options),
+            donate_argnums=(0, 1),
+        )
+        state = ([v.value for v in group] for group in (variables, optimizer.variables))
+        return step.lower(*state, gradients, options).compile().as_text()
+    import tensorflow as tf
+
+    step = tf.function(lambda g, options: optimizer.apply(g, **options), jit_compile=True)
+    return step.experimental_get_compiler_ir(gradients, options)(stage="optimized_hlo")
+
+
+def model_sized_operations(hlo):
+    """The operation behind each such array that reaches memory, as one in a fusion does not."""
+    fused = set(re.findall(r" fusion\(.*calls=(%?[\w.-]+)", hlo))
+    operations = [
+        operation
+        for name, body in re.findall(r"^(?:ENTRY )?(\S+) [^\n]*{$(.*?)^}", hlo, re.M | re.S)
+        if name not in fused
+        for operation in re.findall(r"= f32\[{},{}\]\S* ([\w-]+)\(".format(*SHAPE), body)
+    ]
+    return [name for name in operations if name not in ("parameter", "get-tuple-element")]
+
+
+@pytest.mark.parametrize("weighed", [False, True])
+@pytest.mark.parametrize(
+    ("rule", "options", "written"),
+    [("Adam", {}, 4), ("SGD", {"momentum": 0.9}, 3)],  # the weights, the buffer and the moments
+)
+def test_each_array_of_the_state_is_written_once_and_never_copied(rule, options, written, weighed):
+    operations = model_sized_operations(optimized_hlo(ours(rule, 4, **options), weighed))
+    assert operations.count("copy") == 0
+    assert len(operations) == written * VARIABLES, operations
