@@ -8,7 +8,7 @@ import keras
 import numpy as np
 
 import fused_optimizers
-from fused_optimizers.rules import stock_rules
+from fused_optimizers.core.rules import stock_rules
 
 from . import contenders
 from .contenders import BACKEND, MODES

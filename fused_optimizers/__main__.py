@@ -1,6 +1,6 @@
 """`python -m fused_optimizers` is the `fused-optimizers` command."""
 
-from .training.cli import main
+from .cli.main import main
 
 if __name__ == "__main__":
     raise SystemExit(main())

@@ -18,12 +18,8 @@ import keras
 import numpy as np
 
 from . import __version__
+from .protocols import Model, Optimizer, Tensor, Variable
 from .shadowing import in_this_thread, shadowed, wrapped_in_this_thread
-
-Tensor = Any
-Variable = Any
-Optimizer = Any
-Model = Any
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")

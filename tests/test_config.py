@@ -10,7 +10,7 @@ import yaml
 from support import assert_identical, assert_same_training, fit
 
 import fused_optimizers as fo
-from fused_optimizers.training.cli import main
+from fused_optimizers.cli.main import main
 
 CONFIG = """\
 model: start.keras          # or module:function, or a Keras model config (.json)

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 from keras import ops
 
-from ..compat import Model, Optimizer, Tensor, Variable
+from ..protocols import Model, Optimizer, Tensor, Variable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Action = Callable[[], None]

@@ -10,7 +10,7 @@ import numpy as np
 from jax import numpy as jnp
 
 from .. import compat
-from ..compat import Model, Optimizer, Tensor, Variable
+from ..protocols import Model, Optimizer, Tensor, Variable
 from ..shadowing import shadowed
 from .base import Action, Backend, first_devices
 

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from .. import compat
-from ..compat import Model, Optimizer, Tensor, Variable
+from ..protocols import Model, Optimizer, Tensor, Variable
 from ..shadowing import shadowed
 from .base import Action, Backend, Function, Replicas, first_devices
 

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from .. import compat
-from ..compat import Model, Tensor, Variable, values_of
+from ..compat import values_of
+from ..protocols import Model, Tensor, Variable
 from . import torch_kernels
 from .base import Backend, Function
 

@@ -7,7 +7,8 @@ import keras
 import torch
 
 from .. import compat
-from ..compat import Optimizer, Tensor, Variable, slots, values_of
+from ..compat import slots, values_of
+from ..protocols import Optimizer, Tensor, Variable
 
 # Beyond this, the divisor over a small learning rate could overflow float32.
 _LARGEST_DIVISOR = 1e12

@@ -6,11 +6,11 @@ import keras
 from keras import ops
 
 from .. import compat
-from ..accumulating import Accumulating
-from ..arguments import Default, LearningRate, Options, OptionsBesideWeightDecay
 from ..backends import backend
+from ..core.arguments import Default, LearningRate, Options, OptionsBesideWeightDecay
+from ..core.update import Update
 from ..shadowing import shadowed
-from ..update import Update
+from .accumulating import Accumulating
 from .registry import dedicated
 
 

@@ -4,8 +4,8 @@ from typing import Unpack
 
 import keras
 
-from ..accumulating import Accumulating
-from ..arguments import Default, LearningRate, Options
+from ..core.arguments import Default, LearningRate, Options
+from .accumulating import Accumulating
 from .registry import dedicated
 
 

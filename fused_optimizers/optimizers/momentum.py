@@ -5,8 +5,8 @@ from typing import Unpack
 import keras
 
 from .. import compat
-from ..accumulating import Accumulating
-from ..arguments import Default, LearningRate, Options, OptionsBesideWeightDecay
+from ..core.arguments import Default, LearningRate, Options, OptionsBesideWeightDecay
+from .accumulating import Accumulating
 from .registry import dedicated
 
 

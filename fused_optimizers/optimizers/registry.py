@@ -5,8 +5,8 @@ from typing import TypeVar
 
 import keras
 
-from ..accumulating import Accumulating
-from ..rules import rule_of
+from ..core.rules import rule_of
+from .accumulating import Accumulating
 
 Dedicated = TypeVar("Dedicated", bound=type[Accumulating])
 

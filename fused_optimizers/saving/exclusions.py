@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from .. import compat
-from ..compat import Optimizer, Variable
+from ..protocols import Optimizer, Variable
 from ..warnings import AccumulationWarning
 
 

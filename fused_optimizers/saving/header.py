@@ -6,8 +6,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from ..compat import Optimizer
-from ..rules import rule_of, stock_rules
+from ..core.rules import rule_of, stock_rules
+from ..protocols import Optimizer
 
 VERSION = 1
 # The version is stored on top of this, so that no stock optimizer's scalar is taken for it.

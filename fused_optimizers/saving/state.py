@@ -10,11 +10,11 @@ import keras
 import numpy as np
 
 from .. import compat
-from ..compat import Optimizer, Variable
-from ..moment_window import MomentWindow
-from ..rules import rule_of, stock_rules
+from ..core.moments import MomentWindow
+from ..core.rules import rule_of, stock_rules
+from ..core.window import Window
+from ..protocols import Optimizer, Variable
 from ..warnings import AccumulationWarning
-from ..window import Window
 from . import stock
 from .header import VERSION, Header
 

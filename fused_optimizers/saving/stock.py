@@ -9,12 +9,12 @@ import numpy as np
 from keras.optimizers.schedules import InverseTimeDecay, LearningRateSchedule
 
 from .. import compat
-from ..compat import Optimizer, Variable
-from ..moment_window import refusal
-from ..rules import rule_of
-from ..update import is_overwritten
+from ..core.moments import refusal
+from ..core.rules import rule_of
+from ..core.update import is_overwritten
+from ..core.window import Window
+from ..protocols import Optimizer, Variable
 from ..warnings import AccumulationWarning
-from ..window import Window
 
 
 def _without(variables: Sequence[Variable], unwanted: Sequence[Any]) -> list[Variable]:

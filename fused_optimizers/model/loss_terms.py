@@ -9,9 +9,9 @@ from typing import Any
 import keras
 from keras import ops
 
-from . import compat
-from .compat import Model, Tensor
-from .shadowing import wrapped_in_this_thread
+from .. import compat
+from ..protocols import Model, Tensor
+from ..shadowing import wrapped_in_this_thread
 
 
 def size_of(shape: Any) -> Any:

@@ -8,8 +8,8 @@ from typing import Any
 import keras
 
 from .. import compat
-from ..loss_terms import rows_of
-from ..verification import Report, verify
+from ..model.loss_terms import rows_of
+from ..model.verification import Report, verify
 from ..warnings import AccumulationWarning
 from . import sources
 from .errors import ConfigError, blaming

@@ -6,9 +6,10 @@ from typing import Any
 import keras
 from keras import ops
 
-from . import compat
-from .backends import backend
-from .compat import Optimizer, Tensor, Variable, slots
+from .. import compat
+from ..backends import backend
+from ..compat import slots
+from ..protocols import Optimizer, Tensor, Variable
 from .micro_batch import name_of
 from .rules import rule_of, updates_as_stock
 from .update import Update, is_overwritten

@@ -6,12 +6,12 @@ from typing import Any
 
 import keras
 
-from . import compat
+from .. import compat
+from ..core.arguments import check_steps
+from ..core.rules import rule_of
+from ..saving import stock
 from .accumulating import Accumulating
-from .arguments import check_steps
-from .optimizers.registry import CLASSES
-from .rules import rule_of
-from .saving import stock
+from .registry import CLASSES
 
 
 def accumulated(optimizer: Any, accumulation_steps: int) -> Accumulating:

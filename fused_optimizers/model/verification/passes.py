@@ -10,13 +10,13 @@ import keras
 import numpy as np
 from keras import ops
 
-from .. import compat
-from ..backends import backend
-from ..compat import Model, Tensor, Variable
-from ..conversion import find_all
+from ... import compat
+from ...backends import backend
+from ...optimizers.conversion import find_all
+from ...protocols import Model, Tensor, Variable
+from ...shadowing import shadowed
 from ..loss_terms import Term, added_losses, rows_of, watching
-from ..shadowing import shadowed
-from ..weighting import weigher_of
+from ..weighing import weigher_of
 
 Batch = tuple[Any, Any, Any]
 

@@ -7,10 +7,10 @@ from typing import Any
 import keras
 from keras import ops
 
-from . import compat
-from .backends import backend
-from .backends.base import Replicas
-from .compat import Optimizer, Tensor, Variable
+from .. import compat
+from ..backends import backend
+from ..backends.base import Replicas
+from ..protocols import Optimizer, Tensor, Variable
 from .micro_batch import checked_gradients
 from .rules import rule_of, updates_as_stock
 

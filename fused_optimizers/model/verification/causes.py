@@ -7,8 +7,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from .. import compat
-from ..compat import Model
+from ... import compat
+from ...protocols import Model
 from ..loss_terms import Term
 from .passes import Call, Pass, as_array, restoring, take_rows
 

@@ -6,8 +6,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from .backends import backend
-from .compat import Tensor, Variable
+from ..backends import backend
+from ..protocols import Tensor, Variable
 
 _LARGEST_WEIGHT = float(np.finfo("float32").max)
 

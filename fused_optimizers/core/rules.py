@@ -4,7 +4,7 @@ from functools import cache
 
 import keras
 
-from .compat import WRAPPERS, OptimizerBase
+from ..compat import WRAPPERS, OptimizerBase
 
 # A subclass may override these and still update exactly as its stock class does.
 _HARMLESS = {"__init__", "build", "get_config", "from_config", "apply_gradients"}
@@ -36,7 +36,7 @@ def updates_as_stock(cls: type) -> bool:
     foreign = [
         base
         for base in cls.__mro__
-        if base not in rule.__mro__ and not base.__module__.startswith(f"{__package__}.")
+        if base not in rule.__mro__ and not base.__module__.startswith("fused_optimizers.")
     ]
     return rule in stock_rules().values() and not any(
         callable(value) and hasattr(rule, name) and name not in _HARMLESS

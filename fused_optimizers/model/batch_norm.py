@@ -2,9 +2,9 @@
 
 import keras
 
-from . import compat
-from .arguments import check_steps
-from .compat import Model
+from .. import compat
+from ..core.arguments import check_steps
+from ..protocols import Model
 
 _ORIGINAL = "_momenta_before_matching"
 

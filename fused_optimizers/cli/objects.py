@@ -8,8 +8,8 @@ from typing import Any
 import keras
 
 from .. import callbacks
-from ..accumulating import Accumulating
-from ..arguments import Options
+from ..core.arguments import Options
+from ..optimizers.accumulating import Accumulating
 from ..optimizers.registry import CLASSES
 from . import sources
 from .errors import ConfigError, blaming, pick

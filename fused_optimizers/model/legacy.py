@@ -12,8 +12,8 @@ import keras
 import numpy as np
 
 from .. import compat
-from ..compat import Model
 from ..optimizers import AdamAccumulated
+from ..protocols import Model
 from ..warnings import AccumulationWarning
 
 

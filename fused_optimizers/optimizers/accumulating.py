@@ -8,17 +8,18 @@ from typing import Any, Self
 import keras
 import numpy as np
 
-from . import arguments, compat
-from .backends import backend
-from .compat import Optimizer, Tensor, Variable
-from .micro_batch import checked_gradients, checked_weight
-from .moment_window import MomentWindow
-from .rules import rule_of, stock_rules
-from .saving import exclusions, stock
-from .saving.state import State
-from .update import Update, Updater, current_rate
-from .warnings import AccumulationWarning, OpenWindowWarning
-from .window import Window
+from .. import compat
+from ..backends import backend
+from ..core import arguments
+from ..core.micro_batch import checked_gradients, checked_weight
+from ..core.moments import MomentWindow
+from ..core.rules import rule_of, stock_rules
+from ..core.update import Update, Updater, current_rate
+from ..core.window import Window
+from ..protocols import Optimizer, Tensor, Variable
+from ..saving import exclusions, stock
+from ..saving.state import State
+from ..warnings import AccumulationWarning, OpenWindowWarning
 
 StatelessResult = tuple[list[Tensor], list[Tensor]]
 

@@ -5,10 +5,10 @@ from typing import Any
 import keras
 import numpy as np
 
-from .. import compat
-from ..arguments import check_steps
-from ..compat import Model
-from ..conversion import find_all
+from ... import compat
+from ...core.arguments import check_steps
+from ...optimizers.conversion import find_all
+from ...protocols import Model
 from . import passes
 from .causes import Evidence, relative_error
 from .report import Report

@@ -8,11 +8,11 @@ from typing import Any
 
 import keras
 
-from . import compat
-from .accumulating import Accumulating
-from .backends import backend
-from .compat import Model, Tensor
-from .conversion import find_all
+from .. import compat
+from ..backends import backend
+from ..optimizers.accumulating import Accumulating
+from ..optimizers.conversion import find_all
+from ..protocols import Model, Tensor
 from .loss_terms import Term, added_losses, rows_of, watching
 
 Count = Callable[[Any, Any, Any, Any], Any]

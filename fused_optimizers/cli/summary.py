@@ -4,7 +4,7 @@ import math
 
 import keras
 
-from ..callbacks import AccumulationScheduler
+from ..model.callbacks import AccumulationScheduler
 from .data import ArrayBatches
 from .preparation import Prepared
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from .. import compat
 from ..backends import backend
-from ..compat import Variable
+from ..protocols import Variable
 from .data import ArrayBatches
 from .errors import ConfigError, blaming
 from .output import History, Output

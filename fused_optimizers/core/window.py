@@ -7,9 +7,9 @@ import keras
 import numpy as np
 from keras import ops
 
-from . import compat
-from .backends import backend
-from .compat import Optimizer, Tensor, Variable
+from .. import compat
+from ..backends import backend
+from ..protocols import Optimizer, Tensor, Variable
 from .micro_batch import name_of
 from .update import Update, is_overwritten
 

@@ -8,8 +8,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from .. import compat
-from ..compat import Model
+from ... import compat
+from ...protocols import Model
 from .passes import Batch
 
 

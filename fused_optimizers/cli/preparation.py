@@ -8,12 +8,12 @@ from typing import Any
 import keras
 
 from .. import compat
-from ..accumulating import Accumulating
-from ..arguments import resolve_steps
-from ..callbacks import AccumulationScheduler, FlushAtEpochEnd
-from ..compat import Model
-from ..planning import plan
-from ..weighting import weigh_batches
+from ..core.arguments import resolve_steps
+from ..model.callbacks import AccumulationScheduler, FlushAtEpochEnd
+from ..model.planning import plan
+from ..model.weighing import weigh_batches
+from ..optimizers.accumulating import Accumulating
+from ..protocols import Model
 from . import data, sources
 from .errors import ConfigError, blaming
 from .objects import Maker

@@ -1,0 +1,1 @@
+"""The window and the update. Nothing here knows of models or files."""

@@ -1,0 +1,55 @@
+"""Imports run one way, and only the back ends' modules import a framework."""
+
+import ast
+from importlib.util import resolve_name
+
+import pytest
+from support import ROOT
+
+pytestmark = pytest.mark.once
+# Each may import those after it.
+LAYERS = [
+    *("__main__", "cli", "__init__", "_public", "callbacks", "model", "optimizers", "saving"),
+    *(
+        "core",
+        "backends",
+        "compat",
+        "shadowing",
+        "protocols",
+        "warnings",
+        "_startup",
+        "__version__",
+    ),
+]
+MODULES = [path.relative_to(ROOT) for path in (ROOT / "fused_optimizers").rglob("*.py")]
+
+
+def imports(module):
+    for node in ast.walk(ast.parse((ROOT / module).read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            source = "." * node.level + (node.module or "")
+            base = resolve_name(source, ".".join(module.parent.parts)).split(".")
+            yield from ([*base, alias.name] for alias in node.names)
+
+
+def test_imports_run_down_the_layers():
+    upward = [
+        (str(module), name)
+        for module in MODULES
+        for name in imports(module)
+        if name[0] == "fused_optimizers"
+        and LAYERS.index(name[1]) < LAYERS.index(module.with_suffix("").parts[1])
+    ]
+    assert upward == []
+
+
+def test_a_framework_is_imported_only_by_the_modules_that_bear_its_name():
+    strays = [
+        (str(module), name[0])
+        for module in MODULES
+        for name in imports(module)
+        if name[0] in ("tensorflow", "jax", "torch") and not module.stem.startswith(name[0])
+    ]
+    assert strays == []
