@@ -12,14 +12,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache, partial, wraps
 from importlib import import_module
-from typing import Any, NoReturn, ParamSpec, TypeVar, cast
+from typing import Any, NoReturn, ParamSpec, TypeVar
 
 import keras
 import numpy as np
 
 from . import __version__
 from .protocols import Model, Optimizer, Tensor, Variable
-from .shadowing import in_this_thread, shadowed, wrapped_in_this_thread
+from .shadowing import intercepted, shadowed, wrapped
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -36,8 +36,6 @@ WRAPPERS = tuple(
     for name in ("LossScaleOptimizer", "MultiOptimizer")
     if hasattr(keras.optimizers, name)
 )
-# Only since 3.16 does `fit` on torch wrap the model in DistributedDataParallel.
-FIT_SPANS_RANKS = VERSION >= (3, 16)
 
 
 def has_rule(name: str) -> bool:
@@ -66,7 +64,8 @@ def _rule(name: str) -> Any:
     return Absent
 
 
-Muon, ScheduleFreeAdamW = _rule("Muon"), _rule("ScheduleFreeAdamW")
+Muon: Any = _rule("Muon")
+ScheduleFreeAdamW: Any = _rule("ScheduleFreeAdamW")
 
 
 def uses_nnx() -> bool:
@@ -155,15 +154,13 @@ _legacy_weights = _imported(
 
 # Optimizers
 
-# The stages of the stock `apply`, by our name and by Keras's.
-STAGES = {
-    "rate": "_get_current_learning_rate",
-    "descend": "_backend_apply_gradients",  # clipping, weight decay, the rule and EMA
-    "decay_weights": "_apply_weight_decay",
-    "step_all": "_backend_update_step",
-    "step_one": "update_step",
-    "all_reduce": "_all_reduce_sum_gradients",  # TensorFlow only
-}
+# The stages of the stock `apply` that core/update.py overrides.
+_STAGES = (
+    "_get_current_learning_rate",
+    "_backend_apply_gradients",
+    "_apply_weight_decay",
+    "_backend_update_step",
+)
 AVERAGES = "_model_variables_moving_average"
 _EXCLUDED_KEYS = "_exclude_from_weight_decay"
 _EXCLUDED_PATTERN = "_exclude_from_weight_decay_pattern"
@@ -171,7 +168,7 @@ _EXCLUDED_PATTERN = "_exclude_from_weight_decay_pattern"
 
 def require_hooks(optimizer: Optimizer, replicas: int) -> None:
     """Raise unless Keras still calls the stages that we hook, and keeps what we read."""
-    stages = [name for stage, name in STAGES.items() if stage != "all_reduce" or replicas > 1]
+    stages = [*_STAGES, *["_all_reduce_sum_gradients"] * (replicas > 1)]
     _require_use(_OPTIMIZING, keras.optimizers.Optimizer, *stages)
     for name in (name for name in stages if not hasattr(keras.optimizers.Optimizer, name)):
         gone(_OPTIMIZING, name)
@@ -180,48 +177,14 @@ def require_hooks(optimizer: Optimizer, replicas: int) -> None:
         _require_use("`use_ema`", keras.optimizers.Optimizer, AVERAGES)
 
 
-def staged(optimizer: Optimizer, **wrappers: Callable[..., Any]) -> AbstractContextManager[None]:
-    """Wrap stages of the stock `apply`. Each wrapper gets the stock stage as first argument."""
-    stages = {
-        STAGES[stage]: partial(wrapper, getattr(optimizer, STAGES[stage]))
-        for stage, wrapper in wrappers.items()
-    }
-    return shadowed(optimizer, **stages)
-
-
-def is_staged(optimizer: Optimizer) -> bool:
-    """Whether an update is running or being traced."""
-    return STAGES["descend"] in vars(optimizer)
-
-
-class OptimizerBase(keras.optimizers.Optimizer):
-    """Tells a subclass when code outside an update, such as `SwapEMAWeights`, reads the EMA."""
-
-    def _before_averages_are_read(self, averages: list[Variable]) -> None:
-        raise NotImplementedError
-
-    @property
-    def _model_variables_moving_average(self) -> Any:
-        if AVERAGES not in vars(self):
-            raise AttributeError(AVERAGES)
-        averages = vars(self)[AVERAGES]
-        if not is_staged(self):
-            self._before_averages_are_read(averages)
-        return averages
-
-    @_model_variables_moving_average.setter
-    def _model_variables_moving_average(self, averages: Any) -> None:
-        self.__dict__[AVERAGES] = averages
-
-
 @_serves(_OPTIMIZING)
-def model_variables(optimizer: Optimizer) -> list[Variable]:
+def model_variables(optimizer: Any) -> list[Variable]:
     """The variables that the optimizer was built on."""
     return list(optimizer._trainable_variables)
 
 
 @_serves(_OPTIMIZING)
-def positions(optimizer: Optimizer, variables: Sequence[Variable]) -> list[int]:
+def positions(optimizer: Any, variables: Sequence[Variable]) -> list[int]:
     """Where each variable stands in `model_variables`. Raises for an unknown one."""
     try:
         return [optimizer._get_variable_index(variable) for variable in variables]
@@ -231,7 +194,7 @@ def positions(optimizer: Optimizer, variables: Sequence[Variable]) -> list[int]:
 
 
 @_serves(_OPTIMIZING)
-def track(optimizer: Optimizer, variable: Variable) -> None:
+def track(optimizer: Any, variable: Variable) -> None:
     optimizer._track_variable(variable)
 
 
@@ -249,7 +212,7 @@ def slots(optimizer: Optimizer, kind: str) -> Any:
 
 
 @_serves(_SAVING)
-def rate_source(optimizer: Optimizer) -> Any:
+def rate_source(optimizer: Any) -> Any:
     """The learning rate as it is held: a variable, a schedule or a callable."""
     return optimizer._learning_rate
 
@@ -266,7 +229,7 @@ def config_with_live_rate(
 
 
 @_serves(_SAVING)
-def builtin_window(optimizer: Optimizer) -> tuple[Variable, list[Variable]]:
+def builtin_window(optimizer: Any) -> tuple[Variable, list[Variable]]:
     """The micro-batch counter and the gradient sums of `gradient_accumulation_steps`."""
     return optimizer._iterations, list(optimizer._accumulated_gradients)
 
@@ -283,18 +246,18 @@ def set_decay_exclusions(optimizer: Optimizer, pattern: str | None, keys: Iterab
 
 
 @_serves(_OPTIMIZING)
-def variable_key(optimizer: Optimizer, variable: Variable) -> Any:
+def variable_key(optimizer: Any, variable: Variable) -> Any:
     return optimizer._var_key(variable)
 
 
 @_serves(_SAVING)
-def scope_of(optimizer: Optimizer) -> AbstractContextManager[Any]:
+def scope_of(optimizer: Any) -> AbstractContextManager[Any]:
     """The scope of the `tf.distribute` strategy, if any, under which the optimizer was made."""
     on_tensorflow = keras.backend.backend() == "tensorflow"
     strategy = optimizer._distribution_strategy if on_tensorflow else None
     if strategy is None or type(strategy).__name__.startswith("_Default"):
         return nullcontext()
-    return cast(AbstractContextManager[Any], strategy.scope())
+    return strategy.scope()
 
 
 _TORCH_RULES = ("Adadelta", "Adagrad", "Adam", "Adamax", "AdamW", "Lion", "Nadam", "RMSprop", "SGD")
@@ -320,13 +283,13 @@ def layout_of(variable: Variable) -> Any:
 
 
 @_serves(_OPTIMIZING)
-def is_purged(variable: Variable) -> bool:
+def is_purged(variable: Any) -> bool:
     """Whether JAX's `fit` holds the variable's value, so that it cannot be read."""
     return variable._value is None
 
 
 @_serves(_OPTIMIZING)
-def values_of(variables: Iterable[Variable]) -> list[Tensor]:
+def values_of(variables: Iterable[Any]) -> list[Any]:
     """Each variable's `value`, which on torch costs more than a small kernel does."""
     if stateless_scope() is None:
         return [variable._value for variable in variables]
@@ -360,13 +323,13 @@ def arrays_as_batch(x: Any, y: Any, sample_weight: Any, rows: int) -> Any:
 
 
 @_serves(_WEIGHING)
-def _compiled_loss(model: Model) -> Any:
+def _compiled_loss(model: Any) -> Any:
     return model._compile_loss
 
 
 @_serves(_WEIGHING)
 def _loss_entries(compiled: Any) -> list[Any]:
-    _require_use(_WEIGHING, type(compiled), "_flat_losses")
+    _require_use(_WEIGHING, compiled.__class__, "_flat_losses")
     return list(compiled._flat_losses or ())
 
 
@@ -382,13 +345,17 @@ def watching_losses(model: Model, watch: Callable[..., Tensor]) -> Iterator[None
         called.add("an output")
         return watch(name, loss, call, *arguments)
 
+    def get(position: int) -> Any:
+        return compiled._flat_losses[position].loss
+
     def put(position: int, loss: Any) -> None:
         compiled._flat_losses[position] = compiled._flat_losses[position]._replace(loss=loss)
 
     def watch_outputs() -> None:
         for position, entry in enumerate(_loss_entries(compiled)):
             wrapper = partial(watched, entry.name, inspect.unwrap(entry.loss))
-            stack.enter_context(in_this_thread(entry.loss, partial(put, position), wrapper))
+            place = partial(get, position), partial(put, position)
+            stack.enter_context(intercepted(*place, wrapper))
 
     def build(stock: Callable[..., None], *arguments: Any) -> None:
         stock(*arguments)
@@ -403,16 +370,22 @@ def watching_losses(model: Model, watch: Callable[..., Tensor]) -> Iterator[None
     with ExitStack() as stack:
         if compiled is not None:
             watch_outputs()
-            stack.enter_context(wrapped_in_this_thread(compiled, "build", build))
-            stack.enter_context(wrapped_in_this_thread(compiled, "call", call))
+            stack.enter_context(wrapped(compiled, "build", build))
+            stack.enter_context(wrapped(compiled, "call", call))
         yield
 
 
 @_serves(_WEIGHING)
-def loss_trackers(model: Model) -> list[Any]:
+def loss_trackers(model: Any) -> list[Any]:
     """The metrics behind the logged loss: the total's and each output's."""
     per_output = model._compile_loss.metrics if model._compile_loss is not None else []
     return [model._loss_tracker, *per_output]
+
+
+def wrap_regularizers(model: Model, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Wrap the call that lists the losses of the weights' regularizers."""
+    _require_use(_WEIGHING, keras.layers.Layer, "_get_regularization_losses")
+    return wrapped(model, "_get_regularization_losses", wrapper)
 
 
 def training_call(model: Model, x: Any) -> Any:
@@ -421,18 +394,18 @@ def training_call(model: Model, x: Any) -> Any:
 
 
 @_serves(_VERIFYING)
-def training_loss(model: Model, x: Any, y: Any, y_pred: Any, sample_weight: Any) -> Tensor:
+def training_loss(model: Any, x: Any, y: Any, y_pred: Any, sample_weight: Any) -> Tensor:
     return model._compute_loss(x, y, y_pred, sample_weight, training=True)
 
 
 @_serves(_VERIFYING)
-def build_for(model: Model, batch: Any) -> None:
+def build_for(model: Any, batch: Any) -> None:
     """Build the model, its loss, its metrics and its optimizer, as `fit` would."""
     model._symbolic_build(data_batch=batch)
 
 
 @_serves("`verify` or `match_batch_norm`")
-def all_layers(model: Model) -> list[Any]:
+def all_layers(model: Any) -> list[Any]:
     """The model and every layer in it, at any depth."""
     return list(model._flatten_layers())
 

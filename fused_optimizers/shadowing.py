@@ -25,47 +25,59 @@ def shadowed(target: object, **attributes: Any) -> Iterator[None]:
         own.update(before)
 
 
-class _ByThread:
-    def __init__(self, function: Callable[..., Any], put: Callable[[Any], None]) -> None:
-        self.__wrapped__, self.put = function, put
+# Names the one who is calling: a thread, or a replica.
+Caller = Callable[[], int]
+_changing = threading.Lock()
+
+
+class _ByCaller:
+    def __init__(
+        self, function: Callable[..., Any], put: Callable[[Any], None], caller: Caller
+    ) -> None:
+        self.__wrapped__, self.put, self.caller = function, put, caller
         self.wrappers: dict[int, Callable[..., Any]] = {}
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        return self.wrappers.get(threading.get_ident(), self.__wrapped__)(*arguments, **keywords)
+        return self.wrappers.get(self.caller(), self.__wrapped__)(*arguments, **keywords)
 
 
 @contextmanager
-def in_this_thread(
-    function: Callable[..., Any], put: Callable[[Any], None], wrapper: Callable[..., Any]
+def intercepted(
+    get: Callable[[], Any],
+    put: Callable[[Any], None],
+    wrapper: Callable[..., Any],
+    caller: Caller = threading.get_ident,
 ) -> Iterator[None]:
-    """Send this thread's calls of `function` to `wrapper`, with `function` as first argument.
+    """Send this caller's calls of a function to `wrapper`, with the function as first argument.
 
-    `put` stores something in the function's place. TensorFlow's replicas are threads that take
-    turns at each `merge_call`, so their blocks overlap without nesting.
+    `get` and `put` reach the place where the function is kept. TensorFlow's replicas are threads
+    that take turns at each `merge_call`, so their blocks overlap without nesting.
     """
-    calls, thread = function, threading.get_ident()
-    if not isinstance(calls, _ByThread) or thread in calls.wrappers:
-        calls = _ByThread(function, put)
-        put(calls)
-    calls.wrappers[thread] = partial(wrapper, calls.__wrapped__)
+    with _changing:
+        calls, key = get(), caller()
+        if not isinstance(calls, _ByCaller) or key in calls.wrappers:
+            calls = _ByCaller(calls, put, caller)
+            put(calls)
+        calls.wrappers[key] = partial(wrapper, calls.__wrapped__)
     try:
         yield
     finally:
-        del calls.wrappers[thread]
-        if not calls.wrappers:
-            calls.put(calls.__wrapped__)
+        with _changing:
+            del calls.wrappers[key]
+            if not calls.wrappers:
+                calls.put(calls.__wrapped__)
 
 
-def wrapped_in_this_thread(
-    target: object, name: str, wrapper: Callable[..., Any]
+def wrapped(
+    target: object, name: str, wrapper: Callable[..., Any], caller: Caller = threading.get_ident
 ) -> AbstractContextManager[None]:
-    """`in_this_thread` for a method of `target`."""
-    own, method = vars(target), getattr(target, name)
-    inherited = None if name in own else method
+    """`intercepted` for a method of `target`."""
+    own = vars(target)
+    inherited = name not in own
 
     def put(function: Any) -> None:
         own[name] = function
-        if function is inherited:
+        if inherited and not isinstance(function, _ByCaller):
             del own[name]
 
-    return in_this_thread(method, put, wrapper)
+    return intercepted(partial(getattr, target, name), put, wrapper, caller)

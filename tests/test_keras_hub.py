@@ -13,9 +13,7 @@ LINES = [("abba cab " * 2)[: 1 + 7 * i % 11] for i in range(22)]
 
 def task(optimizer=None, reduction="mean_with_sample_weight", lora=False):
     keras.utils.set_random_seed(1)
-    vocabulary = {
-        token: i for i, token in enumerate(["!", "a", "b", "c", "Ġ", "ab", "<|endoftext|>"])
-    }
+    vocabulary = {token: i for i, token in enumerate([*"!abcĠ", "ab", "<|endoftext|>"])}
     tokenizer = keras_hub.models.GPT2Tokenizer(vocabulary, ["a b"])
     model = keras_hub.models.GPT2CausalLM(
         keras_hub.models.GPT2Backbone(7, 1, 2, 8, 16, dropout=0.0, max_sequence_length=12),

@@ -1,5 +1,6 @@
 """What a back end supplies, with defaults written for a compiler that fuses them."""
 
+import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
@@ -7,16 +8,10 @@ from typing import Any, TypeVar
 import numpy as np
 from keras import ops
 
-from ..protocols import Model, Optimizer, Tensor, Variable
+from ..protocols import Optimizer, Tensor, Variable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Action = Callable[[], None]
-
-
-def first_devices(devices: list[Any], count: int | None) -> list[Any]:
-    if count is not None and count > len(devices):
-        raise ValueError(f"{count} devices were asked for, and there are {len(devices)}.")
-    return devices[:count]
 
 
 class Replicas:
@@ -25,8 +20,8 @@ class Replicas:
     count = 1
 
     def current(self) -> int:
-        """The index of the replica that is running."""
-        return 0
+        """Who is calling: the replica's index, or without a strategy the thread."""
+        return threading.get_ident()
 
     def is_running_one(self) -> bool:
         """Whether the caller is one replica of a strategy, and not outside them all."""
@@ -62,13 +57,6 @@ class Backend:
 
     def replicas(self, optimizer: Optimizer) -> Replicas:
         return Replicas()
-
-    def find_devices(self) -> None:
-        """Make the framework look for accelerators now, and log what it logs about that."""
-
-    def data_parallel(self, count: int | None) -> tuple[AbstractContextManager[Any], int]:
-        """A scope that replicates a model on `count` devices, or on all; and their number."""
-        raise NotImplementedError
 
     def building(self) -> AbstractContextManager[Any]:
         """The scope in which state is made and first assigned."""
@@ -165,7 +153,7 @@ class Backend:
 
     # The gate and the update
 
-    def when(self, condition: Tensor, action: Action, writes: Sequence[Variable]) -> None:
+    def when(self, condition: Any, action: Action, writes: Sequence[Variable]) -> None:
         """Run `action`, which assigns only to `writes`, if `condition` holds. A real branch."""
         if condition:
             action()
@@ -196,19 +184,3 @@ class Backend:
     def stateless_inputs(self, values: Sequence[Tensor]) -> list[Tensor]:
         """The caller's state, in a form that a stateless call may work on."""
         return list(values)
-
-    # Models
-
-    def model_gradients(self, model: Model, x: Any, y: Any, sample_weight: Any) -> list[Tensor]:
-        """The gradient of the training loss for each trainable variable; `None` if it has none."""
-        raise NotImplementedError
-
-    def run_loss_ahead(self, model: Model, step_arguments: tuple[Any, ...]) -> None:
-        """Compute the loss before `train_step` does, if a value made there cannot leave it."""
-
-    def reseed(self, seed: int) -> None:
-        """Seed the framework's own global generator, if Keras's layers draw from it."""
-
-    def keeping_random_state(self) -> AbstractContextManager[Any]:
-        """A scope that puts the framework's own global generator back on exit."""
-        return nullcontext()

@@ -1,7 +1,6 @@
 """JAX: state lives in a `StatelessScope`, and the gate is one `lax.cond` over it."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
@@ -10,16 +9,12 @@ import numpy as np
 from jax import numpy as jnp
 
 from .. import compat
-from ..protocols import Model, Optimizer, Tensor, Variable
+from ..protocols import Optimizer, Tensor, Variable
 from ..shadowing import shadowed
-from .base import Action, Backend, first_devices
+from .base import Action, Backend
 
 
 class JaxBackend(Backend):
-    def data_parallel(self, count: int | None) -> tuple[AbstractContextManager[Any], int]:
-        devices = first_devices(keras.distribution.list_devices(), count)
-        return keras.distribution.DataParallel(devices=devices).scope(), len(devices)
-
     def known(self, value: Any) -> np.ndarray | None:
         if isinstance(value, keras.Variable):
             if compat.stateless_scope() is None and compat.is_purged(value):
@@ -49,7 +44,7 @@ class JaxBackend(Backend):
         for variable, value in zip(writes, results, strict=True):
             variable.assign(value)
 
-    def unstack(self, flags: Tensor) -> list[Tensor]:
+    def unstack(self, flags: jax.Array) -> list[Tensor]:
         # Without the barrier each index is fused into its users, and no two kernels are alike.
         return list(jax.lax.optimization_barrier(list(flags)))
 
@@ -65,30 +60,6 @@ class JaxBackend(Backend):
 
         with shadowed(scope, add_update=select):
             action()
-
-    def model_gradients(self, model: Model, x: Any, y: Any, sample_weight: Any) -> list[Tensor]:
-        trainable, others = model.trainable_variables, model.non_trainable_variables
-
-        def loss(values: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
-            mapping = list(zip(trainable, values, strict=True))
-            with keras.StatelessScope(mapping, collect_losses=True):
-                y_pred = compat.training_call(model, x)
-                total = compat.training_loss(model, x, y, y_pred, sample_weight)
-                return jnp.sum(total), [variable.value for variable in others]
-
-        gradients, state = jax.grad(loss, has_aux=True)([v.value for v in trainable])
-        for variable, value in zip(others, state, strict=True):
-            variable.assign(value)
-        return list(gradients)
-
-    def run_loss_ahead(self, model: Model, step_arguments: tuple[Any, ...]) -> None:
-        # A value made under `jax.grad` cannot be used outside it. The compiler drops all of this
-        # second forward pass but the masks.
-        (trainable, non_trainable, optimizer, metrics), data = step_arguments
-        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
-        model.compute_loss_and_updates(
-            trainable, non_trainable, metrics, x, y, sample_weight, True, optimizer
-        )
 
 
 backend = JaxBackend()

@@ -2,16 +2,16 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, cast
+from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
+from tensorflow import Tensor
 
-from .. import compat
-from ..protocols import Model, Optimizer, Tensor, Variable
+from ..protocols import Optimizer, Variable
 from ..shadowing import shadowed
-from .base import Action, Backend, Function, Replicas, first_devices
+from .base import Action, Backend, Function, Replicas
 
 _STRATEGIES = (
     tf.distribute.MirroredStrategy,
@@ -116,7 +116,7 @@ class _StrategyReplicas(Replicas):
 
 class TensorFlowBackend(Backend):
     def untraced(self, function: Function) -> Function:
-        return cast(Function, tf.autograph.experimental.do_not_convert(function))
+        return tf.autograph.experimental.do_not_convert(function)
 
     def replicas(self, optimizer: Optimizer) -> Replicas:
         if not tf.distribute.has_strategy():
@@ -130,21 +130,9 @@ class TensorFlowBackend(Backend):
             )
         return _StrategyReplicas(strategy)
 
-    def find_devices(self) -> None:
-        tf.config.list_physical_devices()
-
-    def data_parallel(self, count: int | None) -> tuple[AbstractContextManager[Any], int]:
-        kind = "GPU" if tf.config.list_physical_devices("GPU") else "CPU"
-        if kind == "CPU" and count:
-            [cpu] = tf.config.list_physical_devices("CPU")
-            parts = [tf.config.LogicalDeviceConfiguration()] * count
-            tf.config.set_logical_device_configuration(cpu, parts)
-        devices = first_devices(tf.config.list_logical_devices(kind), count)
-        return tf.distribute.MirroredStrategy(devices).scope(), len(devices)
-
     def building(self) -> AbstractContextManager[Any]:
         # Keras builds inside the first trace, where an assignment would replay at every step.
-        return cast(AbstractContextManager[Any], tf.init_scope())
+        return tf.init_scope()
 
     def read(self, counter: Variable) -> Tensor:
         return tf.convert_to_tensor(counter.value)
@@ -307,17 +295,6 @@ class TensorFlowBackend(Backend):
             "As in Keras, the stateless methods are not supported with the TensorFlow back end. "
             "Use `apply`, `accumulate`, `flush` and `discard`, which work inside `tf.function`."
         )
-
-    def model_gradients(self, model: Model, x: Any, y: Any, sample_weight: Any) -> list[Tensor]:
-        def on_replica() -> list[Tensor]:
-            with tf.GradientTape() as tape:
-                y_pred = compat.training_call(model, x)
-                loss = compat.training_loss(model, x, y, y_pred, sample_weight)
-            gradients = tape.gradient(loss, model.trainable_variables)
-            return [None if g is None else tf.convert_to_tensor(g) for g in gradients]
-
-        strategy = model.distribute_strategy  # a mirrored variable has a gradient only inside it
-        return list(strategy.experimental_local_results(strategy.run(self.untraced(on_replica)))[0])
 
 
 backend = TensorFlowBackend()

@@ -2,15 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, cast
+from typing import Any
 
 import keras
 import numpy as np
 import torch
+from torch import Tensor
 
 from .. import compat
 from ..compat import values_of
-from ..protocols import Model, Tensor, Variable
+from ..protocols import Variable
 from . import torch_kernels
 from .base import Backend, Function
 
@@ -21,15 +22,15 @@ class TorchBackend(Backend):
     xp = np
 
     def untraced(self, function: Function) -> Function:
-        return cast(Function, torch.compiler.disable(function))
+        return torch.compiler.disable(function)
 
     def entry(self, method: Function) -> Function:
-        return self.untraced(cast(Function, torch.no_grad()(method)))
+        return self.untraced(torch.no_grad()(method))
 
     def counter_scope(self) -> AbstractContextManager[Any]:
-        return cast(AbstractContextManager[Any], keras.device("cpu"))
+        return keras.device("cpu")
 
-    def _shared(self, counter: Variable) -> Any:
+    def _shared(self, counter: Any) -> Any:
         if "shared_array" not in vars(counter):
             counter.shared_array = counter.value.detach().numpy()
         return counter.shared_array
@@ -126,19 +127,6 @@ class TorchBackend(Backend):
     def stateless_inputs(self, values: Sequence[Tensor]) -> list[Tensor]:
         # Our kernels work in place, and a stateless call must leave its arguments alone.
         return [keras.ops.convert_to_tensor(value).detach().clone() for value in values]
-
-    def model_gradients(self, model: Model, x: Any, y: Any, sample_weight: Any) -> list[Tensor]:
-        with torch.enable_grad():
-            y_pred = compat.training_call(model, x)
-            loss = compat.training_loss(model, x, y, y_pred, sample_weight)
-            weights = [variable.value for variable in model.trainable_variables]
-            return list(torch.autograd.grad(loss.sum(), weights, allow_unused=True))
-
-    def reseed(self, seed: int) -> None:
-        torch.manual_seed(seed)
-
-    def keeping_random_state(self) -> AbstractContextManager[Any]:
-        return cast(AbstractContextManager[Any], torch.random.fork_rng())
 
 
 backend = TorchBackend()

@@ -5,10 +5,11 @@ from typing import Any
 
 import keras
 import torch
+from torch import Tensor
 
 from .. import compat
 from ..compat import slots, values_of
-from ..protocols import Optimizer, Tensor, Variable
+from ..protocols import Variable
 
 # Beyond this, the divisor over a small learning rate could overflow float32.
 _LARGEST_DIVISOR = 1e12
@@ -19,7 +20,7 @@ _GROUP_ELEMENTS_ELSEWHERE = 1 << 26
 
 
 def _groups(
-    optimizer: Optimizer, gradients: Sequence[Tensor], variables: Sequence[Variable], *kinds: str
+    optimizer: Any, gradients: Sequence[Tensor], variables: Sequence[Variable], *kinds: str
 ) -> Iterator[list[list[Tensor]]]:
     """Yield [weights, gradients, a list for each kind of slot] for a few variables at a time."""
     where = compat.positions(optimizer, variables)
@@ -41,7 +42,7 @@ def divide_in_place(sums: list[Tensor], divisor: float) -> None:
 
 
 def _adam(
-    optimizer: Optimizer, sums: list[Tensor], variables: list[Variable], rate: Any, divisor: float
+    optimizer: Any, sums: list[Tensor], variables: list[Variable], rate: Any, divisor: float
 ) -> None:
     # Keras adds epsilon before the bias correction and torch after it. So the correction goes
     # into the rate, and the kernel gets a step so late that its own correction is 1.
@@ -66,7 +67,7 @@ def _adam(
 
 
 def _sgd(
-    optimizer: Optimizer, sums: list[Tensor], variables: list[Variable], rate: Any, divisor: float
+    optimizer: Any, sums: list[Tensor], variables: list[Variable], rate: Any, divisor: float
 ) -> None:
     # Keras puts the rate into the momentum, and torch applies it afterwards. So the rate goes into
     # the gradients' scale, and the kernel adds the momentum as it is.
@@ -89,7 +90,7 @@ def _sgd(
 
 
 def _rmsprop(
-    optimizer: Optimizer, sums: list[Tensor], variables: list[Variable], rate: Any, divisor: float
+    optimizer: Any, sums: list[Tensor], variables: list[Variable], rate: Any, divisor: float
 ) -> None:
     rho, momentum = optimizer.rho, optimizer.momentum
     kinds = ["velocities"] + ["average_gradients"] * optimizer.centered
@@ -140,7 +141,7 @@ def kernel(rule: type) -> Callable[..., None] | None:
         return None
 
     def run(
-        optimizer: Optimizer, sums: list[Tensor], variables: list[Variable], rate: Any, divisor: Any
+        optimizer: Any, sums: list[Tensor], variables: list[Variable], rate: Any, divisor: Any
     ) -> None:
         divisor = float(divisor)
         if ours is None or not _fits_our_kernels(sums, variables):

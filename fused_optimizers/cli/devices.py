@@ -47,13 +47,13 @@ def start(run: Run) -> tuple[AbstractContextManager[Any], int]:
     with blaming("backend"), _native_log_hidden():
         require_keras_3()
         importlib.import_module("fused_optimizers._public")
-        from ..backends import backend
+        from ..model.frameworks import framework
 
-        backend.find_devices()
+        framework.find_devices()
         active = importlib.import_module("keras").backend.backend()
     if wanted not in (None, active):
         raise ConfigError("backend", f"Keras was imported with {active} before this run began.")
     if run.distribute is None:
         return nullcontext(), 1
     with blaming("distribute.devices"):
-        return backend.data_parallel(run.distribute.devices)
+        return framework.data_parallel(run.distribute.devices)

@@ -104,7 +104,7 @@ def _optimizer(run: Run, maker: Maker, replicas: int) -> Accumulating:
 def _callbacks(run: Run, maker: Maker, optimizer: Accumulating) -> list[Any]:
     fit = run.fit
     callbacks = [maker.callback(f"fit.callbacks.{i}", c) for i, c in enumerate(fit.callbacks)]
-    has_buffer = optimizer._has_buffer
+    has_buffer = optimizer._window.has_buffer
     if any(isinstance(callback, FlushAtEpochEnd) for callback in callbacks):
         callbacks = [c for c in callbacks if not isinstance(c, FlushAtEpochEnd)]
         fit.flush_at_epoch_end = True

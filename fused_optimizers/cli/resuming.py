@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 from .. import compat
-from ..backends import backend
+from ..model.frameworks import framework
 from ..protocols import Variable
 from .data import ArrayBatches
 from .errors import ConfigError, blaming
@@ -119,7 +119,7 @@ class Checkpointer(keras.callbacks.Callback):
         if isinstance(self._prepared.data.training, ArrayBatches):
             self._prepared.data.training.set_epoch(epoch)
         seed = int(np.random.SeedSequence([self._prepared.run.seed, epoch]).generate_state(1)[0])
-        for reseed in (random.seed, np.random.seed, backend.reseed):
+        for reseed in (random.seed, np.random.seed, framework.reseed):
             reseed(seed)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:

@@ -56,7 +56,9 @@ def describe(prepared: Prepared) -> str:
         )
     weighing = "are weighed by their size" if fit.weigh_batches else "count equally"
     ending = "is flushed" if fit.flush_at_epoch_end else "carries over into the next"
-    reason = "" if optimizer._has_buffer else "With buffer: false, there is no gradient buffer. "
+    reason = (
+        "" if optimizer._window.has_buffer else "With buffer: false, there is no gradient buffer. "
+    )
     lines.append(f"{reason}Micro-batches {weighing}, and an epoch's last window {ending}.")
     lines.append(
         f"Optimizer state: {_size(optimizer.variables)}, for "

@@ -16,6 +16,11 @@ def name_of(variable: Variable) -> str:
     return str(getattr(variable, "path", None) or variable.name)
 
 
+def is_overwritten(variable: Variable) -> bool:
+    """Whether the variable takes its "gradient" as its new value, as float8 scales do."""
+    return bool(getattr(variable, "overwrite_with_gradient", False))
+
+
 def checked_gradients(
     gradients: Sequence[Any], variables: Sequence[Variable], source: str = "`grads`"
 ) -> list[Tensor | None]:
@@ -39,7 +44,7 @@ def checked_gradients(
     return tensors
 
 
-def _shape_of(gradient: Tensor) -> tuple[int | None, ...] | None:
+def _shape_of(gradient: Any) -> tuple[int | None, ...] | None:
     """The shape as far as it is known now. For sparse rows, that of the dense gradient."""
     if not hasattr(gradient, "dense_shape"):
         return None if getattr(gradient.shape, "rank", 0) is None else tuple(gradient.shape)

@@ -1,19 +1,17 @@
 """`buffer=False`: a window that folds micro-batches straight into the optimizer's moments."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NoReturn
 
 import keras
 from keras import ops
 
-from .. import compat
 from ..backends import backend
 from ..compat import slots
-from ..protocols import Optimizer, Tensor, Variable
-from .micro_batch import name_of
+from ..protocols import Tensor, Variable
+from .micro_batch import is_overwritten, name_of
 from .rules import rule_of, updates_as_stock
-from .update import Update, is_overwritten
-from .window import Window
+from .window import CLIPPING, Owner, Update, Window
 
 xp = backend.xp
 
@@ -21,7 +19,7 @@ _NEEDS_MEAN = "it needs the window's whole mean gradient, which is never formed"
 _SHARES_FIXED = "each micro-batch has already entered the moments with a share of 1/k"
 
 
-def refusal(what: str, reason: str, remedy: str = "") -> ValueError:
+def _refusal(what: str, reason: str, remedy: str = "") -> ValueError:
     remedy = f"{remedy}, or use" if remedy else "Use"
     return ValueError(f"`buffer=False` does not support {what}: {reason}. {remedy} `buffer=True`.")
 
@@ -30,13 +28,14 @@ class MomentWindow(Window):
     """SGD's momentum, exactly, or Adam's two moments by the AdamA rule.
 
     A variable's moments decay at its first gradient in the window, so that one with no gradient
-    at all is left alone. `rate` gives the current learning rate, which is latched at the
-    window's start.
+    at all is left alone. The learning rate is latched at the window's start.
     """
 
-    def __init__(self, optimizer: Optimizer, steps: int, rate: Callable[[], Any]) -> None:
+    has_buffer = False
+    optimizer: Any  # SGD or Adam, with their own settings
+
+    def __init__(self, optimizer: Owner, steps: int) -> None:
         super().__init__(optimizer, steps)
-        self._current_rate = rate
         self._is_sgd = rule_of(type(optimizer)) is keras.optimizers.SGD
         self._check_settings()
 
@@ -44,22 +43,22 @@ class MomentWindow(Window):
         optimizer = self.optimizer
         rules = (keras.optimizers.SGD, keras.optimizers.Adam, keras.optimizers.AdamW)
         if rule_of(type(optimizer)) not in rules or not updates_as_stock(type(optimizer)):
-            raise refusal(
+            raise _refusal(
                 type(optimizer).__name__,
                 "it has no first moment that can hold the mean gradient",
                 "Choose SGDAccumulated with momentum, AdamAccumulated or AdamWAccumulated",
             )
         if self._is_sgd and not optimizer.momentum:
-            raise refusal(
+            raise _refusal(
                 "SGD without momentum", "there is no moment to fold into", "Set `momentum`"
             )
-        for name in ("clipnorm", "clipvalue", "global_clipnorm", "nesterov", "gradient_transform"):
+        for name in (*CLIPPING, "nesterov", "gradient_transform"):
             if getattr(optimizer, name, None):
-                raise refusal(f"`{name}`", _NEEDS_MEAN, "Leave it out")
+                raise _refusal(f"`{name}`", _NEEDS_MEAN, "Leave it out")
         if optimizer.skip_nonfinite:
-            raise refusal("`skip_nonfinite`", "every share of the window is fixed at 1/k")
+            raise _refusal("`skip_nonfinite`", "every share of the window is fixed at 1/k")
         if self.replicas.count > 1:
-            raise refusal(
+            raise _refusal(
                 "several `tf.distribute` replicas",
                 "each would fold other gradients into moments that must stay equal",
             )
@@ -67,46 +66,66 @@ class MomentWindow(Window):
     def check_variables(self, variables: Sequence[Variable]) -> None:
         for variable in variables:
             if is_overwritten(variable) or variable.dtype in ("float16", "bfloat16"):
-                raise refusal(
+                raise _refusal(
                     f"float8 scales or 16-bit weights such as '{name_of(variable)}'",
                     "they have no float32 moment to hold a sum",
                     "Keep the weights in float32, as the mixed policies do",
                 )
 
-    def check_call(self, call: str) -> None:
-        if call == "weight":
-            raise refusal(
-                "`weight=` or `weigh_batches`", "every share of the window is fixed at 1/k"
-            )
-        if call == "accumulated_gradients":
-            raise refusal("`accumulated_gradients`", _NEEDS_MEAN)
-        if call == "discard":
-            raise refusal("`discard`", "micro-batches cannot be taken out of the moments")
+    # What it cannot do
+
+    def apply(self, gradients: list[Tensor | None], weight: Any) -> None:
+        self._require_room(weight, self._known_counts(None))
+        super().apply(gradients, weight)
+
+    def accumulate(self, gradients: list[Tensor | None], weight: Any) -> None:
+        self._require_room(weight, self._known_counts("accumulate"))
+        super().accumulate(gradients, weight)
+
+    def flush(self) -> None:
+        pending, steps = self._known_counts("flush")
+        if 0 < pending < steps:
+            short = f"`flush` of a short window ({pending} of {steps} micro-batches)"
+            raise _refusal(short, _SHARES_FIXED, "Let the window carry over")
+        super().flush()
+
+    def discard(self) -> None:
+        raise _refusal("`discard`", "micro-batches cannot be taken out of the moments")
+
+    def resize(self, steps: int) -> None:
+        if self._known_counts("accumulation_steps")[0] > 0:
+            change = "changing `accumulation_steps` inside a window"
+            raise _refusal(change, _SHARES_FIXED, "Change it when `pending_steps` is 0")
+        super().resize(steps)
+
+    def gradients(self) -> NoReturn:
+        raise _refusal("`accumulated_gradients`", _NEEDS_MEAN)
+
+    def expect_weights(self) -> NoReturn:
+        raise _refusal("`weight=` or `weigh_batches`", "every share of the window is fixed at 1/k")
+
+    def adopting(self, sums: list[Any], count: int) -> NoReturn:
+        raise _refusal("taking over an open window", "it has no buffer to put it in")
+
+    def _known_counts(self, eager_call: str | None) -> tuple[int, int]:
+        """The pending micro-batches and k. In a trace, `eager_call` is refused."""
         self._check_settings()
         pending, steps = (backend.known(backend.read(v)) for v in (self.pending, self.steps))
-        if pending is None or steps is None:
-            if call != "apply":
-                raise refusal(
-                    f"`{call}` inside a compiled function",
-                    "a trace cannot refuse a window that is short or too long",
-                    "Call it eagerly",
-                )
-        elif call in ("apply", "accumulate") and pending >= steps:
-            raise refusal(
-                f"more than {steps} micro-batches a window", _SHARES_FIXED, "Call `flush`"
-            )
-        elif call == "flush" and 0 < pending < steps:
-            raise refusal(
-                f"`flush` of a short window ({pending} of {steps} micro-batches)",
-                _SHARES_FIXED,
-                "Let the window carry over",
-            )
-        elif call == "accumulation_steps" and pending > 0:
-            raise refusal(
-                "changing `accumulation_steps` inside a window",
-                _SHARES_FIXED,
-                "Change it when `pending_steps` is 0",
-            )
+        if pending is not None and steps is not None:
+            return int(pending), int(steps)
+        if eager_call:
+            reason = "a trace cannot refuse a window that is short or too long"
+            raise _refusal(f"`{eager_call}` inside a compiled function", reason, "Call it eagerly")
+        return 0, 1
+
+    def _require_room(self, weight: Any, counts: tuple[int, int]) -> None:
+        if weight is not None:
+            self.expect_weights()
+        if counts[0] >= counts[1]:
+            too_many = f"more than {counts[1]} micro-batches a window"
+            raise _refusal(too_many, _SHARES_FIXED, "Call `flush`")
+
+    # The fold and the update
 
     def _build_buffers(self, dtypes: list[str], share: dict[str, str]) -> None:
         self._rate = self.add_counter("window_rate", 0, self.dtype)
@@ -124,10 +143,10 @@ class MomentWindow(Window):
         return weight, share
 
     def _fold_gradients(
-        self, gradients: list[Tensor | None], scale: Tensor, first: Tensor, seen: Tensor
+        self, gradients: list[Tensor | None], scale: Any, first: Tensor, seen: Tensor
     ) -> None:
         def latch() -> None:
-            backend.write(self._rate, backend.cast(self._current_rate(), self.dtype))
+            backend.write(self._rate, backend.cast(self.optimizer._decayed_rate(), self.dtype))
 
         backend.when(first, latch, [self._rate])
         optimizer = self.optimizer
@@ -138,26 +157,24 @@ class MomentWindow(Window):
                 ("momentums", optimizer.beta_1, (1 - optimizer.beta_1) * scale, False),
                 ("velocities", optimizer.beta_2, (1 - optimizer.beta_2) * scale * scale, True),
             ]
-        given = [i for i, gradient in enumerate(gradients) if gradient is not None]
-        tensors = [backend.dense(gradients[i]) for i in given]
+        given = {i: backend.dense(g) for i, g in enumerate(gradients) if g is not None}
         if not given:
             return
         for kind, decay, factor, squared in terms:
             keep = xp.where(seen > 0, 1.0, backend.cast(decay, self.dtype))
             moments = [slots(optimizer, kind)[i] for i in given]
-            backend.blend(moments, tensors, [keep[i] for i in given], factor, squared)
+            backend.blend(moments, list(given.values()), [keep[i] for i in given], factor, squared)
 
-    def _update_of(self, chosen: list[int], guards: dict[int, Tensor]) -> Update:
-        def placeholders() -> list[Tensor]:
-            # The stock `apply` wants gradients, and `_step` ignores them.
-            return [ops.zeros(())] * len(chosen)
+    def _describe_update(self, sure: set[int]) -> Update:
+        update = super()._describe_update(sure)
+        update.rate = ops.convert_to_tensor(backend.read(self._rate))
+        return update
 
-        rate = ops.convert_to_tensor(backend.read(self._rate))
-        return Update(chosen, placeholders, guards, rate, self._step)
+    def gradients_for(self, update: Update) -> list[Tensor]:
+        return [ops.zeros(())] * len(update.positions)  # the stock `apply` wants some
 
-    def _step(self, variable: Variable, rate: Tensor) -> None:
-        optimizer = self.optimizer
-        [i] = compat.positions(optimizer, [variable])
+    def step_from_moments(self, i: int, rate: Tensor) -> None:
+        optimizer, variable = self.optimizer, self.targets[i]
         m = slots(optimizer, "momentums")[i]
         if self._is_sgd:
             optimizer.assign_add(variable, m.value)

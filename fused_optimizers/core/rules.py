@@ -4,10 +4,14 @@ from functools import cache
 
 import keras
 
-from ..compat import WRAPPERS, OptimizerBase
+from ..compat import WRAPPERS
 
 # A subclass may override these and still update exactly as its stock class does.
 _HARMLESS = {"__init__", "build", "get_config", "from_config", "apply_gradients"}
+
+
+class Mixin(keras.optimizers.Optimizer):
+    """The root of our own classes, which stand in front of a rule."""
 
 
 def rule_of(cls: type) -> type:
@@ -15,7 +19,7 @@ def rule_of(cls: type) -> type:
     return next(
         base
         for base in cls.__mro__
-        if issubclass(base, keras.optimizers.Optimizer) and not issubclass(base, OptimizerBase)
+        if issubclass(base, keras.optimizers.Optimizer) and not issubclass(base, Mixin)
     )
 
 

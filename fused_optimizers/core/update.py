@@ -1,163 +1,171 @@
-"""One update: the stock optimizer's own `apply`, run on the window's gradient."""
+"""One update: the stock optimizer's own `apply`, with a few of its stages overridden."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-import keras
 from keras import ops
 
 from .. import compat
 from ..backends import backend
-from ..backends.base import Replicas
-from ..protocols import Optimizer, Tensor, Variable
-from .micro_batch import checked_gradients
-from .rules import rule_of, updates_as_stock
+from ..protocols import Tensor, Variable
+from ..shadowing import shadowed
+from .arguments import GradientTransform
+from .micro_batch import checked_gradients, is_overwritten
+from .rules import Mixin, rule_of, updates_as_stock
+from .window import Kept, Update, Window
 
 
-def is_overwritten(variable: Variable) -> bool:
-    """Whether the variable takes its "gradient" as its new value, as float8 scales do."""
-    return bool(getattr(variable, "overwrite_with_gradient", False))
+class Updating(Mixin):
+    """Runs the stock `apply` on a window's gradient, so that each stage acts once per update.
 
+    The methods stand in the order in which they run. Outside an update, the overrides change
+    nothing.
+    """
 
-@dataclass
-class Update:
-    """What a closing window asks for."""
+    gradient_transform: GradientTransform | None
+    _window: Window
+    _rate_decay: float
+    # The update that is running or being traced.
+    _running: Update | None = None
 
-    # The variables to update, by their position in the optimizer.
-    positions: list[int]
-    # Computes their gradients, on each replica.
-    gradients: Callable[[], list[Tensor]]
-    # For a variable of which a trace cannot tell whether the window gave it a gradient: whether
-    # it did. If not, its gradient is zero, and it and its moments must be left alone.
-    guards: dict[int, Tensor]
-    # Stand-ins for the current learning rate and for the rule's `update_step`.
-    rate: Tensor | None = None
-    step: Callable[[Variable, Tensor], None] | None = None
-    # The gradients before their division, and the divisor, if a kernel may divide as it goes.
-    undivided: Callable[[], tuple[list[Tensor], Tensor]] | None = None
-
-
-def current_rate(optimizer: Optimizer, decay: float) -> Any:
-    rate = optimizer.learning_rate
-    if not decay:
-        return rate
-    rate = ops.convert_to_tensor(rate)
-    return rate / (1 + decay * ops.cast(optimizer.iterations, rate.dtype))
-
-
-class Updater:
-    """Runs `stock_apply`, so that each of its stages, and any override, acts once per update."""
-
-    def __init__(
-        self, optimizer: Optimizer, update: Update, stock_apply: Callable[..., Any]
-    ) -> None:
-        self._optimizer = optimizer
-        self._update = update
-        self._stock_apply = stock_apply
-        self._gradients = update.gradients
-        targets = compat.model_variables(optimizer)
-        self._variables = [targets[i] for i in update.positions]
-        self._guarded = [(targets[i], guard) for i, guard in update.guards.items()]
-        self._as_stock = updates_as_stock(type(optimizer))
-        # By replica: the guarded variables' values before their constraints.
-        self._unconstrained: dict[int, list[tuple[Variable, Tensor, Tensor]]] = {}
-
-    def run(self, replicas: Replicas, decay: float) -> None:
-        self._replicas = replicas
-        stages: dict[str, Callable[..., Any]] = {"descend": self._descend}
-        rate = self._update.rate
-        if rate is None:
-            rate = current_rate(self._optimizer, decay)
-        if not isinstance(rate, keras.Variable):
-            # Evaluated once, and outside any inner compilation, which a schedule may not survive.
-            stages["rate"] = lambda _: rate
-        if self._guarded:
-            stages["decay_weights"] = self._decay_weights
-        if self._guarded or self._update.step:
-            stages["step_one"] = self._step_one
-        elif self._as_stock and (kernel := backend.kernel(rule_of(type(self._optimizer)))):
-            stages["step_all"] = self._kernel_stage(kernel)
-        if replicas.count > 1:
-            stages["all_reduce"] = lambda _, pairs: pairs  # done already, before clipping
-
-        with compat.staged(self._optimizer, **stages):
-            if self._is_plain_arithmetic():
-                state = self._variables + self._optimizer.variables
-                backend.fused(lambda: replicas.each(self._apply), state)
+    def _update(self, update: Update) -> None:
+        replicas = self._window.replicas
+        update.as_stock = updates_as_stock(type(self))
+        if update.rate is None:  # once, and outside the compilation below, which may refuse it
+            update.rate = self._decayed_rate()
+        if update.as_stock and not update.guards and self._window.has_buffer:
+            update.kernel = backend.kernel(rule_of(type(self)))
+        # Not an override, since a subclass's own `update_step` must be guarded too.
+        step = {"update_step": partial(self._guarded_step, self.update_step)}
+        with shadowed(self, _running=update, **step if update.guards else {}):
+            if self._is_plain_arithmetic(update):
+                state = update.variables + self.variables
+                backend.fused(lambda: replicas.each(self._apply_on_replica), state)
             else:
-                replicas.each(self._apply)
+                replicas.each(self._apply_on_replica)
 
-    def _kernel_stage(self, kernel: Callable[..., None]) -> Callable[..., None]:
-        optimizer, divisor = self._optimizer, 1.0
-        clips = optimizer.clipnorm or optimizer.clipvalue or optimizer.global_clipnorm
-        if self._update.undivided and not clips:  # saves a pass over the model
-            sums, divisor = self._update.undivided()
-            self._gradients = lambda: sums
-        return lambda _, *arguments: kernel(optimizer, *arguments, divisor)
+    def _decayed_rate(self) -> Any:
+        if not self._rate_decay:
+            return self.learning_rate
+        rate = ops.convert_to_tensor(self.learning_rate)
+        return rate / (1 + self._rate_decay * ops.cast(self.iterations, rate.dtype))
 
-    def _is_plain_arithmetic(self) -> bool:
+    def _is_plain_arithmetic(self, update: Update) -> bool:
+        constraints = (v.constraint for v in update.variables if v.constraint is not None)
         return (
-            self._as_stock
-            and self._optimizer.gradient_transform is None
-            and all(
-                variable.constraint is None
-                or type(variable.constraint).__module__.startswith("keras.")
-                for variable in self._variables
-            )
+            update.as_stock
+            and self.gradient_transform is None
+            and all(type(constraint).__module__.startswith("keras.") for constraint in constraints)
         )
 
-    def _apply(self) -> None:
+    def _apply_on_replica(self) -> None:
+        update = self._running
+        assert update is not None
         kept = self._remember(is_overwritten)
-        self._stock_apply(self._gradients(), self._variables)
-        self._put_back(kept + self._unconstrained.pop(self._replicas.current(), []))
+        super().apply(self._window.gradients_for(update), update.variables)
+        self._put_back(kept + update.unconstrained.pop(self._window.replicas.current(), []))
 
-    def _descend(
-        self, stock: Callable[..., None], gradients: list[Tensor], variables: Sequence[Variable]
-    ) -> None:
-        if (transform := self._optimizer.gradient_transform) is not None:
-            gradients = self._transformed(transform(list(gradients), list(variables)), variables)
-        stock(gradients, variables)
-        self._unconstrained[self._replicas.current()] = self._remember(
-            lambda variable: variable.constraint is not None
-        )
+    # The stages of the stock `apply`. It has undone the loss scaling by now.
 
-    def _transformed(self, result: Any, variables: Sequence[Variable]) -> list[Tensor]:
-        source = "The result of `gradient_transform`"
-        if not isinstance(result, list | tuple) or any(gradient is None for gradient in result):
-            raise ValueError(f"{source} must be a list of tensors. Received: {result!r}")
-        gradients = checked_gradients(result, variables, source)
-        return [
-            ops.cast(g, variable.dtype) for g, variable in zip(gradients, variables, strict=True)
-        ]
+    def _backend_apply_gradients(self, gradients: list[Tensor], variables: list[Variable]) -> None:
+        """Clipping, weight decay, the rule and EMA."""
+        if self.gradient_transform is not None:
+            gradients = _transformed(self.gradient_transform, gradients, variables)
+        super()._backend_apply_gradients(gradients, variables)
+        if self._running:  # the constraints come next
+            kept = self._remember(lambda variable: variable.constraint is not None)
+            self._running.unconstrained[self._window.replicas.current()] = kept
 
-    def _decay_weights(self, stock: Callable[..., None], variables: Sequence[Variable]) -> None:
-        decays = not self._as_stock or self._optimizer.weight_decay is not None
-        kept = self._remember(lambda _: decays or hasattr(self._optimizer, "adam_weight_decay"))
-        stock(variables)
+    def _get_current_learning_rate(self) -> Any:
+        return self._running.rate if self._running else super()._get_current_learning_rate()
+
+    def _apply_weight_decay(self, variables: list[Variable]) -> None:
+        decays = self.weight_decay is not None or hasattr(self, "adam_weight_decay")
+        decays = decays or not (self._running and self._running.as_stock)
+        kept = self._remember(lambda _: decays)
+        super()._apply_weight_decay(variables)
         self._put_back(kept)
 
-    def _step_one(
-        self, stock: Callable[..., None], gradient: Tensor, variable: Variable, rate: Tensor
+    def _backend_update_step(
+        self, gradients: list[Tensor], variables: list[Variable], rate: Tensor
     ) -> None:
-        def step() -> None:
-            if self._update.step:
-                self._update.step(variable, rate)
-            else:
-                stock(gradient, variable, rate)
+        update = self._running
+        if update and update.kernel:
+            update.kernel(self, gradients, variables, rate, update.divisor)
+        elif update and not self._window.has_buffer:
+            for position, variable in zip(update.positions, variables, strict=True):
+                self._guarded(variable, partial(self._window.step_from_moments, position, rate))
+        else:
+            super()._backend_update_step(gradients, variables, rate)
 
-        [position] = compat.positions(self._optimizer, [variable])
-        if position in self._update.guards:
-            assigner = self._optimizer if self._as_stock else None
-            backend.guard(self._update.guards[position], step, assigner)
+    def _all_reduce_sum_gradients(self, pairs: Any) -> Any:
+        return pairs  # TensorFlow's replicas were summed before the clipping
+
+    def _overwrite_model_variables_with_average_value(self, variables: list[Variable]) -> None:
+        averages = compat.averages(self)
+        is_whole = len(variables) == len(averages) and all(a is not None for a in averages)
+        if is_whole and not self._window.replicas.is_running_one():
+            super()._overwrite_model_variables_with_average_value(variables)
+            return
+        # Keras's own fails if a layer was frozen since the build, has float8 scales, or, before
+        # 3.16, is on a replica.
+        for variable, i in zip(variables, compat.positions(self, variables), strict=True):
+            if averages[i] is not None:
+                variable.assign(backend.snapshot(averages[i]))
+
+    @property
+    def _model_variables_moving_average(self) -> Any:
+        if compat.AVERAGES not in vars(self):
+            raise AttributeError(compat.AVERAGES)
+        averages = vars(self)[compat.AVERAGES]
+        # Keras's average is all zeros until the first update, so `SwapEMAWeights` would wipe
+        # the model.
+        if self.built and not self._running and backend.known(self.iterations) == 0:
+            for average, variable in zip(averages, self._window.targets, strict=True):
+                if average is not None:
+                    average.assign(backend.snapshot(variable))
+        return averages
+
+    @_model_variables_moving_average.setter
+    def _model_variables_moving_average(self, averages: Any) -> None:
+        self.__dict__[compat.AVERAGES] = averages
+
+    # Guards: a variable to which the window gave no gradient is left alone, with its moments.
+
+    def _guarded_step(
+        self, step: Callable[..., None], gradient: Tensor, variable: Variable, rate: Tensor
+    ) -> None:
+        self._guarded(variable, lambda: step(gradient, variable, rate))
+
+    def _guarded(self, variable: Variable, step: Callable[[], None]) -> None:
+        update, [position] = self._running, compat.positions(self, [variable])
+        if update and position in update.guards:
+            backend.guard(update.guards[position], step, self if update.as_stock else None)
         else:
             step()
 
-    def _remember(
-        self, wanted: Callable[[Variable], bool]
-    ) -> list[tuple[Variable, Tensor, Tensor]]:
-        return [(v, guard, backend.snapshot(v)) for v, guard in self._guarded if wanted(v)]
+    def _remember(self, wanted: Callable[[Variable], bool]) -> Kept:
+        guards, targets = self._running.guards if self._running else {}, self._window.targets
+        return [
+            (targets[i], guard, backend.snapshot(targets[i]))
+            for i, guard in guards.items()
+            if wanted(targets[i])
+        ]
 
-    def _put_back(self, kept: list[tuple[Variable, Tensor, Tensor]]) -> None:
+    def _put_back(self, kept: Kept) -> None:
         for variable, guard, value in kept:
             variable.assign(ops.where(guard, backend.snapshot(variable), value))
+
+
+def _transformed(
+    transform: GradientTransform, gradients: Sequence[Tensor], variables: Sequence[Variable]
+) -> list[Tensor]:
+    result, source = (
+        transform(list(gradients), list(variables)),
+        "The result of `gradient_transform`",
+    )
+    if not isinstance(result, list | tuple) or any(gradient is None for gradient in result):
+        raise ValueError(f"{source} must be a list of tensors. Received: {result!r}")
+    checked = checked_gradients(result, variables, source)
+    return [ops.cast(g, variable.dtype) for g, variable in zip(checked, variables, strict=True)]

@@ -1,7 +1,10 @@
 """The window: its state, the fold and the gate."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 import keras
 import numpy as np
@@ -10,10 +13,47 @@ from keras import ops
 from .. import compat
 from ..backends import backend
 from ..protocols import Optimizer, Tensor, Variable
-from .micro_batch import name_of
-from .update import Update, is_overwritten
+from ..warnings import AccumulationWarning
+from .arguments import GradientTransform
+from .micro_batch import is_overwritten, name_of
 
 xp = backend.xp
+CLIPPING = ("clipnorm", "clipvalue", "global_clipnorm")
+
+
+# Guarded variables, each with its guard and its value from before a stage.
+Kept = list[tuple[Variable, Tensor, Tensor]]
+
+
+@dataclass
+class Update:
+    """What a closing window asks for, and how the optimizer goes about it."""
+
+    # The variables to update, and their positions in the optimizer.
+    variables: list[Variable]
+    positions: list[int]
+    # For a variable of which a trace cannot tell whether the window gave it a gradient: whether
+    # it did. If not, its gradient is zero, and it and its moments must be left alone.
+    guards: dict[int, Tensor]
+    rate: Any = None
+    # Whether only Keras's code and ours runs.
+    as_stock: bool = False
+    # A faster form of the rule, and the division of the gradients that is left to it.
+    kernel: Callable[..., None] | None = None
+    divisor: Tensor | float = 1.0
+    # By replica: the guarded variables before their constraints.
+    unconstrained: dict[int, Kept] = field(default_factory=dict)
+
+
+class Owner(Optimizer, Protocol):
+    """The optimizer, as its window sees it."""
+
+    reduction: str
+    skip_nonfinite: bool
+    gradient_transform: GradientTransform | None
+
+    def _decayed_rate(self) -> Any: ...
+    def _update(self, update: Update) -> None: ...
 
 
 class Window:
@@ -27,14 +67,20 @@ class Window:
     `weight`, `seen` and the buffers, so they have a meaning only while `pending` is positive.
     """
 
-    def __init__(self, optimizer: Optimizer, steps: int) -> None:
+    has_buffer = True
+
+    def __init__(self, optimizer: Owner, steps: int) -> None:
         self.optimizer = optimizer
         self.replicas = backend.replicas(optimizer)
         self.variables: list[Variable] = []
         self.steps = self.add_counter("accumulation_steps", steps)
         self.pending = self.add_counter("pending_steps", 0)
         self.skipped = self.add_counter("skipped_steps", 0)
+        self.targets: list[Variable] = []
         self.buffers: list[Variable] = []
+        # Whether a model weighs the micro-batches, and whether one did when the config was saved.
+        self.is_weighed = self.was_weighed = False
+        self._weight_sources: dict[int, Callable[[], Any]] = {}
 
     def add_counter(self, name: str, value: Any, dtype: str = "int", **options: Any) -> Variable:
         with backend.counter_scope():
@@ -78,9 +124,68 @@ class Window:
                 self._add(name, "zeros", variable.shape, dtype, layout=layout, **share)
             )
 
+    # What the optimizer's calls do
+
+    def apply(self, gradients: list[Tensor | None], weight: Any) -> None:
+        self._gate(self.steps, self._fold(gradients, weight))
+
+    def accumulate(self, gradients: list[Tensor | None], weight: Any) -> None:
+        self._fold(gradients, weight)
+
+    def flush(self) -> None:
+        self._gate(None, set())
+
+    def discard(self) -> None:
+        self.pending.assign(0)
+        for buffer in self.buffers:
+            buffer.assign(ops.zeros(buffer.shape, buffer.dtype))
+
+    def resize(self, steps: int) -> None:
+        self.steps.assign(steps)
+
+    def gradients(self) -> list[Tensor]:
+        """The window's gradient for each variable, unscaled; zeros where it has none."""
+        sums = backend.values(self.buffers)
+        seen, divisor = backend.read(self.seen), self._divisor()
+        if self.replicas.count > 1 and self.replicas.is_running_one():
+            seen, weight, *sums = self.replicas.total([seen, backend.read(self.weight), *sums])
+            divisor = weight if self.optimizer.reduction == "mean" else divisor
+        live = (seen > 0) & (backend.read(self.pending) > 0)
+        divisor = xp.where(divisor > 0, divisor, 1.0) * (self.optimizer.loss_scale_factor or 1)
+        means = self._means(range(len(sums)), sums, divisor, in_place=False)
+        return [ops.where(live[i], mean, 0.0) for i, mean in enumerate(means)]
+
+    # Weights from a model. The stock step passes none, and `LossScaleOptimizer` accepts none.
+
+    def expect_weights(self) -> None:
+        self.is_weighed, self.was_weighed = True, False
+
+    @contextmanager
+    def weighed_by(self, source: Callable[[], Any]) -> Iterator[None]:
+        """Ask `source` for the weight of this replica's, or this thread's, micro-batches."""
+        caller = self.replicas.current()
+        self._weight_sources[caller] = source
+        try:
+            yield
+        finally:
+            self._weight_sources.pop(caller, None)
+
+    def default_weight(self) -> Any:
+        if source := self._weight_sources.get(self.replicas.current()):
+            return source()
+        if self.was_weighed:
+            self.was_weighed = False
+            warnings.warn(
+                "This optimizer was saved from a model that weighed its micro-batches, and they "
+                "now count equally. Call `fused_optimizers.weigh_batches(model)` again.",
+                AccumulationWarning,
+                stacklevel=5,
+            )
+        return None
+
     # The fold
 
-    def fold(self, gradients: list[Tensor | None], weight: Any) -> set[int]:
+    def _fold(self, gradients: list[Tensor | None], weight: Any) -> set[int]:
         """Add one micro-batch: a gradient or `None` for each variable.
 
         Returns the positions of the variables that now surely have a gradient in the window,
@@ -152,20 +257,18 @@ class Window:
 
     # The gate
 
-    def gate(
-        self, least: Variable | None, update: Callable[[Update], None], sure: set[int]
-    ) -> None:
+    def _gate(self, least: Variable | None, sure: set[int]) -> None:
         """Update and close the window if it holds `least` micro-batches; if `None`, any at all."""
 
         def close() -> None:
             pending = backend.read(self.pending)
             due = pending >= (1 if least is None else backend.read(least))
             if sure:
-                self._update_when(due, update, sure)
+                self._update_when(due, sure)
             elif self.replicas.count == 1:
-                self._update_when(due & self._has_gradient(), update, sure)
+                self._update_when(due & self._has_gradient(), sure)
             else:  # reading `seen` crosses replicas, which must not happen inside a window
-                backend.when(due, lambda: self._update_when(self._has_gradient(), update, sure), ())
+                backend.when(due, lambda: self._update_when(self._has_gradient(), sure), ())
             backend.write(self.pending, xp.where(due, 0, pending))
 
         self.replicas.together(close)
@@ -173,11 +276,11 @@ class Window:
     def _has_gradient(self) -> Tensor:
         return xp.any(backend.read(self.seen) > 0)
 
-    def _update_when(self, due: Tensor, update: Callable[[Update], None], sure: set[int]) -> None:
+    def _update_when(self, due: Tensor, sure: set[int]) -> None:
         # The buffers are only read inside the branch: as its outputs, XLA would copy them.
         own = set(map(id, self.variables))
         writes = self.targets + [v for v in self.optimizer.variables if id(v) not in own]
-        backend.when(due, lambda: update(self._describe_update(sure)), writes)
+        backend.when(due, lambda: self.optimizer._update(self._describe_update(sure)), writes)
 
     def _describe_update(self, sure: set[int]) -> Update:
         everything = list(range(len(self.targets)))
@@ -190,27 +293,25 @@ class Window:
                 guards = {i: flags[i] for i in everything if i not in sure}
             else:
                 chosen = [i for i in everything if known[i] > 0]
-        return self._update_of(chosen, guards)
+        return Update([self.targets[i] for i in chosen], chosen, guards)
 
-    def _update_of(self, chosen: list[int], guards: dict[int, Tensor]) -> Update:
-        divisor = self._divisor()
+    def gradients_for(self, update: Update) -> list[Tensor]:
+        """On a replica: the gradients of the update's variables, over all replicas."""
+        buffers = [self.buffers[i] for i in update.positions]
+        sums, divisor = self.replicas.total(backend.values(buffers)), self._divisor()
+        dtypes = [(b.dtype, v.dtype) for b, v in zip(buffers, update.variables, strict=True)]
         # If a transform raises, the window must still be whole.
         in_place = self.optimizer.gradient_transform is None
+        clips = any(getattr(self.optimizer, name) for name in CLIPPING)
+        if update.kernel and in_place and not clips and all(a == b for a, b in dtypes):
+            update.divisor = divisor  # saves a pass over the model
+            return sums
+        means = self._means(update.positions, sums, divisor, in_place)
+        return [g if a == b else ops.cast(g, b) for g, (a, b) in zip(means, dtypes, strict=True)]
 
-        def undivided() -> tuple[list[Tensor], Tensor]:
-            return self.replicas.total(backend.values([self.buffers[i] for i in chosen])), divisor
-
-        def gradients() -> list[Tensor]:
-            means = self._means(chosen, *undivided(), in_place)
-            return [
-                g
-                if self.buffers[i].dtype == self.targets[i].dtype
-                else ops.cast(g, self.targets[i].dtype)
-                for i, g in zip(chosen, means, strict=True)
-            ]
-
-        wide = all(self.buffers[i].dtype == self.targets[i].dtype for i in chosen)
-        return Update(chosen, gradients, guards, undivided=undivided if in_place and wide else None)
+    def step_from_moments(self, i: int, rate: Tensor) -> None:
+        """Update one variable, if this window has no buffer."""
+        raise NotImplementedError
 
     def _divisor(self) -> Tensor:
         if self.optimizer.reduction == "sum":
@@ -225,24 +326,10 @@ class Window:
         divided = dict(zip(summed, means, strict=True))
         return [divided.get(n, total) for n, total in enumerate(sums)]
 
-    # Manual control
-
-    def gradients(self) -> list[Tensor]:
-        """The window's gradient for each variable, unscaled; zeros where it has none."""
-        sums = backend.values(self.buffers)
-        seen, divisor = backend.read(self.seen), self._divisor()
-        if self.replicas.count > 1 and self.replicas.is_running_one():
-            seen, weight, *sums = self.replicas.total([seen, backend.read(self.weight), *sums])
-            divisor = weight if self.optimizer.reduction == "mean" else divisor
-        live = (seen > 0) & (backend.read(self.pending) > 0)
-        divisor = xp.where(divisor > 0, divisor, 1.0) * (self.optimizer.loss_scale_factor or 1)
-        means = self._means(range(len(sums)), sums, divisor, in_place=False)
-        return [ops.where(live[i], mean, 0.0) for i, mean in enumerate(means)]
-
-    def discard(self) -> None:
-        self.pending.assign(0)
-        for buffer in self.buffers:
-            buffer.assign(ops.zeros(buffer.shape, buffer.dtype))
-
-    def check_call(self, call: str) -> None:
-        """Raise if this kind of window cannot serve `call` now. One with a buffer always can."""
+    def adopting(self, sums: list[np.ndarray], count: int) -> list[tuple[Variable, Any]]:
+        """The assignments that fill the window with `count` micro-batches summed elsewhere."""
+        scale = self.optimizer.loss_scale_factor or 1  # Keras unscales before it sums, we after
+        return [(self.weight, count), (self.seen, np.full(len(sums), count))] + [
+            (buffer, total.astype(buffer.dtype) * (1 if is_overwritten(variable) else scale))
+            for buffer, variable, total in zip(self.buffers, self.targets, sums, strict=True)
+        ]

@@ -66,15 +66,20 @@ class FlushAtEpochEnd(_WindowCallback):
     def on_train_begin(self, logs: Logs = None) -> None:
         super().on_train_begin(logs)
         self._warned = False
+        self._steps_per_execution = self.model.steps_per_execution
         if not self.params.get("steps"):
             self._warn_if_late("The epoch's length is not known")
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         self._in_epoch = True
+        self._last_batch = False
+
+    def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
+        steps = self.params.get("steps")
+        self._last_batch = bool(steps and batch + self._steps_per_execution >= steps)
 
     def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
-        steps = self.params.get("steps")
-        if steps and batch + 1 >= steps:
+        if self._last_batch:
             self._flush()
 
     def on_test_begin(self, logs: Logs = None) -> None:

@@ -11,7 +11,7 @@ from keras import ops
 
 from .. import compat
 from ..protocols import Model, Tensor
-from ..shadowing import wrapped_in_this_thread
+from ..shadowing import wrapped
 
 
 def size_of(shape: Any) -> Any:
@@ -107,7 +107,7 @@ def watching(model: Model, report: Callable[[Term], None]) -> AbstractContextMan
             term.values = call(*arguments)
             return term.values
 
-        with wrapped_in_this_thread(loss, "call", keep_values):
+        with wrapped(loss, "call", keep_values):
             value = call_loss(*arguments)
         report(term)
         return value

@@ -3,6 +3,7 @@
 import inspect
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, Self
 
 import keras
@@ -14,7 +15,7 @@ from ..core import arguments
 from ..core.micro_batch import checked_gradients, checked_weight
 from ..core.moments import MomentWindow
 from ..core.rules import rule_of, stock_rules
-from ..core.update import Update, Updater, current_rate
+from ..core.update import Updating
 from ..core.window import Window
 from ..protocols import Optimizer, Tensor, Variable
 from ..saving import exclusions, stock
@@ -24,7 +25,7 @@ from ..warnings import AccumulationWarning, OpenWindowWarning
 StatelessResult = tuple[list[Tensor], list[Tensor]]
 
 
-class Accumulating(compat.OptimizerBase):
+class Accumulating(Updating):
     """Makes the optimizer that follows it in a class's bases accumulate gradients.
 
     ```python
@@ -102,16 +103,9 @@ class Accumulating(compat.OptimizerBase):
         self.gradient_transform = gradient_transform
         self._rate_decay = float(decay or 0)
         self._exclusions = exclusions.Exclusions(self, saved_exclusions)
-        # `weigh_batches` sets this to a function that gives the current micro-batch's weight.
-        self._weight_source: Callable[[], Any] | None = None
-        self._was_weighed = was_weighed
         self._updates_before_fit = 0
-        self._has_buffer = bool(buffer)
-        self._window = (
-            Window(self, steps)
-            if buffer
-            else MomentWindow(self, steps, lambda: current_rate(self, self._rate_decay))
-        )
+        self._window = (Window if buffer else MomentWindow)(self, steps)
+        self._window.was_weighed = was_weighed
         compat.require_hooks(self, self._window.replicas.count)
         self._state = State(self, self._window, steps)
 
@@ -157,9 +151,7 @@ class Accumulating(compat.OptimizerBase):
                 1 by default. A negative or non-finite weight raises. Inside a trace, which
                 cannot raise, it counts as zero.
         """
-        sure = self._fold("apply", grads, trainable_variables, weight)
-        if sure is not None:
-            self._window.gate(self._window.steps, self._update, sure)
+        self._add(self._window.apply, grads, trainable_variables, weight)
 
     @backend.entry
     def accumulate(
@@ -170,42 +162,38 @@ class Accumulating(compat.OptimizerBase):
         weight: Any = None,
     ) -> None:
         """Fold one micro-batch as `apply` does, but never update."""
-        self._fold("accumulate", grads, trainable_variables, weight)
+        self._add(self._window.accumulate, grads, trainable_variables, weight)
 
     @backend.entry
     def flush(self) -> None:
         """Update from the open window, however short. Does nothing if it is empty."""
-        self._window.check_call("flush")
         if self.built:
-            self._window.gate(None, self._update, set())
+            self._window.flush()
         else:
             self._state.require_nothing_waiting("flush()")
 
     @backend.entry
     def discard(self) -> None:
         """Drop the open window."""
-        self._window.check_call("discard")
         self._window.discard()
 
-    def _fold(
+    def _add(
         self,
-        call: str,
+        add: Callable[[list[Tensor | None], Any], None],
         grads: Sequence[Tensor | None],
         variables: Iterable[Variable] | None,
         weight: Any,
-    ) -> set[int] | None:
+    ) -> None:
+        """Check a micro-batch, and hand it to `add` with a gradient for each built variable."""
         grads = list(grads)
         variables = None if variables is None else list(variables)
         if not grads and not variables:  # no micro-batch at all, as in Keras
-            return None
+            return
         if variables is None:
             self._require_built("pass `grads` without their variables")
             variables = compat.model_variables(self)
         grads = checked_gradients(grads, variables)
-        weight = checked_weight(self._default_weight() if weight is None else weight)
-        if weight is not None:
-            self._window.check_call("weight")
-        self._window.check_call(call)
+        weight = checked_weight(self._window.default_weight() if weight is None else weight)
         self._window.replicas.check_context()
         if len({compat.variable_key(self, v) for v in variables}) < len(variables):
             raise ValueError("A variable is listed twice in one call. Sum its gradients first.")
@@ -221,25 +209,7 @@ class Accumulating(compat.OptimizerBase):
             self.build(variables)
         given = dict(zip(compat.positions(self, variables), grads, strict=True))
         with backend.checking_shapes(grads, variables):
-            return self._window.fold(
-                [given.get(i) for i in range(len(self._window.targets))], weight
-            )
-
-    def _default_weight(self) -> Any:
-        if self._weight_source is not None:
-            return self._weight_source()
-        if self._was_weighed:
-            self._was_weighed = False
-            warnings.warn(
-                "This optimizer was saved from a model that weighed its micro-batches, and they "
-                "now count equally. Call `fused_optimizers.weigh_batches(model)` again.",
-                AccumulationWarning,
-                stacklevel=5,
-            )
-        return None
-
-    def _update(self, update: Update) -> None:
-        Updater(self, update, super().apply).run(self._window.replicas, self._rate_decay)
+            add([given.get(i) for i in range(len(self._window.targets))], weight)
 
     def _require_built(self, purpose: str) -> None:
         if not self.built:
@@ -263,8 +233,7 @@ class Accumulating(compat.OptimizerBase):
     def accumulation_steps(self, steps: int) -> None:
         steps = arguments.check_steps(steps)
         if steps != self.accumulation_steps:
-            self._window.check_call("accumulation_steps")
-            self._window.steps.assign(steps)
+            self._window.resize(steps)
         self._state.chosen_steps = steps
 
     @property
@@ -283,8 +252,8 @@ class Accumulating(compat.OptimizerBase):
 
         One tensor per variable, which is zero for a variable that has no gradient yet.
         """
-        self._window.check_call("accumulated_gradients")
-        self._require_built("have `accumulated_gradients`")
+        if self._window.has_buffer:
+            self._require_built("have `accumulated_gradients`")
         return self._window.gradients()
 
     @property
@@ -367,24 +336,14 @@ class Accumulating(compat.OptimizerBase):
             super().finalize_variable_values(var_list)
         elif self.built:  # before the first update there is no average
             has_average = backend.read(self.iterations) > 0 if updates is None else updates > 0
-            backend.when(has_average, lambda: self._put_averages_into(var_list), var_list)
+            backend.when(has_average, partial(super().finalize_variable_values, var_list), var_list)
         if updates is not None and pending is not None:
             updated, self._updates_before_fit = updates > self._updates_before_fit, int(updates)
             self._warn_at_end_of_fit(bool(updated), int(pending))
 
-    def _put_averages_into(self, variables: Sequence[Variable]) -> None:
-        averages = compat.averages(self)
-        if len(variables) == len(averages) and all(a is not None for a in averages):
-            super().finalize_variable_values(variables)
-            return
-        # Keras's own fails if a layer was frozen since the build, or has float8 scales.
-        for variable, i in zip(variables, compat.positions(self, variables), strict=True):
-            if averages[i] is not None:
-                variable.assign(backend.snapshot(averages[i]))
-
     def _warn_at_end_of_fit(self, updated: bool, pending: int) -> None:
         ended = "Training ended" if updated else "Training ended without one update"
-        if pending and not self._has_buffer:
+        if pending and not self._window.has_buffer:
             remedy = "With `buffer=False`, `flush()` and `FlushAtEpochEnd` cannot apply them."
         else:
             remedy = (
@@ -406,13 +365,6 @@ class Accumulating(compat.OptimizerBase):
                 AccumulationWarning,
                 stacklevel=3,
             )
-
-    def _before_averages_are_read(self, averages: list[Variable]) -> None:
-        # Keras's average is all zeros until the first update, and swapping it in wipes the model.
-        if self.built and backend.known(self.iterations) == 0:
-            for average, variable in zip(averages, self._window.targets, strict=True):
-                if average is not None:
-                    average.assign(backend.snapshot(variable))
 
     # Saving
 
@@ -439,7 +391,7 @@ class Accumulating(compat.OptimizerBase):
         Its checkpoints open without this package. Raises if a window is open.
         """
         self._state.require_nothing_waiting("to_stock()")
-        return stock.to_stock(self, self._window, self._rate_decay, super().get_config)
+        return stock.to_stock(self._window, self._rate_decay, super().get_config)
 
     def get_config(self) -> dict[str, Any]:
         config = dict(super().get_config())
@@ -449,12 +401,12 @@ class Accumulating(compat.OptimizerBase):
             reduction=self.reduction,
             skip_nonfinite=self.skip_nonfinite,
             gradient_transform=keras.saving.serialize_keras_object(self.gradient_transform),
-            buffer=self._has_buffer,
+            buffer=self._window.has_buffer,
         )
         optional = {
             "decay": self._rate_decay,
             "weight_decay_exclusions": self._exclusions.get_config(),
-            "weighed": self._was_weighed or self._weight_source is not None,
+            "weighed": self._window.was_weighed or self._window.is_weighed,
         }
         return config | {key: value for key, value in optional.items() if value}
 

@@ -10,7 +10,6 @@ import keras
 import numpy as np
 
 from .. import compat
-from ..core.moments import MomentWindow
 from ..core.rules import rule_of, stock_rules
 from ..core.window import Window
 from ..protocols import Optimizer, Variable
@@ -38,7 +37,7 @@ class State:
     def __init__(self, optimizer: Optimizer, window: Window, steps: int) -> None:
         self._optimizer = optimizer
         self._window = window
-        self._header = Header.of(optimizer, not isinstance(window, MomentWindow))
+        self._header = Header.of(optimizer, window.has_buffer)
         for name, value in self._header._asdict().items():
             window.add_counter(name, value)
         self._own_scalars = len(window.variables)

@@ -9,9 +9,7 @@ import numpy as np
 from keras.optimizers.schedules import InverseTimeDecay, LearningRateSchedule
 
 from .. import compat
-from ..core.moments import refusal
 from ..core.rules import rule_of
-from ..core.update import is_overwritten
 from ..core.window import Window
 from ..protocols import Optimizer, Variable
 from ..warnings import AccumulationWarning
@@ -42,7 +40,7 @@ def from_stock(source: Optimizer, optimizer: Optimizer, window: Window) -> None:
     steps = source.gradient_accumulation_steps
     counter, sums = compat.builtin_window(source) if steps else (None, [])
     _copy(_without(source.variables, sums), stock_variables(optimizer, window))
-    if counter is not None:
+    if steps and counter is not None:
         if isinstance(compat.rate_source(source), LearningRateSchedule):
             warnings.warn(
                 "Under `gradient_accumulation_steps` the learning-rate schedule counted "
@@ -65,16 +63,7 @@ def _builtin_window(
         (optimizer.iterations, updates),
         (window.pending, pending),
     ]
-    if not pending:
-        return assignments
-    if not window.buffers:
-        raise refusal("taking over an open window", "it has no buffer to put it in")
-    scale = optimizer.loss_scale_factor or 1  # Keras unscales before it sums, and we after
-    assignments += [(window.weight, pending), (window.seen, np.full(len(sums), pending))]
-    for buffer, variable, total in zip(window.buffers, window.targets, sums, strict=True):
-        total = total.astype(buffer.dtype)
-        assignments.append((buffer, total if is_overwritten(variable) else total * scale))
-    return assignments
+    return assignments + (window.adopting(sums, pending) if pending else [])
 
 
 def builtin_window_from_file(
@@ -108,9 +97,8 @@ def builtin_window_from_file(
     return assignments
 
 
-def to_stock(
-    optimizer: Optimizer, window: Window, decay: float, stock_config: Callable[[], dict[str, Any]]
-) -> Optimizer:
+def to_stock(window: Window, decay: float, stock_config: Callable[[], dict[str, Any]]) -> Optimizer:
+    optimizer = window.optimizer
     if pending := int(window.pending.numpy()):
         raise ValueError(
             f"A stock optimizer cannot hold the {pending} micro-batches of the open window. "

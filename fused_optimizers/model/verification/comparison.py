@@ -114,7 +114,7 @@ def _compare(model: Model, sample: Sample, noisy: list[Any]) -> Report:
                 "probably couples rows or sums over them, or a layer changes its state at every "
                 "call. Make the loss a mean over rows."
             ]
-    if any(not o._has_buffer and hasattr(o, "beta_2") for o in optimizers):
+    if any(not o._window.has_buffer and hasattr(o, "beta_2") for o in optimizers):
         notes.append("With `buffer=False`, Adam's update is AdamA's even on an exact gradient.")
     return Report(not causes, error, tuple(causes), tuple(notes), refusal)
 

@@ -11,12 +11,12 @@ import numpy as np
 from keras import ops
 
 from ... import compat
-from ...backends import backend
-from ...optimizers.conversion import find_all
+from ...core.micro_batch import is_overwritten
 from ...protocols import Model, Tensor, Variable
 from ...shadowing import shadowed
+from ..frameworks import framework
 from ..loss_terms import Term, added_losses, rows_of, watching
-from ..weighing import weigher_of
+from ..step import seam_of
 
 Batch = tuple[Any, Any, Any]
 
@@ -53,7 +53,7 @@ def restoring(variables: list[Variable]) -> Iterator[None]:
 def untouched(model: Model) -> Iterator[None]:
     """Put back the weights, moving statistics, metrics and every seed."""
     seed, metrics = compat.global_seed_state(), model.metrics_variables
-    with backend.keeping_random_state(), restoring([*model.variables, *metrics, seed]):
+    with framework.keeping_random_state(), restoring([*model.variables, *metrics, seed]):
         try:
             yield
         finally:
@@ -140,10 +140,9 @@ def forward(model: Model, batch: Batch, record_calls: bool = False) -> Pass:
         loss()
     added = sum(float(as_array(value).sum()) for value in added_losses(model))
     weight, error = None, None
-    if (weigher := weigher_of(model)) and find_all(model.optimizer):
+    if (seam := seam_of(model)) and seam.connect():
         try:
-            weigher.connect()
-            _, weight = weigher.loss_and_weight(loss, x, y, y_pred, sample_weight)
+            weight = seam.counter.weight(terms, x, y, y_pred, sample_weight)
         except ValueError as refusal:
             error = str(refusal)
     weight = 1.0 if weight is None else float(as_array(weight))
@@ -155,7 +154,7 @@ def gradient(model: Model, batch: Batch) -> np.ndarray:
     variables = model.trainable_variables
     parts = [
         np.zeros(tuple(variable.shape)) if part is None else as_array(part)
-        for variable, part in zip(variables, backend.model_gradients(model, *batch), strict=True)
-        if not variable.overwrite_with_gradient
+        for variable, part in zip(variables, framework.model_gradients(model, *batch), strict=True)
+        if not is_overwritten(variable)
     ]
     return np.concatenate([part.ravel() for part in parts])

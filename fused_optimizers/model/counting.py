@@ -1,0 +1,79 @@
+"""How much a micro-batch counts: the number that its loss divides by."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+from .. import compat
+from ..protocols import Model
+from .loss_terms import Term, added_losses, rows_of
+
+Count = Callable[[Any, Any, Any, Any], Any]
+
+
+class Counter:
+    """Counts for one compiled model. `reductions` are those of its accumulating optimizers."""
+
+    def __init__(self, model: Model, count: Count | None, reductions: set[str]) -> None:
+        self._model, self.count, self._reductions = model, count, reductions
+        self.sums = reductions == {"sum"}
+        self._proportions: list[float] | None = None
+
+    def weight(self, terms: list[Term], x: Any, y: Any, y_pred: Any, sample_weight: Any) -> Any:
+        """The weight, or `None` for a sum. Raises if no single weight is right."""
+        if self.count is not None:
+            return self.count(x, y, y_pred, sample_weight)
+        self._check_single_weight(terms, y_pred)
+        if self.sums:
+            return None
+        return terms[-1].count() if terms else rows_of(y_pred if x is None else x)
+
+    def _check_single_weight(self, terms: list[Term], y_pred: Any) -> None:
+        summed = {term.is_summed for term in terms if term.values is not None}
+        sums = {reduction == "sum" for reduction in self._reductions}
+        if len(summed) > 1:
+            raise _no_single_weight("one output's loss is a sum and another's is a mean")
+        if len(summed | sums) > 1:
+            kind, wanted = ("sums", "sum") if summed == {True} else ("averages", "mean")
+            raise ValueError(
+                f"The loss {kind} over the batch, so no weight gives the large batch's gradient "
+                f'unless the optimizer has `reduction="{wanted}"`.'
+            )
+        if sums == {True}:
+            return
+        names = " and ".join(f"'{term.name}'" for term in terms)
+        bases = {term.basis() for term in terms}
+        if len(bases) > 1 or not self._stay_in_proportion(terms):
+            raise _no_single_weight(
+                f"the losses {names} average over different masks, weights or lengths"
+            )
+        if bases - {None} and added_losses(self._model):
+            raise _no_single_weight(
+                f"the loss {names} averages over unmasked or weighted positions, and a term from "
+                "`add_loss` or an activity regularizer does not"
+            )
+        masks = map(compat.mask_of, keras.tree.flatten(y_pred))
+        if not terms and any(mask is not None for mask in masks):
+            raise _no_single_weight(
+                "the output is masked, and only the model's own loss knows what it divides by"
+            )
+
+    def _stay_in_proportion(self, terms: list[Term]) -> bool:
+        """Whether all outputs' counts keep one ratio, as they do unless a length varies."""
+        shapes = [term.row_shape() for term in terms]
+        sizes = [math.prod(size or 1 for size in shape) for shape in shapes]
+        if len({shape.count(None) for shape in shapes}) > 1:
+            return False
+        proportions = [size / sizes[0] for size in sizes]
+        self._proportions = self._proportions or proportions
+        return proportions == self._proportions
+
+
+def _no_single_weight(reason: str) -> ValueError:
+    return ValueError(
+        f"No single weight per micro-batch gives the large batch's gradient: {reason}. Make the "
+        "parts of the loss average over the same positions, or choose a weight yourself with "
+        "`weigh_batches(model, count=...)`."
+    )

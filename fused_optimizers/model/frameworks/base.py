@@ -1,0 +1,35 @@
+"""What the model tools need of a framework beyond Keras's own interface."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from ...protocols import Model, Tensor
+
+
+def first_devices(devices: list[Any], count: int | None) -> list[Any]:
+    if count is not None and count > len(devices):
+        raise ValueError(f"{count} devices were asked for, and there are {len(devices)}.")
+    return devices[:count]
+
+
+class Framework:
+    def model_gradients(self, model: Model, x: Any, y: Any, sample_weight: Any) -> list[Tensor]:
+        """The gradient of the training loss for each trainable variable; `None` if it has none."""
+        raise NotImplementedError
+
+    def run_loss_ahead(self, model: Model, step_arguments: tuple[Any, ...]) -> None:
+        """Compute the loss before `train_step` does, if a value made there cannot leave it."""
+
+    def reseed(self, seed: int) -> None:
+        """Seed the framework's own global generator, if Keras's layers draw from it."""
+
+    def keeping_random_state(self) -> AbstractContextManager[Any]:
+        """A scope that puts the framework's own global generator back on exit."""
+        return nullcontext()
+
+    def find_devices(self) -> None:
+        """Make the framework look for accelerators now, and log what it logs about that."""
+
+    def data_parallel(self, count: int | None) -> tuple[AbstractContextManager[Any], int]:
+        """A scope that replicates a model on `count` devices, or on all; and their number."""
+        raise NotImplementedError
