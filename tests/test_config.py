@@ -10,7 +10,9 @@ import yaml
 from support import assert_identical, assert_same_training, fit
 
 import fused_optimizers as fo
+from fused_optimizers.cli import reading
 from fused_optimizers.cli.main import main
+from fused_optimizers.cli.output import Output
 
 CONFIG = """\
 model: start.keras          # or module:function, or a Keras model config (.json)
@@ -261,6 +263,7 @@ def alias_bomb():
         ("run.json", '{"seed": 1, "seed": 2}', "seed: duplicate key"),
         ("run.toml", TOML + "epochs = 3\n", "duplicate key"),
         ("run.yaml", CONFIG.replace("output_dir: out", ""), "output_dir: this key is required"),
+        ("run.yaml", "a: {<<: {b: 1}, c: 1, c: 2}", "c: duplicate key"),
         ("run.yaml", "", "must hold the keys"),
         ("run.yaml", "a: [", "not valid YAML"),
         ("run.yaml", "a: !!python/object/apply:os.getcwd []", "not valid YAML"),
@@ -356,3 +359,22 @@ def test_plan():
         fo.plan(batch_size=8, effective_batch_size=4)
     with pytest.raises(ValueError, match="rows=0"):
         fo.plan(batch_size=8, effective_batch_size=8, rows=0)
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("text", "meaning"),
+    [
+        ("[1e-3, .5e3, 010, 1_000]", [0.001, 500.0, 10, 1000]),
+        ("[yes, No, OFF, true, ~]", [True, False, False, True, None]),
+        ("['no', !!str no, y, '5']", ["no", "no", "y", "5"]),
+        ("[0x10, 0o7, 1:30, 2024-01-31, .inf]", ["0x10", "0o7", "1:30", "2024-01-31", ".inf"]),
+        ("[&n head, {*n: 1}]", ["head", {"head": 1}]),
+        ("[&a {b: 1, c: 2}, &d {<<: *a, c: 3}, {<<: *d}]", [{"b": 1, "c": n} for n in (2, 3, 3)]),
+    ],
+)
+def test_what_yaml_values_mean_and_that_they_are_written_back(text, meaning, tmp_path):
+    (tmp_path / "in.yaml").write_text(f"a: {text}")
+    assert repr(reading.read(tmp_path / "in.yaml")) == repr({"a": meaning})
+    Output(tmp_path).write_config({"a": meaning})
+    assert repr(reading.read(tmp_path / "config.yaml")) == repr({"a": meaning})

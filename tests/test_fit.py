@@ -212,6 +212,11 @@ def test_109_rows_equal_the_large_batch_in_any_order_of_callbacks(steps_per_exec
 @pytest.mark.filterwarnings("ignore:Your input ran out")
 def test_an_epoch_of_unknown_length():
     def batches():
+        if BACKEND == "tensorflow":  # there Keras 3.10 reads a generator's first batches twice
+            import tensorflow as tf
+
+            rows = tf.data.Dataset.from_tensor_slices((X[:24], Y[:24]))
+            return rows.filter(lambda *_: True).batch(4)
         return ((X[i : i + 4], Y[i : i + 4]) for i in range(0, 24, 4))
 
     small, large = mlp(fo.SGDAccumulated(4, 0.1)), mlp(keras.optimizers.SGD(0.1))

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import keras
+from pydantic import StrictFloat
 
 from .. import callbacks
 from ..core.arguments import Options
@@ -13,11 +14,11 @@ from ..optimizers.accumulating import Accumulating
 from ..optimizers.registry import CLASSES
 from . import sources
 from .errors import ConfigError, blaming, pick
-from .reading import INTEGER, NUMBER
-from .schema import Object, validate
+from .schema import Object, as_number, coerced, validate
 
 _PATHS = ("filepath", "filename", "log_dir")
 _TEXTS = ("name", "monitor", "exclude_layers", *_PATHS)
+_NUMBERS = ("_steps", "_rate", "boundaries", "values")
 _FUNCTIONS = ("schedule", "gradient_transform")
 # Names that `compile` resolves itself, by the model's output.
 _SHORT_NAMES = ("accuracy", "acc", "crossentropy", "ce", "bce", "kld", "mae", "mape", "mse", "msle")
@@ -55,10 +56,8 @@ def _unquoted(value: Any) -> Any:
         return {_unquoted(key): _unquoted(item) for key, item in value.items()}
     if not isinstance(value, str):
         return value
-    text = value.strip().lower()
-    if NUMBER.match(text):
-        return int(text) if INTEGER.match(text) else float(text)
-    return {"true": True, "false": False}.get(text, value)
+    read = as_number(value.strip().lower())
+    return {"true": True, "false": False}.get(read, value) if isinstance(read, str) else read
 
 
 class Maker:
@@ -95,13 +94,10 @@ class Maker:
         if name in ("reduction", "mode") and isinstance(value, str):
             return value.lower()
         # Keras checks few types: it would take any text for True, or fail on it in the first step.
-        counts = name.endswith(("_steps", "_rate", "boundaries", "values"))
-        if isinstance(default, bool) and value not in (True, False):
-            raise ConfigError(key, f"should be true or false; found {value!r}.")
-        if (isinstance(default, int | float) and not isinstance(default, bool)) or counts:
-            items = value if isinstance(value, list) else [value]
-            if any(isinstance(item, str | dict | bool) for item in items):
-                raise ConfigError(key, f"should be a number; found {value!r}.")
+        if isinstance(default, bool):
+            return coerced(key, value, bool, "true or false")
+        if isinstance(default, int | float) or name.endswith(_NUMBERS):
+            coerced(key, value, StrictFloat | list[StrictFloat] | None, "a number")
         is_real = isinstance(default, float) or name.endswith("learning_rate")
         return float(value) if is_real and isinstance(value, int) else value
 

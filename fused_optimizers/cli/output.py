@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import yaml
+from ruamel.yaml import YAML
+from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
 from .errors import ConfigError, blaming
 
@@ -91,7 +92,7 @@ class Output:
 
     def write_config(self, config: dict[str, Any]) -> None:
         with self.writing(CONFIG) as path:
-            path.write_text(yaml.safe_dump(config, sort_keys=False), encoding="utf-8")
+            YAML().dump(_quoted(config), path)
 
     def write_history(self, history: History) -> None:
         with self.writing(HISTORY) as path, path.open("w", newline="", encoding="utf-8") as file:
@@ -114,6 +115,17 @@ class Output:
             axes.legend()
         with self.writing(PLOT) as path:
             figure.savefig(path, dpi=110)
+
+
+def _quoted(value: Any) -> Any:
+    """Quote all text but plain words, so that no YAML version reads it as something else."""
+    if isinstance(value, dict):
+        return {_quoted(key): _quoted(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_quoted, value))
+    if isinstance(value, str) and not (value.isidentifier() and len(value) > 3):
+        return DoubleQuotedScalarString(value)
+    return value
 
 
 def _columns(history: History) -> list[str]:

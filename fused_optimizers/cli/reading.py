@@ -3,13 +3,16 @@
 import json
 import re
 import tomllib
-from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
 
-import yaml
+from ruamel import yaml
+from ruamel.yaml.constructor import SafeConstructor
+from ruamel.yaml.error import YAMLError
+from ruamel.yaml.scanner import Scanner
 
 from .errors import ConfigError
+from .schema import as_number
 
 MAX_BYTES = 128 * 1024
 MAX_DEPTH = 20
@@ -21,31 +24,45 @@ _TOO_MANY = (
 )
 
 
-class _Loader(yaml.SafeLoader):
-    """A safe loader that refuses duplicate keys and reads numbers as people mean them."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        keys = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in keys:
-                    raise ConfigError(
-                        key.value, f"duplicate key on line {key.start_mark.line + 1}."
-                    )
-                keys.add(key.value)
-        return super().construct_mapping(node, deep)
-
-
-# YAML 1.1 reads 1e-3 as text, 010 as 8, 1:30 as 90 and 2024-01-31 as a date.
-_Loader.yaml_implicit_resolvers = {
-    start: [entry for entry in entries if not entry[0].endswith((":int", ":float", ":timestamp"))]
-    for start, entries in yaml.SafeLoader.yaml_implicit_resolvers.items()
+_FLAGS = {
+    case(word): word in ("true", "yes", "on")
+    for word in ("true", "false", "yes", "no", "on", "off")
+    for case in (str, str.title, str.upper)
 }
-INTEGER = re.compile(r"[-+]?\d+(_\d+)*$")
-NUMBER = re.compile(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][-+]?\d+)?$")
-for _tag, _pattern, _convert in (("!integer", INTEGER, int), ("!number", NUMBER, float)):
-    _Loader.add_implicit_resolver(_tag, _pattern, list("-+.0123456789"))
-    _Loader.add_constructor(_tag, lambda _, node, convert=_convert: convert(node.value))  # type: ignore[misc]
+
+
+class _Constructor(SafeConstructor):
+    """Where configs differ from YAML 1.2: `no` is a flag, and 0x10 or 2024-01-31 is a name."""
+
+    def construct_object(self, node: Any, deep: bool = False) -> Any:
+        is_plain = node.id == "scalar" and node.style is None and node.ctag.handle is None
+        if is_plain and node.value.isascii() and not node.tag.endswith(":null"):
+            return _FLAGS.get(node.value, as_number(node.value))
+        return super().construct_object(node, deep)
+
+    def flatten_mapping(self, node: Any) -> None:
+        # The library's own check passes over a mapping that has a merge key.
+        keys = [key for key, _ in node.value if key.id == "scalar"]
+        first = {key.value: key for key in reversed(keys)}
+        for key in keys if node.merge is None else ():
+            if first[key.value] is not key:
+                raise ConfigError(key.value, f"duplicate key on line {key.start_mark.line + 1}.")
+        super().flatten_mapping(node)
+
+
+class _Scanner(Scanner):
+    def scan_anchor(self, TokenClass: Any) -> Any:
+        """In `*name: 1`, YAML 1.2 would take the colon for a part of the name."""
+        token = super().scan_anchor(TokenClass)
+        if token.value.endswith(":"):
+            token.value, self.reader.pointer = token.value[:-1], self.reader.pointer - 1
+        return token
+
+
+def _loader() -> yaml.YAML:
+    loader = yaml.YAML(typ="safe", pure=True)
+    loader.Constructor, loader.Scanner = _Constructor, _Scanner
+    return loader
 
 
 def _parse_yaml(text: str) -> Any:
@@ -53,7 +70,7 @@ def _parse_yaml(text: str) -> Any:
     sizes: dict[str | None, int] = {}
     opened: list[tuple[str | None, int]] = []
     count = 0
-    for event in yaml.parse(text, _Loader):
+    for event in _loader().parse(text):
         if isinstance(event, yaml.AliasEvent):
             if any(event.anchor == anchor for anchor, _ in opened):
                 raise ConfigError("", _TOO_DEEP)
@@ -68,7 +85,7 @@ def _parse_yaml(text: str) -> Any:
             sizes[anchor] = count - start
         if len(opened) > MAX_DEPTH or count > MAX_VALUES:
             raise ConfigError("", _TOO_MANY if count > MAX_VALUES else _TOO_DEEP)
-    return yaml.load(text, _Loader)
+    return _loader().load(text)
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -121,7 +138,7 @@ def _parse(text: str, suffix: str) -> Any:
         data = _PARSERS[suffix](text)
     except RecursionError:
         raise ConfigError("", _TOO_DEEP) from None
-    except (ValueError, yaml.YAMLError) as error:
+    except (ValueError, YAMLError) as error:
         cause = " ".join(str(error).replace('in "<unicode string>",', "at").split())
         raise ConfigError("", f"not valid {suffix[1:].upper()}: {cause}") from error
     _check_size(data)
@@ -141,7 +158,7 @@ def read(path: Path) -> dict[str, Any]:
         raise ConfigError("", f"cannot be read: {error.strerror}.") from error
     except UnicodeDecodeError as error:
         raise ConfigError("", f"not UTF-8 or UTF-16 text (byte {error.start}).") from error
-    data = _parse(re.sub(r"\r\n?", "\n", text), path.suffix.lower())
+    data = _parse(re.sub(r"\r\n?|\x85", "\n", text), path.suffix.lower())
     if not isinstance(data, dict):
         raise ConfigError(
             "", "the file must hold the keys model, data, compile, fit and output_dir."

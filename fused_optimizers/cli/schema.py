@@ -1,11 +1,19 @@
 """The shape of a config file. Nothing here imports a framework."""
 
+import re
 from typing import Annotated, Any, Literal, TypeVar, get_args
 
 import pydantic
 from pydantic import BeforeValidator, Discriminator, Field, Tag
 
 from .errors import ConfigError, nearest
+
+
+def as_number(text: str) -> int | float | str:
+    """The decimal number that `text` spells, or else `text`."""
+    if not re.fullmatch(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][-+]?\d+)?", text):
+        return text
+    return float(text) if set(text) & set(".eE") else int(text)
 
 
 def _not_a_flag(value: Any) -> Any:
@@ -21,10 +29,7 @@ def _name(value: Any) -> Any:
 def _flag_or_auto(value: Any) -> Any:
     if _name(value) == "auto":
         return "auto"
-    try:
-        return pydantic.TypeAdapter(bool).validate_python(value)
-    except pydantic.ValidationError:
-        raise ValueError("should be true, false or auto") from None
+    return coerced("compile.jit_compile", value, bool, "true, false or auto")
 
 
 Count = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_not_a_flag)]
@@ -174,6 +179,13 @@ class Run(Section):
     """By default, the one that Keras is set to."""
     dtype_policy: Annotated[Policy, AnyCase] | None = None
     distribute: Distribute | None = None
+
+
+def coerced(key: str, value: Any, kind: Any, wanted: str) -> Any:
+    try:
+        return pydantic.TypeAdapter(kind).validate_python(value)
+    except pydantic.ValidationError:
+        raise ConfigError(key, f"should be {wanted}; found {value!r}.") from None
 
 
 Valid = TypeVar("Valid", bound=Section)
