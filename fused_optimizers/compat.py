@@ -38,6 +38,13 @@ WRAPPERS = tuple(
 )
 
 
+def inner_optimizers(optimizer: Any) -> list[Any]:
+    """`optimizer`, and all that it wraps."""
+    inner = getattr(optimizer, "inner_optimizer", None)
+    held = [inner] if inner is not None else getattr(optimizer, "optimizers", ())
+    return [optimizer, *(found for each in held for found in inner_optimizers(each))]
+
+
 def has_rule(name: str) -> bool:
     return _RULES_SINCE.get(name, ()) <= VERSION and hasattr(keras.optimizers, name)
 
@@ -198,6 +205,11 @@ def track(optimizer: Any, variable: Variable) -> None:
     optimizer._track_variable(variable)
 
 
+@_serves(_OPTIMIZING)
+def untrack(optimizer: Any, variable: Variable) -> None:
+    optimizer._untrack_variable(variable)
+
+
 def averages(optimizer: Optimizer) -> list[Variable]:
     """The EMA of each model variable (`None` for a float8 one); empty without EMA."""
     return list(vars(optimizer).get(AVERAGES, []))
@@ -314,7 +326,54 @@ def global_seed_state() -> Variable:
     return _seed_generator().state
 
 
+# Callers, of which Keras tells nothing
+
+
+def locals_of_caller(function: str, depth: int) -> dict[str, Any]:
+    """The variables of the nearest of `depth` callers whose name ends in `function`, if any."""
+    frame = inspect.currentframe()
+    while frame and (depth := depth - 1) > 0:
+        if frame.f_code.co_name.endswith(function):
+            return frame.f_locals
+        frame = frame.f_back
+    return {}
+
+
+def training_model() -> Any:
+    """The model whose `train_step` is calling, or `None`."""
+    model = locals_of_caller("train_step", 60).get("self")
+    return model if isinstance(model, keras.Model) else None
+
+
+@_serves("`FlushAtEpochEnd`")
+def dispatch_in_order(callbacks: Any) -> Callable[[], None]:
+    """Make a `CallbackList` end its batches in the main thread. Returns what undoes that."""
+    was_async = callbacks._async_train
+    if was_async:
+        renamed = hasattr(callbacks, "_flush_futures")
+        (callbacks._flush_futures if renamed else callbacks._clear_futures)()
+    callbacks._async_train = False
+    return partial(setattr, callbacks, "_async_train", was_async)
+
+
 # Models
+
+
+def ranks_of(model: Any) -> Any:
+    """The process group of the DistributedDataParallel that `fit` makes since 3.16, or `None`."""
+    return getattr(getattr(model, "ddp_model", None), "process_group", None)
+
+
+@_serves(_WEIGHING)
+def after_each_build(model: Any, action: Callable[[], None]) -> None:
+    """Run `action` when `fit` has built the model's state, and before it collects that."""
+    build = model._symbolic_build
+
+    def extended(*arguments: Any, **keywords: Any) -> None:
+        build(*arguments, **keywords)
+        action()
+
+    vars(model)["_symbolic_build"] = extended
 
 
 def arrays_as_batch(x: Any, y: Any, sample_weight: Any, rows: int) -> Any:

@@ -55,13 +55,15 @@ class Optimizer(Protocol):
 
     name: str
     built: bool
-    variables: list[Variable]
     iterations: Variable
     learning_rate: Any
     loss_scale_factor: float | None
-    gradient_accumulation_steps: int | None
     use_ema: bool
 
+    @property
+    def variables(self) -> list[Variable]: ...
+    @property
+    def gradient_accumulation_steps(self) -> int | None: ...
     def build(self, variables: Sequence[Variable]) -> None: ...
     def get_config(self) -> dict[str, Any]: ...
     def assign(self, variable: Variable, value: Operand) -> None: ...

@@ -10,13 +10,17 @@ import digits
 import keras
 import numpy as np
 import pytest
+import ranks
 from support import (
-    KERAS,
     ROOT,
+    Loop,
+    arrays,
     assert_identical,
     assert_same_training,
     child_environment,
     fit,
+    mean_of,
+    stock,
 )
 
 SCRIPTS = ROOT / "tests" / "scripts"
@@ -73,10 +77,50 @@ def test_two_workers_resume_inside_a_window_after_one_is_killed(tmp_path):
             assert elements == (WEIGHTS + 1 if step % 4 == 0 else 0)  # and the window's weight
 
 
-@pytest.mark.backends("torch")
-def test_distributed_data_parallel(tmp_path):
-    with two_workers("torch_rank.py", tmp_path) as workers:
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    with two_workers("torch_rank.py", folder) as workers:
         assert [worker.wait(TIME_LIMIT) for worker in workers] == [0, 0]
-    assert list(assert_both_equal_the_large_batch(tmp_path)) == [WEIGHTS] * 20
-    if KERAS >= (3, 16):  # before, `fit` knows nothing of ranks
-        assert_both_equal_the_large_batch(tmp_path, "fit")
+    return folder
+
+
+def assert_ranks_equal(folder, name, expected, start):
+    first, second = (list(np.load(folder / f"{name}-{i}.npz").values()) for i in (0, 1))
+    assert_identical(first, second)
+    assert_same_training(first, expected, start)
+
+
+@pytest.mark.backends("torch")
+def test_the_recipe_for_torch_communicates_once_per_update(results):
+    # Beside the gradients: which of the four variables have one, and the weight.
+    assert list(assert_both_equal_the_large_batch(results)) == [WEIGHTS + 4 + 1] * 20
+
+
+@pytest.mark.backends("torch")
+def test_the_recipe_with_missing_gradients_and_empty_windows(results):
+    large = Loop(keras.optimizers.SGD(**ranks.SETTINGS))
+    for first, second in (ranks.UNEVEN[:2], ranks.UNEVEN[2:4]):
+        shares = [share for share in (*first, *second) if share[1]]
+        scale = len(shares) / sum(weight for _, weight in shares)
+        large.apply(mean_of([g if g is None else g * w * scale for g in gs] for gs, w in shares))
+    assert_ranks_equal(results, "uneven", large.weights, large.start)
+
+
+@pytest.mark.backends("torch")
+@pytest.mark.keras_since(3, 16)
+def test_fit_on_ranks(results):
+    assert_both_equal_the_large_batch(results, "fit")
+    for reduction in ranks.REDUCTIONS:
+        large = ranks.tagger(keras.optimizers.SGD(0.05), reduction)
+        start = large.get_weights()
+        assert_ranks_equal(results, reduction, fit(large, ranks.TOKENS, ranks.TAGS, 12), start)
+
+
+@pytest.mark.backends("torch")
+@pytest.mark.keras_since(3, 16)
+def test_sharded_weights_with_nan_in_one_shard(results):
+    for rule, options in ranks.SHARDED:
+        large = ranks.dense(stock(rule, **options))
+        start = large.get_weights()
+        assert_ranks_equal(results, rule, fit(large, *arrays(0, [(8, 5), (8, 2)]), 8), start)

@@ -1,5 +1,7 @@
 """Random sequences of calls, against a NumPy model of the window that feeds the stock optimizer."""
 
+from unittest.mock import patch
+
 import keras
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ from hypothesis.stateful import (
     RuleBasedStateMachine,
     initialize,
     invariant,
+    precondition,
     rule,
     run_state_machine_as_test,
 )
@@ -25,8 +28,8 @@ class Machine(RuleBasedStateMachine):
     @initialize(k=st.integers(1, 4), skip=st.booleans(), reduction=st.sampled_from(["mean", "sum"]))
     def start(self, k, skip, reduction):
         self.k, self.skip, self.reduction = k, skip, reduction
-        optimizer = fo.SGDAccumulated(k, skip_nonfinite=skip, reduction=reduction, **SETTINGS)
-        self.loop = Loop(optimizer, self.mode)
+        options = {"skip_nonfinite": skip, "reduction": reduction, **SETTINGS}
+        self.loop = Loop(fo.SGDAccumulated(k, **options), self.mode)
         self.reference = Loop(keras.optimizers.SGD(**SETTINGS))
         for loop in (self.loop, self.reference):
             loop.optimizer.build(loop.variables)
@@ -67,6 +70,25 @@ class Machine(RuleBasedStateMachine):
         self.window.append((gradients, share))
         if method == "apply" and len(self.window) >= self.k:
             self.close()
+
+    @rule(method=st.sampled_from(["apply", "accumulate"]))
+    def fail_before_the_fold(self, method):
+        with pytest.raises(ValueError, match="shape"):
+            self.loop.call(method, arrays(0, [(4, 3), (2,)]))
+
+    @precondition(lambda self: self.mode == "eager")
+    @rule(seed=st.integers(0, 99), remedy=st.sampled_from(["flush", "discard"]))
+    def fail_in_an_update(self, seed, remedy):
+        self.change_k(1)
+        clip = patch.object(fo.SGDAccumulated, "_clip_gradients", side_effect=KeyboardInterrupt)
+        with clip, pytest.raises(KeyboardInterrupt):
+            self.loop.apply(arrays(seed))
+        if self.window:  # otherwise all is as before the call
+            self.window.append((arrays(seed), 1.0))
+            self.agrees()
+            with pytest.raises(RuntimeError, match=remedy):
+                self.loop.apply(arrays(seed))
+            getattr(self, remedy)()
 
     @rule()
     def flush(self):

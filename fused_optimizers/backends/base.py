@@ -1,13 +1,14 @@
 """What a back end supplies, with defaults written for a compiler that fuses them."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import numpy as np
 from keras import ops
 
+from .. import compat
 from ..protocols import Optimizer, Tensor, Variable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -19,6 +20,10 @@ class Replicas:
 
     count = 1
 
+    def __init__(self) -> None:
+        # Held for each call of the optimizer, so that threads may share it.
+        self.lock: AbstractContextManager[Any] = threading.RLock()
+
     def current(self) -> int:
         """Who is calling: the replica's index, or without a strategy the thread."""
         return threading.get_ident()
@@ -29,6 +34,10 @@ class Replicas:
 
     def check_context(self) -> None:
         """Raise if a micro-batch cannot be folded from here."""
+
+    def meet(self) -> Any:
+        """Wait until every replica is here. Returns their `Backend.progress`."""
+        return None
 
     def together(self, action: Action) -> None:
         """Run `action` once for all replicas. A per-replica sum reads as its total there."""
@@ -46,6 +55,8 @@ class Replicas:
 class Backend:
     # The namespace for arithmetic on the window's counters.
     xp: Any = ops
+    # Whether `divide` overwrites the sums when it may.
+    divides_in_place = False
 
     def untraced(self, function: Function) -> Function:
         """Decorate a function that the framework must run as plain Python, not rewrite."""
@@ -61,6 +72,37 @@ class Backend:
     def building(self) -> AbstractContextManager[Any]:
         """The scope in which state is made and first assigned."""
         return nullcontext()
+
+    def beside(self, variable: Variable) -> AbstractContextManager[Any]:
+        """The scope in which state is made on the device of `variable`."""
+        return nullcontext()
+
+    def unshare(self, variables: Iterable[Variable]) -> None:
+        """Give each variable an array of its own, if an assignment does not copy."""
+
+    # Failure
+
+    def is_atomic(self) -> bool:
+        """Whether the running call changes all of its state or none."""
+        return compat.stateless_scope() is not None
+
+    def is_deferred(self) -> bool:
+        """Whether operations are being recorded, to run later in any order that data allows."""
+        return False
+
+    def progress(self) -> Any:
+        """If deferred: a token for the side effects so far on this device."""
+        return None
+
+    def after(self, *inputs: Any) -> AbstractContextManager[Any]:
+        """If deferred: a scope that runs only once these tensors and tokens are done."""
+        return nullcontext()
+
+    def refuse(self, code: Tensor, messages: dict[int, str]) -> None:
+        """Raise the message for `code`, if it has one and the framework can raise here."""
+        known = self.known(code)
+        if known is not None and int(known) in messages:
+            raise RuntimeError(messages[int(known)])
 
     # Counters
 
@@ -97,11 +139,11 @@ class Backend:
         """A result of `gradient` in full, with duplicate rows summed."""
         return gradient
 
-    def checking_shapes(
+    def shape_checks(
         self, gradients: Sequence[Tensor | None], variables: Sequence[Variable]
-    ) -> AbstractContextManager[Any]:
-        """A scope that runs only after shapes unknown to the trace have been checked."""
-        return nullcontext()
+    ) -> list[Tensor]:
+        """Tensors that fail if a shape unknown to the trace turns out wrong."""
+        return []
 
     def all_finite(self, gradients: Sequence[Tensor]) -> Tensor:
         return ops.all(ops.stack([ops.all(ops.isfinite(g)) for g in gradients]))

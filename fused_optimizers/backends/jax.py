@@ -1,6 +1,6 @@
 """JAX: state lives in a `StatelessScope`, and the gate is one `lax.cond` over it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -25,6 +25,19 @@ class JaxBackend(Backend):
         if isinstance(value, jax.Array) and value.is_deleted():  # donated to a step that failed
             return None
         return np.asarray(value)
+
+    def unshare(self, variables: Iterable[Variable]) -> None:
+        # `fit` donates its state, and no array can be donated twice.
+        addresses = set()
+        for variable in variables:
+            if compat.stateless_scope() is None and compat.is_purged(variable):
+                continue
+            value = variable.value
+            if isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer):
+                address = value.addressable_data(0).unsafe_buffer_pointer()
+                if address in addresses:
+                    variable.assign(jnp.copy(value))
+                addresses.add(address)
 
     def when(self, condition: Tensor, action: Action, writes: Sequence[Variable]) -> None:
         if self.known(condition) is not None:

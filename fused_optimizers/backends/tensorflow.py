@@ -21,6 +21,9 @@ _STRATEGIES = (
 )
 
 
+_TOKEN = "fused_optimizers_progress"
+
+
 def _under_xla() -> bool:
     return tf.__internal__.get_enclosing_xla_context() is not None
 
@@ -79,6 +82,7 @@ class _StrategyReplicas(Replicas):
     def __init__(self, strategy: Any) -> None:
         self._strategy = strategy
         self.count = strategy.num_replicas_in_sync
+        self.lock = nullcontext()  # the replicas are threads that wait for each other
 
     def is_running_one(self) -> bool:
         return bool(tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context())
@@ -95,6 +99,11 @@ class _StrategyReplicas(Replicas):
                 f"Under {type(self._strategy).__name__}, each replica folds its own gradients: "
                 "call `apply` or `accumulate` inside `strategy.run`."
             )
+
+    def meet(self) -> Any:
+        if self.count == 1:
+            return None
+        return tf.distribute.get_replica_context().merge_call(lambda _: backend.progress())
 
     def together(self, action: Action) -> None:
         # A branch may not hold a `merge_call`, so the gate goes inside this one.
@@ -134,6 +143,47 @@ class TensorFlowBackend(Backend):
         # Keras builds inside the first trace, where an assignment would replay at every step.
         return tf.init_scope()
 
+    def beside(self, variable: Variable) -> AbstractContextManager[Any]:
+        return tf.distribute.get_strategy().extended.colocate_vars_with(_native(variable))
+
+    def is_atomic(self) -> bool:
+        return _under_xla()
+
+    def is_deferred(self) -> bool:
+        return not tf.executing_eagerly() and not _under_xla()
+
+    def progress(self) -> Any:
+        if not self.is_deferred():
+            return None
+        # A graph orders the uses of one variable, and nothing else. So a write that needs no
+        # data is made even if the step fails.
+        on_replica = tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context()
+        devices = ("", tf.no_op().device)
+        effects = []
+        for op in reversed(tf.compat.v1.get_default_graph().get_operations()):
+            if not on_replica or op.device in devices:
+                is_token = op.type == "NoOp" and _TOKEN in op.name
+                if is_token or (op.op_def.is_stateful and op.type != "ReadVariableOp"):
+                    effects.append(op)
+                if is_token and not tf.distribute.has_strategy():
+                    break
+        with tf.control_dependencies(effects):
+            return tf.no_op(_TOKEN)
+
+    def after(self, *inputs: Any) -> AbstractContextManager[Any]:
+        if not self.is_deferred():
+            return nullcontext()
+        inputs = tuple(x.values if isinstance(x, tf.IndexedSlices) else x for x in inputs)
+        graph = tf.compat.v1.get_default_graph()
+        return tf.control_dependencies([x for x in inputs if getattr(x, "graph", None) is graph])
+
+    def refuse(self, code: Tensor, messages: dict[int, str]) -> None:
+        if not self.is_deferred():
+            super().refuse(code, messages)
+            return
+        for number, message in messages.items():
+            tf.raw_ops.Assert(condition=tf.not_equal(code, number), data=[message])
+
     def read(self, counter: Variable) -> Tensor:
         return tf.convert_to_tensor(counter.value)
 
@@ -162,15 +212,14 @@ class TensorFlowBackend(Backend):
     def dense(self, gradient: Tensor) -> Tensor:
         return tf.convert_to_tensor(gradient)
 
-    def checking_shapes(
+    def shape_checks(
         self, gradients: Sequence[Tensor | None], variables: Sequence[Variable]
-    ) -> AbstractContextManager[Any]:
-        checks = [
+    ) -> list[Tensor]:
+        return [
             tf.ensure_shape(gradient, variable.shape)
             for gradient, variable in zip(gradients, variables, strict=True)
             if isinstance(gradient, tf.Tensor) and not gradient.shape.is_fully_defined()
         ]
-        return tf.control_dependencies(checks) if checks else nullcontext()
 
     def all_finite(self, gradients: Sequence[Tensor]) -> Tensor:
         return super().all_finite(

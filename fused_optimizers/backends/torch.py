@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from functools import wraps
 from typing import Any
 
 import keras
@@ -16,16 +17,41 @@ from . import torch_kernels
 from .base import Backend, Function
 
 
+def _local(tensor: Tensor) -> Tensor:
+    """This rank's part of a DTensor, as under Keras's `ModelParallel`; or else the tensor."""
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
+def _matching(gradient: Tensor, state: Tensor) -> Tensor:
+    """The part of `gradient` that belongs to `_local(state)`."""
+    if not hasattr(state, "to_local"):
+        return gradient.full_tensor() if hasattr(gradient, "to_local") else gradient
+    if not hasattr(gradient, "to_local"):
+        gradient = type(state.data).from_local(gradient, state.device_mesh)
+    return gradient.redistribute(state.device_mesh, state.placements).to_local()
+
+
 class TorchBackend(Backend):
     # The counters are CPU tensors that NumPy shares. Steering the window then never waits for a
     # device, and there is no second copy to go stale when a checkpoint is loaded.
     xp = np
+    divides_in_place = True
 
     def untraced(self, function: Function) -> Function:
         return torch.compiler.disable(function)
 
     def entry(self, method: Function) -> Function:
-        return self.untraced(torch.no_grad()(method))
+        @wraps(method)
+        def checked(*arguments: Any, **keywords: Any) -> Any:
+            if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+                raise RuntimeError(
+                    "An accumulating optimizer cannot be captured in a CUDA graph: the host steers "
+                    "its window, so every replay would repeat this one step of it. Capture the "
+                    "forward and backward passes only, and call the optimizer outside the graph."
+                )
+            return method(*arguments, **keywords)
+
+        return self.untraced(torch.no_grad()(checked))
 
     def counter_scope(self) -> AbstractContextManager[Any]:
         return keras.device("cpu")
@@ -69,8 +95,14 @@ class TorchBackend(Backend):
 
     def all_finite(self, gradients: Sequence[Tensor]) -> Tensor:
         # The extremes are finite only if everything is, and finding them takes one pass.
-        extremes = [torch.stack(g.aminmax()).isfinite() for g in gradients if g.numel()]
-        return np.bool_(not extremes or torch.stack(extremes).all().item())
+        parts = [part for part in map(_local, gradients) if part.numel()]
+        extremes = [torch.stack(part.aminmax()).isfinite() for part in parts]
+        finite = torch.stack(extremes).all() if extremes else torch.tensor(True)
+        for mesh in dict.fromkeys(g.device_mesh for g in gradients if hasattr(g, "to_local")):
+            finite = finite.to(mesh.device_type, torch.int32)
+            for group in mesh.get_all_groups():
+                torch.distributed.all_reduce(finite, torch.distributed.ReduceOp.MIN, group)
+        return np.bool_(finite.item())
 
     def fold(
         self,
@@ -83,10 +115,10 @@ class TorchBackend(Backend):
         sums, terms, idle = [], [], []
         for total, gradient in zip(values_of(buffers), gradients, strict=True):
             if gradient is None or factor == 0:
-                idle.append(total)
+                idle.append(_local(total))
             else:
-                sums.append(total)
-                terms.append(gradient)
+                sums.append(_local(total))
+                terms.append(_matching(gradient, total))
         if first and idle:
             torch._foreach_zero_(idle)
         if sums and first:
@@ -101,7 +133,7 @@ class TorchBackend(Backend):
             return sums
         if not in_place:
             return list(torch._foreach_div(sums, float(divisor)))
-        torch_kernels.divide_in_place(sums, float(divisor))
+        torch_kernels.divide_in_place(list(map(_local, sums)), float(divisor))
         return sums
 
     def blend(
@@ -113,6 +145,8 @@ class TorchBackend(Backend):
         squared: bool,
     ) -> None:
         values = values_of(moments)
+        gradients = list(map(_matching, gradients, values))
+        values = list(map(_local, values))
         for value, kept in zip(values, keep, strict=True):
             if kept != 1:
                 value.mul_(float(kept))

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
 LearningRate = float | Callable[..., Any]
@@ -35,6 +35,15 @@ class Options(OptionsBesideWeightDecay, total=False):
 
 class Default(float):
     """A default rate, which `lr=` may replace, as opposed to the same number given explicitly."""
+
+
+def plain(config: Any) -> Any:
+    """A config made of any mappings and sequences, as the dicts and lists that Keras needs."""
+    if isinstance(config, Mapping):
+        return {key: plain(value) for key, value in config.items()}
+    if isinstance(config, Sequence) and not isinstance(config, str | bytes | tuple):
+        return list(map(plain, config))
+    return config
 
 
 def check_steps(steps: Any, name: str = "accumulation_steps") -> int:

@@ -9,6 +9,7 @@ from keras import ops
 from ..backends import backend
 from ..compat import slots
 from ..protocols import Tensor, Variable
+from .ledger import Fault, mark
 from .micro_batch import is_overwritten, name_of
 from .rules import rule_of, updates_as_stock
 from .window import CLIPPING, Owner, Update, Window
@@ -90,7 +91,9 @@ class MomentWindow(Window):
         super().flush()
 
     def discard(self) -> None:
-        raise _refusal("`discard`", "micro-batches cannot be taken out of the moments")
+        if not self.ledger.fault():
+            raise _refusal("`discard`", "micro-batches cannot be taken out of the moments")
+        super().discard()
 
     def resize(self, steps: int) -> None:
         if self._known_counts("accumulation_steps")[0] > 0:
@@ -130,10 +133,15 @@ class MomentWindow(Window):
     def _build_buffers(self, dtypes: list[str], share: dict[str, str]) -> None:
         self._rate = self.add_counter("window_rate", 0, self.dtype)
 
-    def _weigh(self, gradients: list[Tensor | None], given: Any) -> tuple[Tensor, Tensor | None]:
+    def _if_torn(self, pending: Tensor) -> Tensor:
+        return mark(Fault.TORN_WEIGHTS, pending)
+
+    def _weigh(
+        self, gradients: list[Tensor | None], given: Any, pending: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
         # A traced `apply` cannot refuse a window that `accumulate` has filled. It drops the
         # micro-batch that is one too many, and counts it as skipped.
-        full = backend.read(self.pending) >= backend.read(self.steps)
+        full = pending >= backend.read(self.steps)
         skipped = backend.read(self.skipped) + backend.cast(full, self.skipped.dtype)
         backend.write(self.skipped, skipped)
         weight = 1 - backend.cast(full, self.dtype)
@@ -165,8 +173,8 @@ class MomentWindow(Window):
             moments = [slots(optimizer, kind)[i] for i in given]
             backend.blend(moments, list(given.values()), [keep[i] for i in given], factor, squared)
 
-    def _describe_update(self, sure: set[int]) -> Update:
-        update = super()._describe_update(sure)
+    def _describe_update(self, count: Tensor, sure: set[int]) -> Update:
+        update = super()._describe_update(count, sure)
         update.rate = ops.convert_to_tensor(backend.read(self._rate))
         return update
 

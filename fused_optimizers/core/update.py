@@ -1,6 +1,7 @@
 """One update: the stock optimizer's own `apply`, with a few of its stages overridden."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -8,10 +9,11 @@ from keras import ops
 
 from .. import compat
 from ..backends import backend
-from ..protocols import Tensor, Variable
+from ..protocols import Operand, Tensor, Variable
 from ..shadowing import shadowed
 from .arguments import GradientTransform
-from .micro_batch import checked_gradients, is_overwritten
+from .ledger import Fault, mark
+from .micro_batch import checked_gradients, is_overwritten, name_of
 from .rules import Mixin, rule_of, updates_as_stock
 from .window import Kept, Update, Window
 
@@ -36,9 +38,12 @@ class Updating(Mixin):
             update.rate = self._decayed_rate()
         if update.as_stock and not update.guards and self._window.has_buffer:
             update.kernel = backend.kernel(rule_of(type(self)))
-        # Not an override, since a subclass's own `update_step` must be guarded too.
-        step = {"update_step": partial(self._guarded_step, self.update_step)}
-        with shadowed(self, _running=update, **step if update.guards else {}):
+        # Not an override, since a subclass's own `update_step` must be seen too.
+        step = {"update_step": partial(self._watched_step, self.update_step)}
+        step = step if update.guards or not update.as_stock else {}
+        can_fail_unwritten = self.gradient_transform is not None and replicas.count == 1
+        writing = nullcontext() if can_fail_unwritten else self._writing(update, update.rate)
+        with writing, shadowed(self, _running=update, **step):
             if self._is_plain_arithmetic(update):
                 state = update.variables + self.variables
                 backend.fused(lambda: replicas.each(self._apply_on_replica), state)
@@ -70,20 +75,36 @@ class Updating(Mixin):
 
     def _backend_apply_gradients(self, gradients: list[Tensor], variables: list[Variable]) -> None:
         """Clipping, weight decay, the rule and EMA."""
+        writing: AbstractContextManager[Any] = nullcontext()
         if self.gradient_transform is not None:
-            gradients = _transformed(self.gradient_transform, gradients, variables)
-        super()._backend_apply_gradients(gradients, variables)
+            gradients = self._transformed(self.gradient_transform, gradients, variables)
+            if self._running and self._window.replicas.count == 1:
+                writing = self._writing(self._running, *gradients)
+        with writing:
+            super()._backend_apply_gradients(gradients, variables)
         if self._running:  # the constraints come next
             kept = self._remember(lambda variable: variable.constraint is not None)
             self._running.unconstrained[self._window.replicas.current()] = kept
+
+    def _transformed(
+        self, transform: GradientTransform, gradients: list[Tensor], variables: list[Variable]
+    ) -> list[Tensor]:
+        with _refusing_assignments(kept=self._window.targets + self.variables):
+            result = transform(list(gradients), list(variables))
+        source = "The result of `gradient_transform`"
+        if not isinstance(result, list | tuple) or any(gradient is None for gradient in result):
+            raise ValueError(f"{source} must be a list of tensors. Received: {result!r}")
+        checked = checked_gradients(result, variables, source)
+        return [ops.cast(g, variable.dtype) for g, variable in zip(checked, variables, strict=True)]
 
     def _get_current_learning_rate(self) -> Any:
         return self._running.rate if self._running else super()._get_current_learning_rate()
 
     def _apply_weight_decay(self, variables: list[Variable]) -> None:
         decays = self.weight_decay is not None or hasattr(self, "adam_weight_decay")
-        decays = decays or not (self._running and self._running.as_stock)
-        kept = self._remember(lambda _: decays)
+        kept = self._remember(lambda _: decays or not (self._running and self._running.as_stock))
+        if decays:
+            self._note_write()
         super()._apply_weight_decay(variables)
         self._put_back(kept)
 
@@ -92,12 +113,14 @@ class Updating(Mixin):
     ) -> None:
         update = self._running
         if update and update.kernel:
+            self._note_write()
             update.kernel(self, gradients, variables, rate, update.divisor)
         elif update and not self._window.has_buffer:
             for position, variable in zip(update.positions, variables, strict=True):
                 self._guarded(variable, partial(self._window.step_from_moments, position, rate))
         else:
             super()._backend_update_step(gradients, variables, rate)
+        self._note_write()
 
     def _all_reduce_sum_gradients(self, pairs: Any) -> Any:
         return pairs  # TensorFlow's replicas were summed before the clipping
@@ -131,12 +154,40 @@ class Updating(Mixin):
     def _model_variables_moving_average(self, averages: Any) -> None:
         self.__dict__[compat.AVERAGES] = averages
 
+    # Until its first write, an update that fails can be made again.
+
+    def _writing(self, update: Update, *inputs: Any) -> AbstractContextManager[Any]:
+        """In a graph, the scope of the writes."""
+        if not backend.is_deferred():
+            return nullcontext()
+        return self._window.ledger.holding(mark(Fault.TORN_WEIGHTS, update.count), *inputs)
+
+    def _note_write(self) -> None:
+        """The same for eager execution, where each write can be seen coming."""
+        update = self._running
+        if update and not update.has_written and not backend.is_deferred():
+            self._window.ledger.holding(mark(Fault.TORN_WEIGHTS, update.count))
+            update.has_written = True
+
+    def assign(self, variable: Variable, value: Operand) -> None:
+        self._note_write()
+        super().assign(variable, value)
+
+    def assign_add(self, variable: Variable, value: Operand) -> None:
+        self._note_write()
+        super().assign_add(variable, value)
+
+    def assign_sub(self, variable: Variable, value: Operand) -> None:
+        self._note_write()
+        super().assign_sub(variable, value)
+
     # Guards: a variable to which the window gave no gradient is left alone, with its moments.
 
-    def _guarded_step(
+    def _watched_step(
         self, step: Callable[..., None], gradient: Tensor, variable: Variable, rate: Tensor
     ) -> None:
         self._guarded(variable, lambda: step(gradient, variable, rate))
+        self._note_write()  # a rule of another's may not use `assign`
 
     def _guarded(self, variable: Variable, step: Callable[[], None]) -> None:
         update, [position] = self._running, compat.positions(self, [variable])
@@ -158,14 +209,23 @@ class Updating(Mixin):
             variable.assign(ops.where(guard, backend.snapshot(variable), value))
 
 
-def _transformed(
-    transform: GradientTransform, gradients: Sequence[Tensor], variables: Sequence[Variable]
-) -> list[Tensor]:
-    result, source = (
-        transform(list(gradients), list(variables)),
-        "The result of `gradient_transform`",
-    )
-    if not isinstance(result, list | tuple) or any(gradient is None for gradient in result):
-        raise ValueError(f"{source} must be a list of tensors. Received: {result!r}")
-    checked = checked_gradients(result, variables, source)
-    return [ops.cast(g, variable.dtype) for g, variable in zip(checked, variables, strict=True)]
+@contextmanager
+def _refusing_assignments(kept: Sequence[Variable]) -> Iterator[None]:
+    """A stateless call returns the weights and the optimizer's state, and drops all else."""
+    scope = compat.stateless_scope()
+    if scope is None:
+        yield
+        return
+    ids = set(map(id, kept))
+
+    def checked(assign: Callable[..., None], update: tuple[Variable, Tensor]) -> None:
+        if id(update[0]) not in ids:
+            raise ValueError(
+                f"`gradient_transform` assigns to '{name_of(update[0])}', which a stateless step, "
+                "such as JAX's, would drop. Keep its state in a variable from "
+                "`optimizer.add_variable`, and derive a seed from `optimizer.iterations`."
+            )
+        assign(update)
+
+    with shadowed(scope, add_update=partial(checked, scope.add_update)):
+        yield

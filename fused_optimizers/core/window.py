@@ -1,6 +1,5 @@
 """The window: its state, the fold and the gate."""
 
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -13,8 +12,8 @@ from keras import ops
 from .. import compat
 from ..backends import backend
 from ..protocols import Optimizer, Tensor, Variable
-from ..warnings import AccumulationWarning
 from .arguments import GradientTransform
+from .ledger import Fault, Ledger, mark
 from .micro_batch import is_overwritten, name_of
 
 xp = backend.xp
@@ -35,12 +34,17 @@ class Update:
     # For a variable of which a trace cannot tell whether the window gave it a gradient: whether
     # it did. If not, its gradient is zero, and it and its moments must be left alone.
     guards: dict[int, Tensor]
+    # The micro-batches in the window.
+    count: Tensor
     rate: Any = None
     # Whether only Keras's code and ours runs.
     as_stock: bool = False
     # A faster form of the rule, and the division of the gradients that is left to it.
     kernel: Callable[..., None] | None = None
     divisor: Tensor | float = 1.0
+    # What a failure would leave behind: buffers divided in place, and weights half written.
+    has_divided: bool = False
+    has_written: bool = False
     # By replica: the guarded variables before their constraints.
     unconstrained: dict[int, Kept] = field(default_factory=dict)
 
@@ -76,10 +80,11 @@ class Window:
         self.steps = self.add_counter("accumulation_steps", steps)
         self.pending = self.add_counter("pending_steps", 0)
         self.skipped = self.add_counter("skipped_steps", 0)
+        self.ledger = Ledger(self.pending, optimizer.name)
         self.targets: list[Variable] = []
         self.buffers: list[Variable] = []
-        # Whether a model weighs the micro-batches, and whether one did when the config was saved.
-        self.is_weighed = self.was_weighed = False
+        # Whether a model weighs the micro-batches.
+        self.is_weighed = False
         self._weight_sources: dict[int, Callable[[], Any]] = {}
 
     def add_counter(self, name: str, value: Any, dtype: str = "int", **options: Any) -> Variable:
@@ -104,8 +109,21 @@ class Window:
                 "`tf.distribute` replicas, where Keras lets them diverge. Use one device, or JAX."
             )
 
+    @contextmanager
+    def undoing_a_failed_build(self) -> Iterator[None]:
+        """The state is the largest thing to allocate, and a second try must not add to it."""
+        counts = len(self.optimizer.variables), len(self.variables)
+        try:
+            yield
+        except BaseException:
+            for variable in self.optimizer.variables[counts[0] :]:
+                compat.untrack(self.optimizer, variable)
+            del self.variables[counts[1] :]
+            self.optimizer.built, self.targets, self.buffers = False, [], []
+            raise
+
     def build(self, variables: Sequence[Variable]) -> None:
-        self.targets = list(variables)
+        self.targets, self.buffers = list(variables), []
         wide = ["float64" if variable.dtype == "float64" else "float32" for variable in variables]
         # Each replica holds its own share, and a read from outside the replicas gives the sum.
         share = {"synchronization": "on_read", "aggregation": "sum"}
@@ -120,20 +138,37 @@ class Window:
         for variable, dtype in zip(self.targets, dtypes, strict=True):
             name = name_of(variable).replace("/", "_").replace(":", "_") + "_buffer"
             layout = compat.layout_of(variable)
-            self.buffers.append(
-                self._add(name, "zeros", variable.shape, dtype, layout=layout, **share)
-            )
+            with backend.beside(variable):
+                buffer = self._add(name, "zeros", variable.shape, dtype, layout=layout, **share)
+            self.buffers.append(buffer)
 
     # What the optimizer's calls do
 
     def apply(self, gradients: list[Tensor | None], weight: Any) -> None:
-        self._gate(self.steps, self._fold(gradients, weight))
+        pending = self._begin(gradients, weight)
+        count, sure = self._fold(gradients, weight, pending, self.replicas.meet())
+        unapplied = mark(Fault.UNAPPLIED, count)
+        if self.has_buffer:  # a window of one micro-batch can be as it was before the call
+            unapplied = xp.where(count == 1, 0, unapplied)
+
+        def close() -> None:
+            due = count >= backend.read(self.steps)
+            with self.ledger.holding(xp.where(due, unapplied, count)):
+                self._gate(due, count, sure)
+
+        self.replicas.together(close)
 
     def accumulate(self, gradients: list[Tensor | None], weight: Any) -> None:
-        self._fold(gradients, weight)
+        count, _ = self._fold(gradients, weight, self._begin(gradients, weight), None)
+        self.ledger.record(count)
 
     def flush(self) -> None:
-        self._gate(None, set())
+        def close() -> None:
+            count = self.ledger.open(retrying=True)
+            with backend.after(backend.progress()):
+                self._gate(count > 0, count, set())
+
+        self.replicas.together(close)
 
     def discard(self) -> None:
         self.pending.assign(0)
@@ -150,7 +185,7 @@ class Window:
         if self.replicas.count > 1 and self.replicas.is_running_one():
             seen, weight, *sums = self.replicas.total([seen, backend.read(self.weight), *sums])
             divisor = weight if self.optimizer.reduction == "mean" else divisor
-        live = (seen > 0) & (backend.read(self.pending) > 0)
+        live = (seen > 0) & (self.ledger.open(retrying=True) > 0)
         divisor = xp.where(divisor > 0, divisor, 1.0) * (self.optimizer.loss_scale_factor or 1)
         means = self._means(range(len(sums)), sums, divisor, in_place=False)
         return [ops.where(live[i], mean, 0.0) for i, mean in enumerate(means)]
@@ -158,7 +193,7 @@ class Window:
     # Weights from a model. The stock step passes none, and `LossScaleOptimizer` accepts none.
 
     def expect_weights(self) -> None:
-        self.is_weighed, self.was_weighed = True, False
+        self.is_weighed = True
 
     @contextmanager
     def weighed_by(self, source: Callable[[], Any]) -> Iterator[None]:
@@ -170,44 +205,57 @@ class Window:
         finally:
             self._weight_sources.pop(caller, None)
 
-    def default_weight(self) -> Any:
-        if source := self._weight_sources.get(self.replicas.current()):
-            return source()
-        if self.was_weighed:
-            self.was_weighed = False
-            warnings.warn(
-                "This optimizer was saved from a model that weighed its micro-batches, and they "
-                "now count equally. Call `fused_optimizers.weigh_batches(model)` again.",
-                AccumulationWarning,
-                stacklevel=5,
-            )
-        return None
+    def weight_source(self) -> Callable[[], Any] | None:
+        return self._weight_sources.get(self.replicas.current())
+
+    def emptiness(self) -> tuple[Tensor, Tensor]:
+        """Whether the window holds no micro-batch, and whether it holds none with a weight."""
+        is_new = backend.read(self.pending) == 0
+        return is_new, is_new | (backend.read(self.weight) == 0) if self.targets else is_new
 
     # The fold
 
-    def _fold(self, gradients: list[Tensor | None], weight: Any) -> set[int]:
+    def _begin(self, gradients: list[Tensor | None], weight: Any) -> Tensor:
+        """The count so far. In a graph, nothing is written unless the forward pass went well.
+
+        The last variable's gradient is the first to exist. To wait for all of them would keep
+        them all in memory, so a failure after that leaves a mark.
+        """
+        given = [gradient for gradient in gradients if gradient is not None]
+        with backend.after(*given[-1:], weight, *backend.shape_checks(gradients, self.targets)):
+            return self.ledger.open()
+
+    def _fold(
+        self, gradients: list[Tensor | None], weight: Any, pending: Tensor, others: Any
+    ) -> tuple[Tensor, set[int]]:
         """Add one micro-batch: a gradient or `None` for each variable.
 
-        Returns the positions of the variables that now surely have a gradient in the window,
-        for which a traced update needs no test.
+        Returns the new count, and the positions of the variables that now surely have a gradient
+        in the window, for which a traced update needs no test.
         """
         present = [gradient is not None for gradient in gradients]
         surely_counts = not self.optimizer.skip_nonfinite and (
             weight is None or (isinstance(weight, float) and np.dtype(self.dtype).type(weight) > 0)
         )
-        pending = backend.read(self.pending)
         first = pending == 0
-        seen = xp.where(first, 0.0, backend.read(self.seen))
-        weight, scale = self._weigh(gradients, weight)
+        with self.ledger.holding(self._if_torn(pending), others):
+            seen = xp.where(first, 0.0, backend.read(self.seen))
+            weight, scale = self._weigh(gradients, weight, pending)
+            self._fold_gradients(gradients, scale, first, seen)
+            counted = backend.cast(present, "float32") * backend.cast(weight > 0, "float32")
+            backend.write(self.seen, seen + counted)
+            backend.write(self.weight, xp.where(first, 0.0, backend.read(self.weight)) + weight)
+        sure = {i for i, given in enumerate(present) if given and surely_counts}
+        return xp.where(pending < 0, pending, pending + 1), sure
 
-        self._fold_gradients(gradients, scale, first, seen)
-        counted = backend.cast(present, "float32") * backend.cast(weight > 0, "float32")
-        backend.write(self.seen, seen + counted)
-        backend.write(self.weight, xp.where(first, 0.0, backend.read(self.weight)) + weight)
-        backend.write(self.pending, pending + 1)
-        return {i for i, given in enumerate(present) if given and surely_counts}
+    def _if_torn(self, pending: Tensor) -> Tensor:
+        torn = mark(Fault.TORN_WINDOW, pending)
+        # An empty window is overwritten anyway, but another replica may have gone on.
+        return torn if self.replicas.count > 1 else xp.where(pending == 0, 0, torn)
 
-    def _weigh(self, gradients: list[Tensor | None], given: Any) -> tuple[Tensor, Tensor | None]:
+    def _weigh(
+        self, gradients: list[Tensor | None], given: Any, pending: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
         """This replica's share of the micro-batch's weight, and the factor for its gradients.
 
         Keras divides each replica's mean loss by the number of replicas. The factor undoes
@@ -257,32 +305,36 @@ class Window:
 
     # The gate
 
-    def _gate(self, least: Variable | None, sure: set[int]) -> None:
-        """Update and close the window if it holds `least` micro-batches; if `None`, any at all."""
+    def _gate(self, due: Tensor, count: Tensor, sure: set[int]) -> None:
+        """If `due`, update and close the window."""
+        # The buffers are only read inside the branch: as its outputs, XLA would copy them.
+        own = set(map(id, self.variables))
+        writes = self.targets + [v for v in self.optimizer.variables if id(v) not in own]
 
-        def close() -> None:
-            pending = backend.read(self.pending)
-            due = pending >= (1 if least is None else backend.read(least))
-            if sure:
-                self._update_when(due, sure)
-            elif self.replicas.count == 1:
-                self._update_when(due & self._has_gradient(), sure)
-            else:  # reading `seen` crosses replicas, which must not happen inside a window
-                backend.when(due, lambda: self._update_when(self._has_gradient(), sure), ())
-            backend.write(self.pending, xp.where(due, 0, pending))
+        def update_if(condition: Tensor) -> None:
+            backend.when(condition, lambda: self._update(count, sure), writes)
 
-        self.replicas.together(close)
+        if sure:
+            update_if(due)
+        elif self.replicas.count == 1:
+            update_if(due & self._has_gradient())
+        else:  # reading `seen` crosses replicas, which must not happen inside a window
+            backend.when(due, lambda: update_if(self._has_gradient()), ())
+        self.ledger.record(xp.where(due, 0, count))
 
     def _has_gradient(self) -> Tensor:
         return xp.any(backend.read(self.seen) > 0)
 
-    def _update_when(self, due: Tensor, sure: set[int]) -> None:
-        # The buffers are only read inside the branch: as its outputs, XLA would copy them.
-        own = set(map(id, self.variables))
-        writes = self.targets + [v for v in self.optimizer.variables if id(v) not in own]
-        backend.when(due, lambda: self.optimizer._update(self._describe_update(sure)), writes)
+    def _update(self, count: Tensor, sure: set[int]) -> None:
+        update = self._describe_update(count, sure)
+        try:
+            self.optimizer._update(update)
+        except BaseException:
+            if update.has_divided and not update.has_written:
+                self._divide_buffers(update, 1 / self._divisor())
+            raise
 
-    def _describe_update(self, sure: set[int]) -> Update:
+    def _describe_update(self, count: Tensor, sure: set[int]) -> Update:
         everything = list(range(len(self.targets)))
         chosen, guards = everything, {}
         if len(sure) < len(everything):
@@ -293,21 +345,33 @@ class Window:
                 guards = {i: flags[i] for i in everything if i not in sure}
             else:
                 chosen = [i for i in everything if known[i] > 0]
-        return Update([self.targets[i] for i in chosen], chosen, guards)
+        return Update([self.targets[i] for i in chosen], chosen, guards, count)
 
     def gradients_for(self, update: Update) -> list[Tensor]:
         """On a replica: the gradients of the update's variables, over all replicas."""
         buffers = [self.buffers[i] for i in update.positions]
         sums, divisor = self.replicas.total(backend.values(buffers)), self._divisor()
         dtypes = [(b.dtype, v.dtype) for b, v in zip(buffers, update.variables, strict=True)]
-        # If a transform raises, the window must still be whole.
-        in_place = self.optimizer.gradient_transform is None
+        # Others' code must not get hold of the buffers, which a second try needs.
+        in_place = update.as_stock and self.optimizer.gradient_transform is None
         clips = any(getattr(self.optimizer, name) for name in CLIPPING)
         if update.kernel and in_place and not clips and all(a == b for a, b in dtypes):
             update.divisor = divisor  # saves a pass over the model
             return sums
-        means = self._means(update.positions, sums, divisor, in_place)
+        if in_place and backend.divides_in_place:
+            means = self._divide_buffers(update, divisor)
+        else:
+            means = self._means(update.positions, sums, divisor, in_place=False)
         return [g if a == b else ops.cast(g, b) for g, (a, b) in zip(means, dtypes, strict=True)]
+
+    def _divide_buffers(self, update: Update, divisor: Tensor) -> list[Tensor]:
+        entry = backend.read(self.pending)
+        with self.ledger.holding(mark(Fault.TORN_WINDOW, update.count)):
+            sums = backend.values([self.buffers[i] for i in update.positions])
+            means = self._means(update.positions, sums, divisor, in_place=True)
+            update.has_divided = True
+        self.ledger.record(entry)
+        return means
 
     def step_from_moments(self, i: int, rate: Tensor) -> None:
         """Update one variable, if this window has no buffer."""

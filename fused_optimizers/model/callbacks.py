@@ -7,6 +7,7 @@ from typing import Any
 
 import keras
 
+from .. import compat
 from ..core.arguments import check_steps
 from ..optimizers.accumulating import Accumulating
 from ..optimizers.conversion import find_all
@@ -54,6 +55,11 @@ class FlushAtEpochEnd(_WindowCallback):
         self._in_epoch = False
         self._may_be_late = False
         self._warned = False
+        self._list: Any = None
+        # While the epoch's last batch runs: what turns asynchronous dispatch back on.
+        self._last_batch: Callable[[], None] | None = None
+        # A subclass may do more at a batch's end.
+        self.async_safe = type(self) is FlushAtEpochEnd
 
     def set_params(self, params: dict[str, Any]) -> None:
         super().set_params(params)
@@ -61,7 +67,7 @@ class FlushAtEpochEnd(_WindowCallback):
         frame = inspect.currentframe()
         caller = frame.f_back.f_locals.get("self") if frame and frame.f_back else None
         if isinstance(caller, keras.callbacks.CallbackList):
-            self._may_be_late = caller.callbacks[0] is not self
+            self._list, self._may_be_late = caller, caller.callbacks[0] is not self
 
     def on_train_begin(self, logs: Logs = None) -> None:
         super().on_train_begin(logs)
@@ -72,15 +78,18 @@ class FlushAtEpochEnd(_WindowCallback):
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         self._in_epoch = True
-        self._last_batch = False
+        self._last_batch = None
 
     def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
         steps = self.params.get("steps")
-        self._last_batch = bool(steps and batch + self._steps_per_execution >= steps)
+        if steps and batch + self._steps_per_execution >= steps:
+            self._last_batch = compat.dispatch_in_order(self._list) if self._list else lambda: None
 
     def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
-        if self._last_batch:
+        if undo := self._last_batch:
+            self._last_batch = None
             self._flush()
+            undo()
 
     def on_test_begin(self, logs: Logs = None) -> None:
         self._flush_at_the_latest()

@@ -20,6 +20,8 @@ class Counter:
         self._model, self.count, self._reductions = model, count, reductions
         self.sums = reductions == {"sum"}
         self._proportions: list[float] | None = None
+        # Whether the loss has been tried for an averaging of its own.
+        self.has_tried = count is not None or self.sums
 
     def weight(self, terms: list[Term], x: Any, y: Any, y_pred: Any, sample_weight: Any) -> Any:
         """The weight, or `None` for a sum. Raises if no single weight is right."""

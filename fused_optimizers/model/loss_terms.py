@@ -34,6 +34,8 @@ class Term:
     sample_weight: Any
     # The loss before its reduction; `None` for a loss that overrides `__call__`.
     values: Tensor | None = None
+    # The prediction's mask, as from `mask_zero`.
+    mask: Tensor | None = None
 
     @property
     def is_summed(self) -> bool:
@@ -42,7 +44,7 @@ class Term:
     @property
     def _masks(self) -> tuple[Tensor | None, Tensor | None]:
         """The mask of the prediction (`mask_zero`), and that of the loss (`ignore_class`)."""
-        return compat.mask_of(self.y_pred), compat.mask_of(self.values)
+        return self.mask, compat.mask_of(self.values)
 
     @property
     def _weights(self) -> Tensor | None:
@@ -51,12 +53,12 @@ class Term:
         return self.sample_weight if divides else None
 
     @property
-    def _is_elementwise(self) -> bool:
+    def is_elementwise(self) -> bool:
         return self.values is not None and len(self.values.shape) > 0
 
     def basis(self) -> tuple[int | None, ...] | None:
         """The tensors on which the count depends, by identity; `None` if only the shape does."""
-        if not self._is_elementwise:
+        if not self.is_elementwise:
             return None
         in_mask, out_mask = self._masks
         sources = (in_mask, None if out_mask is None else self.y_true, self._weights)
@@ -69,7 +71,7 @@ class Term:
 
     def count(self) -> Any:
         """The number that the loss divides its sum by."""
-        if self.values is None or not self._is_elementwise:
+        if self.values is None or not self.is_elementwise:
             return rows_of(self.y_pred)
         size = size_of(ops.shape(self.values))
         masks = [ops.cast(mask, "float32") for mask in self._masks if mask is not None]
@@ -102,6 +104,7 @@ def watching(model: Model, report: Callable[[Term], None]) -> AbstractContextMan
 
     def watch(name: str, loss: Any, call_loss: Callable[..., Tensor], *arguments: Any) -> Tensor:
         term = Term(name, loss, *arguments)
+        term.mask = compat.mask_of(term.y_pred)
 
         def keep_values(call: Callable[..., Tensor], *arguments: Any) -> Tensor:
             term.values = call(*arguments)

@@ -24,7 +24,9 @@ def weigh_batches(model: Model, count: Count | None = None) -> None:
         count: A function of `(x, y, y_pred, sample_weight)` that gives the weight. By default
             it is the number of terms that the loss averages over: rows, unmasked positions, or
             the weights' sum for `mean_with_sample_weight`. If the loss has parts that average
-            over different things, no single weight is right, and the first step raises.
+            over different things, no single weight is right, and the first step raises. A
+            `train_step` of your own need not call `compute_loss` if `count` is given; `y_pred`
+            is then `None`.
     """
     optimizer = getattr(model, "optimizer", None)
     if not find_all(optimizer):

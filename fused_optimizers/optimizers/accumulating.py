@@ -1,28 +1,41 @@
 """`Accumulating`: the optimizer interface around the window."""
 
 import inspect
-import warnings
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial, wraps
+from typing import Any, Self, cast
 
 import keras
 import numpy as np
 
 from .. import compat
 from ..backends import backend
+from ..backends.base import Function
 from ..core import arguments
+from ..core.advice import Advice
 from ..core.micro_batch import checked_gradients, checked_weight
 from ..core.moments import MomentWindow
 from ..core.rules import rule_of, stock_rules
 from ..core.update import Updating
-from ..core.window import Window
+from ..core.window import Update, Window
 from ..protocols import Optimizer, Tensor, Variable
 from ..saving import exclusions, stock
-from ..saving.state import State
-from ..warnings import AccumulationWarning, OpenWindowWarning
+from ..saving.state import State, warn_of_state_tree
 
 StatelessResult = tuple[list[Tensor], list[Tensor]]
+
+
+def _call(method: Function) -> Function:
+    """Decorate a method that reads or changes the window: one thread runs it at a time."""
+
+    @wraps(method)
+    def call(self: "Accumulating", *arguments: Any, **keywords: Any) -> Any:
+        with self._window.replicas.lock:
+            result = method(self, *arguments, **keywords)
+            backend.unshare(self._window.targets + self.variables)
+            return result
+
+    return backend.entry(cast(Function, call))
 
 
 class Accumulating(Updating):
@@ -103,13 +116,12 @@ class Accumulating(Updating):
         self.gradient_transform = gradient_transform
         self._rate_decay = float(decay or 0)
         self._exclusions = exclusions.Exclusions(self, saved_exclusions)
-        self._updates_before_fit = 0
         self._window = (Window if buffer else MomentWindow)(self, steps)
-        self._window.was_weighed = was_weighed
+        self._advice = Advice(self._window, was_weighed)
         compat.require_hooks(self, self._window.replicas.count)
         self._state = State(self, self._window, steps)
 
-    @backend.entry
+    @_call
     def build(self, variables: Iterable[Variable]) -> None:
         """Make the state for `variables`, and fill it from a checkpoint loaded before."""
         if self.built:
@@ -120,8 +132,9 @@ class Accumulating(Updating):
         def build() -> None:
             with backend.building():
                 self._exclusions.before_build(variables)
-                self._build_rule(variables)
-                self._window.build(variables)
+                with self._window.undoing_a_failed_build():
+                    self._build_rule(variables)
+                    self._window.build(variables)
                 self.built = True
                 self._state.after_build()
 
@@ -133,7 +146,7 @@ class Accumulating(Updating):
 
     # The window
 
-    @backend.entry
+    @_call
     def apply(
         self,
         grads: Sequence[Tensor | None],
@@ -153,7 +166,7 @@ class Accumulating(Updating):
         """
         self._add(self._window.apply, grads, trainable_variables, weight)
 
-    @backend.entry
+    @_call
     def accumulate(
         self,
         grads: Sequence[Tensor | None],
@@ -164,7 +177,7 @@ class Accumulating(Updating):
         """Fold one micro-batch as `apply` does, but never update."""
         self._add(self._window.accumulate, grads, trainable_variables, weight)
 
-    @backend.entry
+    @_call
     def flush(self) -> None:
         """Update from the open window, however short. Does nothing if it is empty."""
         if self.built:
@@ -172,7 +185,7 @@ class Accumulating(Updating):
         else:
             self._state.require_nothing_waiting("flush()")
 
-    @backend.entry
+    @_call
     def discard(self) -> None:
         """Drop the open window."""
         self._window.discard()
@@ -193,23 +206,20 @@ class Accumulating(Updating):
             self._require_built("pass `grads` without their variables")
             variables = compat.model_variables(self)
         grads = checked_gradients(grads, variables)
-        weight = checked_weight(self._window.default_weight() if weight is None else weight)
+        source = self._window.weight_source()
+        weight = checked_weight(source() if source and weight is None else weight)
         self._window.replicas.check_context()
         if len({compat.variable_key(self, v) for v in variables}) < len(variables):
             raise ValueError("A variable is listed twice in one call. Sum its gradients first.")
-        if all(gradient is None for gradient in grads):
-            warnings.warn(
-                "No gradients provided for any variable, so this micro-batch counts as zero. "
-                "Does the loss depend on these variables?",
-                AccumulationWarning,
-                stacklevel=4,
-            )
-
         if not self.built:
             self.build(variables)
         given = dict(zip(compat.positions(self, variables), grads, strict=True))
-        with backend.checking_shapes(grads, variables):
-            add([given.get(i) for i in range(len(self._window.targets))], weight)
+        self._advice.on_micro_batch(given, weight is not None, self._state.chosen_steps)
+        add([given.get(i) for i in range(len(self._window.targets))], weight)
+
+    def _update(self, update: Update) -> None:
+        self._advice.on_update()
+        super()._update(update)
 
     def _require_built(self, purpose: str) -> None:
         if not self.built:
@@ -230,6 +240,7 @@ class Accumulating(Updating):
         return int(steps)
 
     @accumulation_steps.setter
+    @_call
     def accumulation_steps(self, steps: int) -> None:
         steps = arguments.check_steps(steps)
         if steps != self.accumulation_steps:
@@ -237,9 +248,26 @@ class Accumulating(Updating):
         self._state.chosen_steps = steps
 
     @property
+    def gradient_accumulation_steps(self) -> int | None:
+        """`None`, which keeps Keras's own accumulation off. Assigning it sets k."""
+        return None
+
+    @gradient_accumulation_steps.setter
+    def gradient_accumulation_steps(self, steps: int | None) -> None:
+        if steps is not None:  # which is "not given", as in the constructor
+            self.accumulation_steps = arguments.resolve_steps(None, steps)
+
+    @property
+    def variables(self) -> list[Variable]:
+        if not self.built:
+            warn_of_state_tree(self)
+        return super().variables
+
+    @property
     def pending_steps(self) -> Tensor:
         """The number of micro-batches in the open window, as a scalar tensor."""
-        return backend.snapshot(self._window.pending)
+        with backend.counter_scope():
+            return keras.ops.convert_to_tensor(self._window.ledger.count())
 
     @property
     def skipped_steps(self) -> Tensor:
@@ -254,7 +282,8 @@ class Accumulating(Updating):
         """
         if self._window.has_buffer:
             self._require_built("have `accumulated_gradients`")
-        return self._window.gradients()
+        with self._window.replicas.lock:
+            return self._window.gradients()
 
     @property
     def lr(self) -> Any:
@@ -329,61 +358,38 @@ class Accumulating(Updating):
 
     # The end of `fit`
 
+    @_call
     def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
         """Put the EMA, if any, into the weights, and warn of micro-batches not applied."""
-        updates, pending = backend.known(self.iterations), backend.known(self._window.pending)
+        finalize = partial(super().finalize_variable_values, var_list)
         if not self.use_ema:
-            super().finalize_variable_values(var_list)
+            finalize()
         elif self.built:  # before the first update there is no average
-            has_average = backend.read(self.iterations) > 0 if updates is None else updates > 0
-            backend.when(has_average, partial(super().finalize_variable_values, var_list), var_list)
-        if updates is not None and pending is not None:
-            updated, self._updates_before_fit = updates > self._updates_before_fit, int(updates)
-            self._warn_at_end_of_fit(bool(updated), int(pending))
-
-    def _warn_at_end_of_fit(self, updated: bool, pending: int) -> None:
-        ended = "Training ended" if updated else "Training ended without one update"
-        if pending and not self._window.has_buffer:
-            remedy = "With `buffer=False`, `flush()` and `FlushAtEpochEnd` cannot apply them."
-        else:
-            remedy = (
-                "Apply them with `optimizer.flush()` or `callbacks.FlushAtEpochEnd()`, or drop "
-                "them with `optimizer.discard()`, as you should if the weights were restored."
-            )
-        if pending:
-            warnings.warn(
-                f"{ended}, with a window open: {pending} of {self.accumulation_steps} "
-                f"(`accumulation_steps`) micro-batches of '{self.name}' wait for the next `fit`. "
-                + remedy,
-                OpenWindowWarning,
-                stacklevel=3,
-            )
-        elif not updated and self.built:
-            warnings.warn(
-                f"{ended} of '{self.name}': no window held a micro-batch with a positive weight "
-                "and a finite gradient.",
-                AccumulationWarning,
-                stacklevel=3,
-            )
+            backend.when(backend.snapshot(self.iterations) > 0, finalize, var_list)
+        self._advice.on_end_of_fit()
 
     # Saving
 
+    @_call
     def get_weights(self) -> list[np.ndarray]:
         """A copy of all state, in the order of `variables`."""
         return list(self._state.arrays())
 
+    @_call
     def set_weights(self, weights: Sequence[Any]) -> None:
         """Restore what `get_weights` gave. State that does not fit raises and changes nothing."""
         self._state.restore(weights)
-        self._updates_before_fit = int(self.iterations.numpy())
+        self._advice.count_updates_from(int(self.iterations.numpy()))
 
+    @_call
     def save_own_variables(self, store: Any) -> None:
         for position, array in enumerate(self._state.arrays()):
             store[str(position)] = array
 
+    @_call
     def load_own_variables(self, store: Any) -> None:
         self._state.load(store)
-        self._updates_before_fit = int(self.iterations.numpy())
+        self._advice.count_updates_from(int(self.iterations.numpy()))
 
     def to_stock(self) -> Optimizer:
         """The stock optimizer with these settings and this state, built on the same variables.
@@ -406,15 +412,15 @@ class Accumulating(Updating):
         optional = {
             "decay": self._rate_decay,
             "weight_decay_exclusions": self._exclusions.get_config(),
-            "weighed": self._window.was_weighed or self._window.is_weighed,
+            "weighed": self._advice.expects_weights,
         }
         return config | {key: value for key, value in optional.items() if value}
 
     @classmethod
     def from_config(
-        cls, config: dict[str, Any], custom_objects: dict[str, Any] | None = None
+        cls, config: Mapping[str, Any], custom_objects: dict[str, Any] | None = None
     ) -> Self:
-        config = dict(config)
+        config = dict(arguments.plain(config))
         for key in ("gradient_transform", "lr"):
             if isinstance(config.get(key), dict):
                 config[key] = keras.saving.deserialize_keras_object(config[key], custom_objects)

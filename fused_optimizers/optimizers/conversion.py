@@ -1,13 +1,13 @@
 """Get the accumulating class for an optimizer, or find one inside Keras's wrappers."""
 
 import difflib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import keras
 
 from .. import compat
-from ..core.arguments import check_steps
+from ..core.arguments import check_steps, plain
 from ..core.rules import rule_of
 from ..saving import stock
 from .accumulating import Accumulating
@@ -34,8 +34,8 @@ def accumulated(optimizer: Any, accumulation_steps: int) -> Accumulating:
     steps = check_steps(accumulation_steps)
     if isinstance(optimizer, str):
         return class_named(optimizer)(steps)
-    if isinstance(optimizer, dict) and "class_name" in optimizer:
-        return _from_config(optimizer, steps)
+    if isinstance(optimizer, Mapping) and "class_name" in optimizer:
+        return _from_config(plain(optimizer), steps)
     if isinstance(optimizer, Accumulating):
         return _copy(optimizer, steps)
     if isinstance(optimizer, keras.optimizers.Optimizer):
@@ -143,11 +143,9 @@ def _copy(source: Accumulating, steps: int) -> Accumulating:
 
 def find_all(optimizer: Any) -> list[Accumulating]:
     """Every accumulating optimizer that `optimizer` is or wraps."""
-    if isinstance(optimizer, Accumulating):
-        return [optimizer]
-    if hasattr(optimizer, "inner_optimizer"):
-        return find_all(optimizer.inner_optimizer)
-    return [ours for inner in getattr(optimizer, "optimizers", ()) for ours in find_all(inner)]
+    return [
+        found for found in compat.inner_optimizers(optimizer) if isinstance(found, Accumulating)
+    ]
 
 
 def unwrap(optimizer: Any) -> Accumulating:

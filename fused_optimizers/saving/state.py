@@ -33,6 +33,19 @@ def _array(value: Any) -> np.ndarray:
     return value if isinstance(value, np.ndarray) else np.array(keras.ops.convert_to_numpy(value))
 
 
+def warn_of_state_tree(optimizer: Optimizer) -> None:
+    """`set_state_tree` fills the variables that an unbuilt optimizer lists, and drops the rest."""
+    tree = compat.locals_of_caller("set_state_tree", 8).get("state_tree", {})
+    if any(np.ndim(leaf) for leaf in keras.tree.flatten(tree.get("optimizer_variables"))):
+        warnings.warn(
+            f"'{optimizer.name}' is not built, so `set_state_tree` drops its moments and its open "
+            "window. Call `model.optimizer.build(model.trainable_variables)`, and set the tree "
+            "again. It goes by names, so the optimizer needs the `name` of the one that was saved.",
+            AccumulationWarning,
+            stacklevel=4,
+        )
+
+
 class State:
     def __init__(self, optimizer: Optimizer, window: Window, steps: int) -> None:
         self._optimizer = optimizer
@@ -56,7 +69,7 @@ class State:
         if self._waiting:
             raise ValueError(
                 f"`{call}` needs the loaded state, which waits for the optimizer to be built. "
-                "Call `optimizer.build(model.trainable_variables)` first."
+                "Call `model.optimizer.build(model.trainable_variables)` first."
             )
 
     def restore(self, values: Sequence[Any]) -> None:
@@ -114,8 +127,8 @@ class State:
         if steps is not None and int(steps) != self.chosen_steps:
             warnings.warn(
                 f"The checkpoint has accumulation_steps={int(steps)}, which replaces this "
-                f"optimizer's {self.chosen_steps}. Assign `optimizer.accumulation_steps` after "
-                "loading to change it.",
+                f"optimizer's {self.chosen_steps}. To change it, assign "
+                "`fused_optimizers.unwrap(model.optimizer).accumulation_steps` after loading.",
                 AccumulationWarning,
                 stacklevel=4,
             )

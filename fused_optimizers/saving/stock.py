@@ -79,7 +79,8 @@ def builtin_window_from_file(
     )
     remedy = (
         "load the file with the stock optimizer that wrote it, and convert that with "
-        "`fused_optimizers.accumulated(optimizer, k)`."
+        "`fused_optimizers.accumulated(optimizer, k)`; in a `LossScaleOptimizer`, it is the "
+        "`inner_optimizer`."
     )
     if any(total.any() for total in sums) != bool(pending):
         raise ValueError(
@@ -99,10 +100,12 @@ def builtin_window_from_file(
 
 def to_stock(window: Window, decay: float, stock_config: Callable[[], dict[str, Any]]) -> Optimizer:
     optimizer = window.optimizer
+    if fault := window.ledger.fault():
+        raise ValueError(fault)
     if pending := int(window.pending.numpy()):
         raise ValueError(
             f"A stock optimizer cannot hold the {pending} micro-batches of the open window. "
-            "Apply them with `flush()` or drop them with `discard()` first."
+            "Apply them with its `flush()` or drop them with its `discard()` first."
         )
     config = compat.config_with_live_rate(optimizer, stock_config)
     config.pop("name", None)

@@ -209,3 +209,13 @@ def test_what_is_not_supported_is_refused_by_name():
     inside = Replicated(lambda: fo.AdamAccumulated(2))
     with pytest.raises(ValueError, match=r"inside `strategy\.run`"):
         inside.optimizer.apply(arrays(1), inside.variables)
+
+
+def test_a_buffer_is_on_the_device_of_its_variable():
+    variables = []
+    for device in (1, 2):
+        with tf.device(f"CPU:{device}"):
+            variables.append(keras.Variable(np.zeros(2, "float32")))
+    optimizer = fo.SGDAccumulated(2)
+    optimizer.build(variables)
+    assert [v.value.device[-1] for v in optimizer.variables[-2:]] == ["1", "2"]

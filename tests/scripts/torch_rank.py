@@ -1,27 +1,67 @@
-"""One rank: the DistributedDataParallel recipe, counting its all-reduces, and then `fit`."""
+"""One of two ranks: the DistributedDataParallel recipe, `fit`, and sharded weights."""
 
 import sys
 from datetime import timedelta
 from pathlib import Path
 
 import digits
+import keras
 import numpy as np
+import ranks
+import torch
 import torch_ddp
+from support import KERAS, Loop, arrays, fit
 from torch import distributed
 
 import fused_optimizers as fo
 
 folder, rank = Path(sys.argv[1]), int(sys.argv[2])
 distributed.init_process_group("gloo", f"file://{folder}/store", timedelta(seconds=120), 2, rank)
+
+
+def save(name, results):
+    np.savez(folder / f"{name}-{rank}.npz", *results)
+
+
+def own(rows, size):
+    """This rank's half of each micro-batch."""
+    return rows.reshape(-1, 2, size, *rows.shape[1:])[:, rank].reshape(-1, *rows.shape[1:])
+
+
 all_reduce, sizes = distributed.all_reduce, []
 distributed.all_reduce = lambda tensor: (sizes.append(tensor.numel()), all_reduce(tensor))
-weights = torch_ddp.train().get_weights()
+save("result", [*torch_ddp.train().get_weights(), sizes])
 distributed.all_reduce = all_reduce
-np.savez(folder / f"result-{rank}.npz", *weights, sizes)
 
-model, rows = digits.model(), digits.data()
-model.compile(fo.SGDAccumulated(4, 0.2, 0.9, clipvalue=0.05), "sparse_categorical_crossentropy")
-x, y = (rows[name][:1280].reshape(80, 2, 8, -1)[:, rank].reshape(640, -1) for name in "xy")
-model.fit(x, y, batch_size=8, shuffle=False, verbose=0)
-np.savez(folder / f"fit-{rank}.npz", *model.get_weights())
+loop = Loop(fo.SGDAccumulated(2, **ranks.SETTINGS))
+window = torch_ddp.SharedWindow(loop.optimizer, loop.variables)
+for gradients, weight in (shares[rank] for shares in ranks.UNEVEN):
+    window.apply(gradients, weight)
+save("uneven", loop.weights)
+
+if KERAS >= (3, 16):  # before, Keras knows nothing of ranks
+    model, rows = digits.model(), digits.data()
+    model.compile(fo.SGDAccumulated(4, 0.2, 0.9, clipvalue=0.05), "sparse_categorical_crossentropy")
+    save("fit", fit(model, own(rows["x"][:1280], 8), own(rows["y"][:1280], 8), 8, 1))
+
+    for reduction in ranks.REDUCTIONS:
+        model = ranks.tagger(fo.SGDAccumulated(3, 0.05, reduction=reduction), reduction)
+        fo.weigh_batches(model)
+        save(reduction, fit(model, own(ranks.TOKENS, 2), own(ranks.TAGS, 2), 2))
+
+    devices = ["cpu:0", "cpu:1"]
+    mesh = keras.distribution.DeviceMesh((1, 2), ["batch", "model"], devices)
+    layouts = keras.distribution.LayoutMap(mesh)
+    layouts["kernel"] = (None, "model")
+    keras.distribution.set_distribution(keras.distribution.ModelParallel(layout_map=layouts))
+    for rule, options in ranks.SHARDED:
+        model = ranks.dense(getattr(fo, f"{rule}Accumulated")(3, skip_nonfinite=True, **options))
+        kernel, bias = model.trainable_variables
+        assert kernel.value.to_local().shape == (5, 1)
+        poisoned = [torch.zeros_like(variable.value) for variable in (kernel, bias)]
+        poisoned[0].to_local()[0] = np.nan if rank else 0
+        for _ in range(2):
+            model.optimizer.apply(poisoned, [kernel, bias])
+            fit(model, *arrays(0, [(8, 5), (8, 2)]), 4, 1)
+        save(rule, model.get_weights())
 distributed.destroy_process_group()

@@ -13,6 +13,8 @@ from .base import Framework, first_devices
 
 
 class JAX(Framework):
+    confines_the_loss = True
+
     def model_gradients(
         self, model: keras.Model, x: Any, y: Any, sample_weight: Any
     ) -> list[Tensor]:
@@ -38,6 +40,15 @@ class JAX(Framework):
         model.compute_loss_and_updates(
             trainable, non_trainable, metrics, x, y, sample_weight, True, optimizer
         )
+
+    def optimizer_state(
+        self, model: keras.Model, step_arguments: tuple[Any, ...]
+    ) -> AbstractContextManager[Any]:
+        (_, _, values, _), _ = step_arguments
+        return keras.StatelessScope(list(zip(model.optimizer.variables, values, strict=True)))
+
+    def full_precision(self) -> AbstractContextManager[Any]:
+        return jax.default_matmul_precision("highest")
 
     def data_parallel(self, count: int | None) -> tuple[AbstractContextManager[Any], int]:
         devices = first_devices(keras.distribution.list_devices(), count)

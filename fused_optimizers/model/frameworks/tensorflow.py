@@ -1,6 +1,6 @@
 """The model tools on TensorFlow."""
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import keras
@@ -27,6 +27,13 @@ class TensorFlow(Framework):
         return list(
             strategy.experimental_local_results(strategy.run(backend.untraced(on_replica)))[0]
         )
+
+    def full_precision(self) -> AbstractContextManager[Any]:
+        settings, scope = tf.config.experimental, ExitStack()
+        enable = settings.enable_tensor_float_32_execution
+        scope.callback(enable, settings.tensor_float_32_execution_enabled())
+        enable(False)
+        return scope
 
     def find_devices(self) -> None:
         tf.config.list_physical_devices()

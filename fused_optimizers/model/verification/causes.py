@@ -1,6 +1,6 @@
 """Name why micro-batches miss the large batch's gradient, and the remedy for each cause."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 from ... import compat
 from ...protocols import Model
 from ..loss_terms import Term
+from ..step import seam_of
 from .passes import Call, Pass, as_array, restoring, take_rows
 
 
@@ -21,6 +22,10 @@ def relative_error(value: Any, reference: Any) -> float:
 def _flat(structure: Any) -> np.ndarray:
     tensors = [leaf for leaf in keras.tree.flatten(structure) if keras.ops.is_tensor(leaf)]
     return np.concatenate([np.zeros(0), *(as_array(tensor).ravel() for tensor in tensors)])
+
+
+def _listed(layers: list[Any]) -> str:
+    return ", ".join(f"{layer.name} ({type(layer).__name__})" for layer in layers)
 
 
 @dataclass
@@ -37,7 +42,7 @@ class Evidence:
     noise: float
 
     def causes(self) -> list[str]:
-        coupling = list(self._coupling_layers())
+        coupling = [*self._coupling_layers(), *self._stateful_layers()]
         causes = [*coupling, *self._reductions(), *self._counts(), *self._coupling_losses()]
         if not coupling:  # otherwise every value downstream differs anyway
             causes += self._auxiliary_losses()
@@ -62,14 +67,18 @@ class Evidence:
                 results.append(_flat(call.layer(*arguments, **keywords)))
         return not self._differs(*results) and self._differs(results[0], expected)
 
-    def _coupling_layers(self) -> Iterator[str]:
+    def _innermost(self, is_at_fault: Callable[[Call], bool]) -> list[Any]:
         found: list[Any] = []
         for call in self.whole.calls:  # inner layers return first
             inner = compat.all_layers(call.layer)
-            if not any(layer in found for layer in inner) and self._couples(call):
+            if not any(layer in found for layer in inner) and is_at_fault(call):
                 found.append(call.layer)
+        return found
+
+    def _coupling_layers(self) -> Iterator[str]:
+        found = self._innermost(self._couples)
         norms = [x.name for x in found if isinstance(x, keras.layers.BatchNormalization)]
-        others = [f"{x.name} ({type(x).__name__})" for x in found if x.name not in norms]
+        others = [x for x in found if x.name not in norms]
         if norms:
             yield (
                 f"BatchNormalization couples rows, as it normalises each micro-batch by its own "
@@ -78,8 +87,25 @@ class Evidence:
             )
         if others:
             yield (
-                f"These layers couple rows: {', '.join(others)}. Make each row's output depend on "
+                f"These layers couple rows: {_listed(others)}. Make each row's output depend on "
                 "that row alone."
+            )
+
+    def _remembers(self, call: Call) -> bool:
+        """Whether a call changes the layer's weights, so that the next gives another output."""
+        runs = []
+        for _ in range(2):
+            with restoring(call.layer.weights):
+                runs.append([_flat(call.layer(*call.arguments, **call.keywords)) for _ in range(2)])
+        return not self._differs(runs[0][0], runs[1][0]) and self._differs(*runs[0])
+
+    def _stateful_layers(self) -> Iterator[str]:
+        if found := self._innermost(self._remembers):
+            yield (
+                "These layers change their own weights at each training call, so they advance "
+                f"{len(self.parts)} times where the large batch advances them once: "
+                f"{_listed(found)}. No optimizer can undo that. For SpectralNormalization, more "
+                "`power_iterations` narrow the gap."
             )
 
     def _by_term(self) -> Iterator[tuple[Term, list[Term]]]:
@@ -98,6 +124,31 @@ class Evidence:
             lambda tensor: keras.ops.cast(tensor, term.loss.dtype), (term.y_true, term.y_pred)
         )
         return [as_array(term.loss.call(*take_rows(pair, r, self.whole.rows))) for r in self.rows]
+
+    def _averages_itself(self, term: Term) -> bool:
+        """Whether a scalar is a mean of its parts, by shares that are neither rows nor learned."""
+        if term.values is None or term.is_elementwise or len(self.rows) < 2:
+            return False
+        random, total = np.random.default_rng(0), self.whole.rows
+        parts, wholes = [], []
+        for _ in range(len(self.rows) + 3):  # more predictions than there are shares to find
+            y_pred = keras.tree.map_structure(
+                lambda t: t * keras.ops.cast(random.uniform(0.3, 1, tuple(t.shape)), t.dtype),
+                term.y_pred,
+            )
+            pair = keras.tree.map_structure(
+                lambda tensor: keras.ops.cast(tensor, term.loss.dtype), (term.y_true, y_pred)
+            )
+            values = [
+                term.loss.call(*take_rows(pair, r, total)) for r in (*self.rows, slice(total))
+            ]
+            *some, whole = np.nan_to_num([as_array(value) for value in values])
+            parts.append(some)
+            wholes.append(whole)
+        shares = np.linalg.lstsq(parts, wholes)[0]
+        fits = relative_error(np.dot(parts, shares), wholes) < self.tolerance / 50
+        by_rows = np.dot(parts, [part.rows / total for part in self.parts])
+        return fits and abs(shares.sum() - 1) < 0.01 and self._differs(by_rows, wholes)
 
     def _reductions(self) -> Iterator[str]:
         for term in self.whole.terms:
@@ -118,7 +169,7 @@ class Evidence:
         counts = {
             term.name: [float(as_array(part.count())) for part in parts]
             for term, parts in self._by_term()
-            if not self._sums(term)
+            if not self._sums(term) and not self._averages_itself(term)
         }
         rows = [float(part.rows) for part in self.parts]
         if not self.whole.terms:
@@ -150,7 +201,13 @@ class Evidence:
                 joined = np.concatenate(values) if same_rows else None
             else:
                 joined = np.average(values, weights=[part.rows for part in self.parts])
-            if joined is None or self._differs(joined, as_array(term.values)):
+            if self._averages_itself(term):
+                yield (
+                    f"The loss '{term.name}' does its own averaging, over uneven counts such as "
+                    "unmasked tokens. Give its divisor as `weigh_batches(model, count=...)`, or "
+                    "make it return one value per position."
+                )
+            elif joined is None or self._differs(joined, as_array(term.values)):
                 yield (
                     f"The loss '{term.name}' couples rows, as contrastive and batch-wide losses "
                     "do: a micro-batch sees only its own. Use a loss that is a mean over rows, or "
@@ -166,8 +223,9 @@ class Evidence:
                 f"{accumulated:.4g} over the micro-batches and {self.whole.added_loss:.4g} on the "
                 "large batch. Make each a mean over the same rows or tokens as the main loss."
             )
-        if self.optimizer_sums and any(w.regularizer for w in self.model.trainable_weights):
+        regularized = any(w.regularizer for w in self.model.trainable_weights)
+        if self.optimizer_sums and regularized and not seam_of(self.model):
             yield (
                 'With `reduction="sum"`, the auxiliary losses of weight regularizers count once '
-                f"per micro-batch. Divide them by {len(self.parts)}, or use `weight_decay`."
+                "per micro-batch. Call `weigh_batches(model)`, or use `weight_decay`."
             )

@@ -1,5 +1,6 @@
 """Compare one large batch's gradient with that of its micro-batches."""
 
+from contextlib import ExitStack
 from typing import Any
 
 import keras
@@ -9,6 +10,7 @@ from ... import compat
 from ...core.arguments import check_steps
 from ...optimizers.conversion import find_all
 from ...protocols import Model
+from ..step import seam_of
 from . import passes
 from .causes import Evidence, relative_error
 from .report import Report
@@ -96,11 +98,13 @@ def _compare(model: Model, sample: Sample, noisy: list[Any]) -> Report:
     shares = np.array([part.weight for part in parts])
     shares = shares if sums else shares / (shares.sum() or 1)
     with passes.restoring(model.weights):
-        accumulated = sum(
-            share * passes.gradient(model, part)
-            for share, part in zip(shares, batches, strict=True)
-            if share
-        )
+        accumulated, is_weighed = np.zeros_like(expected), seam_of(model) is not None
+        with ExitStack() as later:
+            for share, part in zip(shares, batches, strict=True):
+                if share:
+                    accumulated += share * passes.gradient(model, part)
+                if share and sums and is_weighed:  # only the first has the regularizers
+                    later.enter_context(compat.wrap_regularizers(model, lambda _: []))
     error = relative_error(accumulated, expected)
 
     notes = sample.notes + _notes(model, noisy, noise > tolerance)
@@ -111,8 +115,8 @@ def _compare(model: Model, sample: Sample, noisy: list[Any]) -> Report:
         if not causes and not error <= 3 * noise:
             causes = [
                 "The layers and the compiled loss show no cause, so the model's own `compute_loss` "
-                "probably couples rows or sums over them, or a layer changes its state at every "
-                "call. Make the loss a mean over rows."
+                "probably averages over something else than rows, sums, or couples rows. Make it a "
+                "mean over rows, or give its divisor as `weigh_batches(model, count=...)`."
             ]
     if any(not o._window.has_buffer and hasattr(o, "beta_2") for o in optimizers):
         notes.append("With `buffer=False`, Adam's update is AdamA's even on an exact gradient.")

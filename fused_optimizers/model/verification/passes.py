@@ -53,7 +53,11 @@ def restoring(variables: list[Variable]) -> Iterator[None]:
 def untouched(model: Model) -> Iterator[None]:
     """Put back the weights, moving statistics, metrics and every seed."""
     seed, metrics = compat.global_seed_state(), model.metrics_variables
-    with framework.keeping_random_state(), restoring([*model.variables, *metrics, seed]):
+    with (
+        framework.keeping_random_state(),
+        framework.full_precision(),
+        restoring([*model.variables, *metrics, seed]),
+    ):
         try:
             yield
         finally:

@@ -1,0 +1,127 @@
+"""The warnings about a window that is whole, but may not be what the user means."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from .. import compat
+from ..backends import backend
+from ..protocols import Tensor, Variable
+from ..warnings import AccumulationWarning, OpenWindowWarning
+from .micro_batch import name_of
+from .window import Window
+
+
+def _warn(message: str, category: type[Warning] = AccumulationWarning) -> None:
+    warnings.warn(message, category, stacklevel=3)
+
+
+class Advice:
+    def __init__(self, window: Window, was_weighed: bool) -> None:
+        self._window = window
+        # Whether the config came from an optimizer whose model weighed its micro-batches.
+        self._was_weighed = was_weighed
+        self._checked_regularizers = False
+        # By position: the variables that were given a gradient or named, and those given `None`.
+        self._settled: set[int] = set()
+        self._cut_off: set[int] = set()
+        self._last_updates = 0
+
+    @property
+    def expects_weights(self) -> bool:
+        return self._was_weighed or self._window.is_weighed
+
+    def on_micro_batch(self, given: dict[int, Tensor | None], has_weight: bool, steps: int) -> None:
+        window = self._window
+        missing = {i for i, gradient in given.items() if gradient is None}
+        self._cut_off |= missing
+        self._settled |= given.keys() - missing
+        if len(missing) == len(given):
+            _warn(
+                "No gradients provided for any variable, so this micro-batch counts as zero. "
+                "Does the loss depend on these variables?"
+            )
+        if window.weight_source():
+            return
+        if self._was_weighed and not (has_weight or window.is_weighed):
+            self._was_weighed = False
+            _warn(
+                "This optimizer was saved from a model that weighed its micro-batches, and they "
+                "now count equally. Call `fused_optimizers.weigh_batches(model)` again."
+            )
+        if window.optimizer.reduction == "sum" and steps > 1 and not self._checked_regularizers:
+            self._checked_regularizers = True
+            self._check_regularizers(window.targets, steps)
+        self._watch_host()
+
+    def _check_regularizers(self, variables: Sequence[Variable], steps: int) -> None:
+        if names := [name_of(v) for v in variables if getattr(v, "regularizer", None)]:
+            remedy = "In `fit`, `fused_optimizers.weigh_batches(model)` counts it once. "
+            _warn(
+                f'With `reduction="sum"`, the regularizer of {names[0]} counts in each of {steps} '
+                f"micro-batches, and once in the large batch. {remedy * self._window.has_buffer}"
+                "In a loop of your own, add it to one micro-batch of each window."
+            )
+
+    def on_update(self) -> None:
+        if never := sorted(self._cut_off - self._settled):
+            self._settled.update(never)
+            names = [name_of(self._window.targets[i]) for i in never]
+            _warn(  # as Keras begins it, so that the same filters apply
+                f"Gradients do not exist for variables {names}, which stay as they are. Does the "
+                "loss depend on them?",
+                UserWarning,
+            )
+
+    # The end of `fit`
+
+    def count_updates_from(self, updates: int) -> None:
+        self._last_updates = updates
+
+    def _watch_host(self) -> None:
+        """`fit` tells only `model.optimizer` of its end, and a model may keep others."""
+        host = getattr(compat.training_model(), "optimizer", None)
+        if host is None or self._window.optimizer in compat.inner_optimizers(host):
+            return
+        if "guests" not in vars(host):
+            finalize, guests = host.finalize_variable_values, set[Advice]()
+
+            def finalize_with_guests(*arguments: Any) -> None:
+                finalize(*arguments)
+                for guest in guests:
+                    guest.on_end_of_fit(is_guest=True)
+
+            vars(host).update(guests=guests, finalize_variable_values=finalize_with_guests)
+        vars(host)["guests"].add(self)
+
+    def on_end_of_fit(self, is_guest: bool = False) -> None:
+        window, optimizer = self._window, self._window.optimizer
+        updates, pending = backend.known(optimizer.iterations), backend.known(window.pending)
+        if updates is None or pending is None:
+            return
+        updated, self._last_updates = updates > self._last_updates, int(updates)
+        ended = "Training ended" if updated else "Training ended without one update"
+        if fault := window.ledger.fault():
+            _warn(f"Training made no update after a failure. {fault}")
+        elif pending:
+            _warn(
+                f"{ended}, with a window open: {pending} of {backend.known(window.steps)} "
+                f"(`accumulation_steps`) micro-batches of '{optimizer.name}' wait for the next "
+                f"`fit`. {self._remedy(is_guest)}",
+                OpenWindowWarning,
+            )
+        elif not updated and optimizer.built and not is_guest:
+            _warn(
+                f"{ended} of '{optimizer.name}': no window held a micro-batch with a positive "
+                "weight and a finite gradient."
+            )
+
+    def _remedy(self, is_guest: bool) -> str:
+        if not self._window.has_buffer:
+            return "With `buffer=False`, `flush()` and `FlushAtEpochEnd` cannot apply them."
+        ours = f"fused_optimizers.unwrap({'optimizer' if is_guest else 'model.optimizer'})"
+        return (
+            f"Apply them with `{ours}.flush()` or "
+            f"`fused_optimizers.callbacks.FlushAtEpochEnd({'[optimizer]' * is_guest})`, or drop "
+            f"them with `{ours}.discard()`, as you should if the weights were restored."
+        )
