@@ -52,7 +52,7 @@ if KERAS >= (3, 16):  # before, Keras knows nothing of ranks
     devices = ["cpu:0", "cpu:1"]
     mesh = keras.distribution.DeviceMesh((1, 2), ["batch", "model"], devices)
     layouts = keras.distribution.LayoutMap(mesh)
-    layouts["kernel"] = (None, "model")
+    layouts[".*kernel"] = (None, "model")
     keras.distribution.set_distribution(keras.distribution.ModelParallel(layout_map=layouts))
     for rule, options in ranks.SHARDED:
         model = ranks.dense(getattr(fo, f"{rule}Accumulated")(3, skip_nonfinite=True, **options))
