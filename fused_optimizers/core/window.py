@@ -36,6 +36,8 @@ class Update:
     guards: dict[int, Tensor]
     # The micro-batches in the window.
     count: Tensor
+    # What the sums are divided by. A replica that read it for itself would get only its share.
+    weight: Tensor
     rate: Any = None
     # Whether only Keras's code and ours runs.
     as_stock: bool = False
@@ -331,7 +333,7 @@ class Window:
             self.optimizer._update(update)
         except BaseException:
             if update.has_divided and not update.has_written:
-                self._divide_buffers(update, 1 / self._divisor())
+                self._divide_buffers(update, 1 / update.weight)
             raise
 
     def _describe_update(self, count: Tensor, sure: set[int]) -> Update:
@@ -345,12 +347,12 @@ class Window:
                 guards = {i: flags[i] for i in everything if i not in sure}
             else:
                 chosen = [i for i in everything if known[i] > 0]
-        return Update([self.targets[i] for i in chosen], chosen, guards, count)
+        return Update([self.targets[i] for i in chosen], chosen, guards, count, self._divisor())
 
     def gradients_for(self, update: Update) -> list[Tensor]:
         """On a replica: the gradients of the update's variables, over all replicas."""
         buffers = [self.buffers[i] for i in update.positions]
-        sums, divisor = self.replicas.total(backend.values(buffers)), self._divisor()
+        sums, divisor = self.replicas.total(backend.values(buffers)), update.weight
         dtypes = [(b.dtype, v.dtype) for b, v in zip(buffers, update.variables, strict=True)]
         # Others' code must not get hold of the buffers, which a second try needs.
         in_place = update.as_stock and self.optimizer.gradient_transform is None

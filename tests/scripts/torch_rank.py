@@ -53,7 +53,8 @@ if KERAS >= (3, 16):  # before, Keras knows nothing of ranks
     mesh = keras.distribution.DeviceMesh((1, 2), ["batch", "model"], devices)
     layouts = keras.distribution.LayoutMap(mesh)
     layouts[".*kernel"] = (None, "model")
-    keras.distribution.set_distribution(keras.distribution.ModelParallel(layout_map=layouts))
+    sharded = keras.distribution.ModelParallel(layout_map=layouts, auto_shard_dataset=False)
+    keras.distribution.set_distribution(sharded)
     for rule, options in ranks.SHARDED:
         model = ranks.dense(getattr(fo, f"{rule}Accumulated")(3, skip_nonfinite=True, **options))
         kernel, bias = model.trainable_variables
