@@ -23,7 +23,8 @@ SETTINGS = {"learning_rate": 1e-4, "epsilon": 1e-5}
 def task(lora: bool) -> keras.Model:
     keras.utils.set_random_seed(0)
     # Without dropout, since micro-batches draw other masks than the large batch does.
-    model = keras_hub.models.CausalLM.from_preset(PRESET, dropout=0.0)
+    backbone = keras_hub.models.Backbone.from_preset(PRESET, dropout=0.0)
+    model = keras_hub.models.CausalLM.from_preset(PRESET, backbone=backbone)
     model.preprocessor.sequence_length = 24
     if lora:
         model.backbone.enable_lora(4)

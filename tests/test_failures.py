@@ -2,6 +2,7 @@
 
 import re
 import threading
+import time
 import warnings
 
 import keras
@@ -150,12 +151,19 @@ def test_no_mode_trains_on_from_a_failure(mode):
 
 def checked_mse(y, y_pred):
     """Raises for a target of 99, after the forward pass."""
+
+    def check(y):
+        if (y == 99).any():
+            time.sleep(0.05)  # in a graph, whatever does not wait for the loss runs meanwhile
+            raise ValueError("bad row")
+        return y
+
     if BACKEND == "tensorflow":
         import tensorflow as tf
 
-        y = tf.debugging.check_numerics(tf.where(y == 99, np.nan, y), "bad row")
-    elif ops.any(y == 99):
-        raise ValueError("bad row")
+        y = tf.ensure_shape(tf.numpy_function(check, [y], y.dtype, stateful=False), y.shape)
+    else:
+        check(y)
     return ops.mean(ops.square(y - y_pred), axis=-1)
 
 
