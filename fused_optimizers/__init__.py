@@ -35,6 +35,7 @@ __all__ = [
     "load_legacy_model",
     "match_batch_norm",
     "plan",
+    "split_batches",
     "unwrap",
     "verify",
     "weigh_batches",

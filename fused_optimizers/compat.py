@@ -75,6 +75,10 @@ Muon: Any = _rule("Muon")
 ScheduleFreeAdamW: Any = _rule("ScheduleFreeAdamW")
 
 
+# Whether an activity regularizer is divided by the batch's rows. Before, it is their sum.
+AVERAGES_ACTIVITY = VERSION >= (3, 14)
+
+
 def uses_nnx() -> bool:
     """Whether Keras's NNX mode, which came with 3.11, is on."""
     return VERSION >= (3, 11) and bool(keras.config.is_nnx_enabled())
@@ -145,7 +149,8 @@ def _imported(feature: str, module: str, name: str) -> Any:
 
 
 _OPTIMIZING, _SAVING = "every optimizer", "saving and converting an optimizer"
-_WEIGHING, _VERIFYING = "`weigh_batches` or `verify`", "`verify` or the command"
+_WEIGHING, _VERIFYING = "`weigh_batches`, `split_batches` or `verify`", "`verify` or the command"
+_SPLITTING = "`split_batches`"
 
 # The innermost `StatelessScope`, or `None`.
 stateless_scope = _imported(_OPTIMIZING, "backend.common.stateless_scope", "get_stateless_scope")
@@ -364,13 +369,31 @@ def ranks_of(model: Any) -> Any:
     return getattr(getattr(model, "ddp_model", None), "process_group", None)
 
 
+@contextmanager
+def apart_from_other_ranks(model: Any) -> Iterator[None]:
+    """Under DistributedDataParallel, keep a step from exchanging its gradients and metrics."""
+    bases = keras.Model.__mro__
+    local = [vars(c)["get_metrics_result"] for c in bases if "get_metrics_result" in vars(c)][-1]
+
+    def results(stock: Callable[[], Any]) -> Any:
+        is_stock = type(model).get_metrics_result is keras.Model.get_metrics_result
+        return local(model) if is_stock else stock()
+
+    with model.ddp_model.no_sync(), wrapped(model, "get_metrics_result", results):
+        yield
+
+
 @_serves(_WEIGHING)
-def after_each_build(model: Any, action: Callable[[], None]) -> None:
-    """Run `action` when `fit` has built the model's state, and before it collects that."""
+def around_each_build(model: Any, cut: Callable[[Any], Any], action: Callable[[], None]) -> None:
+    """Make `fit` build the model's state from `cut(batch)`, and run `action` before it is read."""
     build = model._symbolic_build
 
-    def extended(*arguments: Any, **keywords: Any) -> None:
-        build(*arguments, **keywords)
+    def cut_steps(iterator: Any) -> Iterator[Any]:
+        for *numbers, batches in iterator:
+            yield *numbers, map(cut, batches)
+
+    def extended(iterator: Any = None, data_batch: Any = None) -> None:
+        build(None if iterator is None else cut_steps(iterator), cut(data_batch))
         action()
 
     vars(model)["_symbolic_build"] = extended
@@ -447,6 +470,39 @@ def wrap_regularizers(model: Model, wrapper: Callable[..., Any]) -> AbstractCont
     return wrapped(model, "_get_regularization_losses", wrapper)
 
 
+@contextmanager
+def watching_metric_functions(model: Model, watch: Callable[..., Tensor]) -> Iterator[None]:
+    """Send the calls of each function in `compile(metrics=...)` to `watch`, with its metric."""
+    compiled = _compiled_metrics(model)
+
+    def watch_all() -> None:
+        for metric in compiled.metrics:
+            if type(metric) is keras.metrics.MeanMetricWrapper:
+                _require_use(_SPLITTING, keras.metrics.MeanMetricWrapper, "_fn")
+                stack.enter_context(wrapped(metric, "_fn", partial(watch, metric)))
+
+    def build(stock: Callable[..., None], *arguments: Any) -> None:
+        stock(*arguments)
+        watch_all()
+
+    with ExitStack() as stack:
+        if compiled is not None:
+            watch_all()
+            stack.enter_context(wrapped(compiled, "build", build))
+        yield
+
+
+@_serves(_SPLITTING)
+def _compiled_metrics(model: Any) -> Any:
+    return model._compile_metrics
+
+
+@_serves(_SPLITTING)
+def own_weights(layer: Any) -> tuple[list[Variable], list[Variable]]:
+    """The weights that this layer itself made as trainable, frozen or not; and its others."""
+    return list(layer._trainable_variables), list(layer._non_trainable_variables)
+
+
 def training_call(model: Model, x: Any) -> Any:
     """The forward pass, as the stock `train_step` runs it."""
     return model(x, training=True) if takes_training(model) else model(x)
@@ -463,7 +519,7 @@ def build_for(model: Any, batch: Any) -> None:
     model._symbolic_build(data_batch=batch)
 
 
-@_serves("`verify` or `match_batch_norm`")
+@_serves("`split_batches`, `verify` or `match_batch_norm`")
 def all_layers(model: Any) -> list[Any]:
     """The model and every layer in it, at any depth."""
     return list(model._flatten_layers())

@@ -124,3 +124,17 @@ def test_sharded_weights_with_nan_in_one_shard(results):
         large = ranks.dense(stock(rule, **options))
         start = large.get_weights()
         assert_ranks_equal(results, rule, fit(large, *arrays(0, [(8, 5), (8, 2)]), 8), start)
+
+
+@pytest.mark.backends("torch")
+@pytest.mark.keras_since(3, 16)
+@pytest.mark.parametrize("reduction", ranks.REDUCTIONS)
+def test_split_batches_on_ranks(results, reduction):
+    large = ranks.tagger(keras.optimizers.SGD(0.05), reduction)
+    start = large.get_weights()
+    unsplit = list(np.load(results / f"{reduction}-split-None-0.npz").values())
+    assert_ranks_equal(results, f"{reduction}-split-2", unsplit, [*start, unsplit[-1]])
+    sizes = np.load(results / f"{reduction}-sizes-0.npz")["arr_0"]
+    assert list(sizes[sizes > 1]) == [large.count_params() + len(start)] * 2
+    expected = fit(large, ranks.TOKENS, ranks.TAGS, 12)
+    assert_ranks_equal(results, f"{reduction}-window", expected, start)

@@ -185,6 +185,24 @@ def test_a_bad_batch_at_each_place_in_a_window(weighed):
 
 
 @pytest.mark.backends("tensorflow")
+def test_a_graph_that_fails_before_its_first_gradient_writes_nothing():
+    import tensorflow as tf
+
+    loop = Loop(fo.SGDAccumulated(3, **SETTINGS))
+
+    @tf.function
+    def step(gradients, y):
+        one = 1 + tf.reduce_sum(checked_mse(y, y))
+        loop.optimizer.apply([gradient * one for gradient in gradients], loop.variables)
+
+    for batch in BATCHES[:3]:
+        with pytest.raises(tf.errors.InvalidArgumentError, match="bad row"):
+            step(batch, tf.fill((1, 1), 99.0))
+        step(batch, tf.zeros((1, 1)))
+    assert_follows_the_large_batch(loop, [BATCHES[:3]])
+
+
+@pytest.mark.backends("tensorflow")
 @pytest.mark.parametrize("place", [0, 1, 2])
 def test_a_graph_whose_backward_pass_fails_is_never_silent(place):
     import tensorflow as tf

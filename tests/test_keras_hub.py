@@ -4,6 +4,7 @@ import keras
 import keras_hub
 import pytest
 from manual import run_snippet, snippets
+from splitting import assert_as_unsplit
 from support import ROOT, assert_identical, assert_same_training, fit, ignore_open_window
 
 import fused_optimizers as fo
@@ -61,3 +62,9 @@ def test_the_manual_s_route_resumes_inside_a_window(tmp_path, monkeypatch):
     assert_identical(fit(names["task"], LINES, None, 4), fit(unbroken, LINES, None, 4))
     # The page warns of this. If KerasHub mends it, the warning can go.
     assert not isinstance(keras.saving.load_model("task.keras").optimizer, fo.Accumulating)
+
+
+@pytest.mark.parametrize("options", [{}, {"lora": True}], ids=str)
+def test_a_split_task_equals_its_large_batch(options):
+    small, _ = assert_as_unsplit(lambda o: task(o, **options), LINES, None, 12, 5)
+    assert fo.verify(small, LINES[:8]).exact

@@ -88,6 +88,7 @@ class Window:
         # Whether a model weighs the micro-batches.
         self.is_weighed = False
         self._weight_sources: dict[int, Callable[[], Any]] = {}
+        self._positive_sources: set[int] = set()
 
     def add_counter(self, name: str, value: Any, dtype: str = "int", **options: Any) -> Variable:
         with backend.counter_scope():
@@ -198,14 +199,20 @@ class Window:
         self.is_weighed = True
 
     @contextmanager
-    def weighed_by(self, source: Callable[[], Any]) -> Iterator[None]:
-        """Ask `source` for the weight of this replica's, or this thread's, micro-batches."""
+    def weighed_by(self, source: Callable[[], Any], is_positive: bool = False) -> Iterator[None]:
+        """Ask `source` for the weight of this replica's, or this thread's, micro-batches.
+
+        A traced weight that surely `is_positive` spares the update its guards.
+        """
         caller = self.replicas.current()
         self._weight_sources[caller] = source
+        if is_positive:
+            self._positive_sources.add(caller)
         try:
             yield
         finally:
             self._weight_sources.pop(caller, None)
+            self._positive_sources.discard(caller)
 
     def weight_source(self) -> Callable[[], Any] | None:
         return self._weight_sources.get(self.replicas.current())
@@ -237,7 +244,9 @@ class Window:
         """
         present = [gradient is not None for gradient in gradients]
         surely_counts = not self.optimizer.skip_nonfinite and (
-            weight is None or (isinstance(weight, float) and np.dtype(self.dtype).type(weight) > 0)
+            weight is None
+            or self.replicas.current() in self._positive_sources
+            or (isinstance(weight, float) and np.dtype(self.dtype).type(weight) > 0)
         )
         first = pending == 0
         with self.ledger.holding(self._if_torn(pending), others):

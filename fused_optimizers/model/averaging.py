@@ -22,9 +22,10 @@ _PADS = (0, -1, -100, 1, 2, 3, 255, math.nan)
 _LARGEST_ROW = 1 << 17
 
 
-def warn_if_rows_may_be_wrong(terms: list[Term], x: Any, y: Any, y_pred: Any) -> None:
+def warn_if_rows_may_be_wrong(terms: list[Term], batch: list[Any], remedy: str) -> None:
     """Rows are the weight of a loss that shows no terms, which holds only if it is their mean."""
-    doubtful = [f"The loss '{t.name}'" for t in terms if not t.is_elementwise and not _is_mean(t)]
+    x, y, y_pred, _ = batch
+    doubtful = [f"The loss '{t.name}'" for t in terms if not t.is_elementwise and not is_mean(t)]
     # A model's own `compute_loss` may keep state, so it is not tried on made-up data.
     if not terms and (_has_tokens(y) or (_has_tokens(x) and _has_positions(y_pred))):
         doubtful = ["The model's own loss"]
@@ -32,8 +33,8 @@ def warn_if_rows_may_be_wrong(terms: list[Term], x: Any, y: Any, y_pred: Any) ->
         warnings.warn(
             f"{doubtful[0]} returns one number, so its micro-batches are weighed by their rows, "
             "but it may average over something else, such as unmasked tokens. Give its divisor "
-            "as `weigh_batches(model, count=lambda x, y, y_pred, sample_weight: ...)`, or make "
-            "it return one value per position.",
+            f"as {remedy}, with a function of (x, y, y_pred, sample_weight), or make it return one "
+            "value per position.",
             AccumulationWarning,
             stacklevel=2,
         )
@@ -52,7 +53,7 @@ def _has_positions(structure: Any) -> bool:
     return any(len(leaf.shape) > 2 for leaf in _leaves(structure))
 
 
-def _is_mean(term: Term) -> bool:
+def is_mean(term: Term) -> bool:
     # A new thread is outside any trace, on each framework.
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(_try_paddings, term).result()

@@ -13,11 +13,24 @@ from .loss_terms import Term, added_losses, rows_of
 Count = Callable[[Any, Any, Any, Any], Any]
 
 
-class Counter:
-    """Counts for one compiled model. `reductions` are those of its accumulating optimizers."""
+def check_count(count: Any) -> None:
+    if count is not None and not callable(count):
+        raise ValueError(
+            "`count` must be a function of (x, y, y_pred, sample_weight). "
+            f"Received: count={count!r}"
+        )
 
-    def __init__(self, model: Model, count: Count | None, reductions: set[str]) -> None:
+
+class Counter:
+    """Counts for one compiled model.
+
+    `reductions` are the ways in which its micro-batches are combined, and `call` is how the user's
+    call begins, for messages.
+    """
+
+    def __init__(self, model: Model, count: Count | None, reductions: set[str], call: str) -> None:
         self._model, self.count, self._reductions = model, count, reductions
+        self.remedy = f"`{call}, count=...)`"
         self.sums = reductions == {"sum"}
         self._proportions: list[float] | None = None
         # Whether the loss has been tried for an averaging of its own.
@@ -36,7 +49,7 @@ class Counter:
         summed = {term.is_summed for term in terms if term.values is not None}
         sums = {reduction == "sum" for reduction in self._reductions}
         if len(summed) > 1:
-            raise _no_single_weight("one output's loss is a sum and another's is a mean")
+            raise self._no_single_weight("one output's loss is a sum and another's is a mean")
         if len(summed | sums) > 1:
             kind, wanted = ("sums", "sum") if summed == {True} else ("averages", "mean")
             raise ValueError(
@@ -48,17 +61,17 @@ class Counter:
         names = " and ".join(f"'{term.name}'" for term in terms)
         bases = {term.basis() for term in terms}
         if len(bases) > 1 or not self._stay_in_proportion(terms):
-            raise _no_single_weight(
+            raise self._no_single_weight(
                 f"the losses {names} average over different masks, weights or lengths"
             )
         if bases - {None} and added_losses(self._model):
-            raise _no_single_weight(
+            raise self._no_single_weight(
                 f"the loss {names} averages over unmasked or weighted positions, and a term from "
                 "`add_loss` or an activity regularizer does not"
             )
         masks = map(compat.mask_of, keras.tree.flatten(y_pred))
         if not terms and any(mask is not None for mask in masks):
-            raise _no_single_weight(
+            raise self._no_single_weight(
                 "the output is masked, and only the model's own loss knows what it divides by"
             )
 
@@ -72,10 +85,9 @@ class Counter:
         self._proportions = self._proportions or proportions
         return proportions == self._proportions
 
-
-def _no_single_weight(reason: str) -> ValueError:
-    return ValueError(
-        f"No single weight per micro-batch gives the large batch's gradient: {reason}. Make the "
-        "parts of the loss average over the same positions, or choose a weight yourself with "
-        "`weigh_batches(model, count=...)`."
-    )
+    def _no_single_weight(self, reason: str) -> ValueError:
+        return ValueError(
+            f"No single weight per micro-batch gives the large batch's gradient: {reason}. Make "
+            "the parts of the loss average over the same positions, or choose a weight yourself "
+            f"with {self.remedy}."
+        )

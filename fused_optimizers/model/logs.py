@@ -39,7 +39,8 @@ def log_sum(
     """Keras logs the mean of the batches' sums, weighed by rows. Here the batch is the window."""
     totals = _window_totals(tracker)
     value, rows = ops.cast(value, totals.dtype), ops.cast(rows, totals.dtype)
-    before = ops.where(ops.logical_or(opens_window, ops.equal(tracker.count, 0)), 0.0, totals)
+    is_new = ops.logical_or(opens_window, ops.equal(tracker.count.value, 0))
+    before = ops.where(is_new, 0.0, totals.value)
     totals.assign(before + ops.stack([ops.stop_gradient(value), rows]))
     # Times `rows`, this is by how much the window's loss times its rows has grown.
     update(before[0] + value * ops.divide_no_nan(before[1] + rows, rows), sample_weight=rows)

@@ -69,19 +69,28 @@ class Term:
     def row_shape(self) -> tuple[int | None, ...]:
         return tuple(self.values.shape)[1:] if self.values is not None else ()
 
+    def _counted(self) -> Tensor | None:
+        """How much each position counts in the divisor; `None` if all count 1."""
+        masks = [mask for mask in (*self._masks, self._weights) if mask is not None]
+        counted = None
+        for mask in (ops.cast(mask, "float32") for mask in masks):
+            counted = mask if counted is None else ops.multiply(*_with_equal_ranks(counted, mask))
+        return counted
+
+    def fill(self) -> Any:
+        """The part of the positions that is no padding; 1 if all are."""
+        if not self.is_elementwise or (counted := self._counted()) is None:
+            return 1.0
+        fill = ops.mean(ops.cast(ops.not_equal(counted, 0), "float32"))
+        return ops.where(fill > 0, fill, 1.0)
+
     def count(self) -> Any:
         """The number that the loss divides its sum by."""
         if self.values is None or not self.is_elementwise:
             return rows_of(self.y_pred)
         size = size_of(ops.shape(self.values))
-        masks = [ops.cast(mask, "float32") for mask in self._masks if mask is not None]
-        if self._weights is not None:
-            masks.append(ops.cast(self._weights, "float32"))
-        if not masks:
+        if (counted := self._counted()) is None:
             return size
-        counted = masks[0]
-        for mask in masks[1:]:
-            counted = ops.multiply(*_with_equal_ranks(counted, mask))
         if self.loss.reduction == "mean_with_sample_weight":
             return ops.sum(counted)
         # A mask with fewer elements than the loss stands for several of its terms each.

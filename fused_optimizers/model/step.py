@@ -1,9 +1,9 @@
-"""The one seam on a model: its `train_step`, wrapped on the instance."""
+"""One call of a model's step, watched for the weight of its micro-batch."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import keras
 from keras import ops
@@ -11,129 +11,66 @@ from keras import ops
 from .. import compat
 from ..backends import backend
 from ..core.window import Window
-from ..optimizers.conversion import find_all
 from ..protocols import Model, Tensor
 from ..shadowing import wrapped
-from . import averaging, logs
-from .counting import Count, Counter
+from . import averaging, logs, regularizers
+from .counting import Counter
 from .frameworks import framework
 from .loss_terms import Term, rows_of, watching
 
 
-def seam_of(model: Model) -> "Seam | None":
-    return getattr(vars(model).get("train_step"), "seam", None)
-
-
-class Seam:
-    """Lasts as long as the model, and runs each `train_step` inside a `Step`."""
-
-    counter: Counter
-
-    def __init__(self, model: Model) -> None:
-        self._model = model
-        self._count: Count | None = None
-        self._compiled: tuple[Any, Any] = (None, None)
-        self._windows: list[Window] = []
-        train_step = model.train_step
-
-        def step(*arguments: Any) -> Any:
-            with self._begin(arguments):
-                return train_step(*arguments)
-
-        vars(step)["seam"] = self
-        vars(model)["train_step"] = step
-        compat.after_each_build(model, self._make_state)
-
-    def weigh_by(self, count: Count | None) -> None:
-        self._count, self._compiled = count, (None, None)
-        self.connect()
-
-    def connect(self) -> bool:
-        """Follow the latest `compile`. Returns whether it has an accumulating optimizer."""
-        current = (self._model.optimizer, compat.loss_trackers(self._model)[0])
-        if any(new is not old for new, old in zip(current, self._compiled, strict=True)):
-            windows = [optimizer._window for optimizer in find_all(self._model.optimizer)]
-            for window in windows:
-                window.expect_weights()
-            reductions = {window.optimizer.reduction for window in windows}
-            self.counter = Counter(self._model, self._count, reductions)
-            self._windows, self._compiled = windows, current
-        return bool(self._windows)
-
-    def _make_state(self) -> None:
-        if self.connect() and self.counter.sums:
-            logs.prepare_for_sums(self._model)
-
-    @backend.untraced
-    def _begin(self, arguments: tuple[Any, ...]) -> AbstractContextManager[Any]:
-        if not self.connect():  # compiled again, with a stock optimizer
-            return nullcontext()
-        return Step(self._model, self.counter, self._windows, arguments)
-
-
 class Step(ExitStack):
-    """One replica's `train_step`, while it runs or is traced. Its hooks end with it."""
+    """One replica's step, while it runs or is traced. Its hooks end with it."""
 
-    def __init__(
-        self, model: Model, counter: Counter, windows: list[Window], arguments: tuple[Any, ...]
-    ) -> None:
+    training = True
+
+    def __init__(self, model: Model, counter: Counter, arguments: tuple[Any, ...]) -> None:
         super().__init__()
         self._model, self._counter, self._arguments = model, counter, arguments
         # The loss's terms and arguments, once it has been computed.
         self._terms: list[Term] = []
         self._batch: list[Any] = []
         self._weight: Any = None
-        self._has_weight = self._called_loss = False
-        self._trackers: set[int] = set()
-        # With `count`, a step of the model's own need not call the loss.
-        self._is_lazy = bool(counter.count) and type(model).train_step is not keras.Model.train_step
+        self._has_weight = self._called_loss = self._is_lazy = False
+        self._hooked_trackers: set[int] = set()
+
+    def begin(self, may_skip_loss: bool) -> Self:
+        """A step that `may_skip_loss` does not have it run ahead, until it has called it."""
+        self._is_lazy = self.training and may_skip_loss and framework.confines_the_loss
         try:
-            self._hook(windows)
-            if not self._is_lazy:
-                framework.run_loss_ahead(model, arguments)
+            self._hook()
+            if self.training and not self._is_lazy:
+                framework.run_loss_ahead(self._model, self._arguments)
         except BaseException:
             self.close()
             raise
+        return self
 
-    def _hook(self, windows: list[Window]) -> None:
-        model, sums = self._model, self._counter.sums
+    def _hook(self) -> None:
         self.push(self._end)
-        self.enter_context(wrapped(model, "compute_loss", self._compute_loss))
+        self.enter_context(wrapped(self._model, "compute_loss", self._compute_loss))
         self._weigh_logs()
-        self._ranks, weight = framework.across_ranks(model, self.weight, self)
-        self._total_weight = weight or self.weight
-        for window in windows:
-            self.enter_context(window.weighed_by(self._total_weight))
-        for optimizer in compat.inner_optimizers(model.optimizer):
-            if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
-                replica = windows[0].replicas.current
-                self.enter_context(wrapped(optimizer, "check_finite", self._is_finite, replica))
-        if sums:
-            with framework.optimizer_state(model, self._arguments):
-                self._opens_window, self._is_first_to_count = windows[0].emptiness()
-            self.enter_context(compat.wrap_regularizers(model, self._regularizers))
 
     def _end(self, failure: type[BaseException] | None, *_: Any) -> None:
         if self._batch and not failure and not self._counter.has_tried:
             self._counter.has_tried = True
-            averaging.warn_if_rows_may_be_wrong(self._terms, *self._batch[:3])
+            averaging.warn_if_rows_may_be_wrong(self._terms, self._batch, self._counter.remedy)
 
     # The weight
 
     def weight(self) -> Any:
         """This replica's or rank's own weight."""
-        if not self._has_weight and self._counter.count:
-            if self._called_loss:  # under `jax.grad`
-                self._is_lazy = False
-                framework.run_loss_ahead(self._model, self._arguments)
-            else:
-                x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(self._arguments[-1])
-                self._weight = self._counter.count(x, y, None, sample_weight)
-                self._has_weight = True
+        if not self._has_weight and self._called_loss:  # under `jax.grad`
+            self._is_lazy = False
+            framework.run_loss_ahead(self._model, self._arguments)
+        elif not self._has_weight and self._counter.count:
+            x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(self._arguments[-1])
+            self._weight, self._has_weight = self._counter.count(x, y, None, sample_weight), True
         if not self._has_weight:
             raise ValueError(
-                "`weigh_batches` finds the weight in `compute_loss`, which this model's "
-                "`train_step` has not called. Call it, or pass `count=` to `weigh_batches`."
+                "A micro-batch's weight is found in `compute_loss`, which this model's "
+                f"`{'train' if self.training else 'test'}_step` has not called. Call it, or pass "
+                f"`count=`, the number that the loss averages over: {self._counter.remedy}."
             )
         return self._weight
 
@@ -159,16 +96,52 @@ class Step(ExitStack):
         if not count:
             self._weight = self._counter.weight(terms, *batch)
         self._terms, self._batch, self._called_loss = terms, batch, True
-        self._has_weight = not (self._is_lazy and framework.confines_the_loss)
+        self._has_weight = not self._is_lazy
         return loss
 
-    # What else follows from the weight
+    # The logged loss
+
+    def _trackers(self) -> list[Any]:
+        return compat.loss_trackers(self._model)
 
     def _weigh_logs(self) -> None:
-        for tracker in compat.loss_trackers(self._model):
-            if id(tracker) not in self._trackers:
-                self._trackers.add(id(tracker))
+        for tracker in self._trackers():
+            if id(tracker) not in self._hooked_trackers:
+                self._hooked_trackers.add(id(tracker))
                 self.enter_context(wrapped(tracker, "update_state", partial(self._log, tracker)))
+
+    def _log(
+        self, tracker: Any, update: Callable[..., Any], values: Tensor, sample_weight: Any = None
+    ) -> None:
+        raise NotImplementedError
+
+
+class WeighedStep(Step):
+    """A `train_step` that is one micro-batch of the optimizer's window."""
+
+    def __init__(
+        self, model: Model, counter: Counter, windows: list[Window], arguments: tuple[Any, ...]
+    ) -> None:
+        super().__init__(model, counter, arguments)
+        self._windows = windows
+
+    def _hook(self) -> None:
+        super()._hook()
+        model, windows = self._model, self._windows
+        self._ranks, weight = framework.across_ranks(model, self.weight, self)
+        self._total_weight = weight or self.weight
+        for window in windows:
+            self.enter_context(window.weighed_by(self._total_weight))
+        for optimizer in compat.inner_optimizers(model.optimizer):
+            if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+                replica = windows[0].replicas.current
+                self.enter_context(wrapped(optimizer, "check_finite", self._is_finite, replica))
+        if self._counter.sums:
+            with framework.optimizer_state(model, self._arguments):
+                self._opens_window, is_first_to_count = windows[0].emptiness()
+            # A sum over micro-batches, and over ranks, must hold the regularizers once.
+            share = ops.cast(is_first_to_count, "float32") / self._ranks
+            self.enter_context(regularizers.of_weights_times(model, share))
 
     @backend.untraced
     def _log(
@@ -187,9 +160,3 @@ class Step(ExitStack):
         weight = self._total_weight() if self._has_weight or self._counter.count else None
         finite = stock(gradients)
         return finite if weight is None else ops.logical_or(finite, ops.equal(weight, 0))
-
-    @backend.untraced
-    def _regularizers(self, stock: Callable[[], list[Tensor]]) -> list[Tensor]:
-        """A sum over micro-batches, and over ranks, must hold them once."""
-        share = ops.cast(self._is_first_to_count, "float32") / self._ranks
-        return [loss * ops.cast(share, loss.dtype) for loss in map(ops.convert_to_tensor, stock())]

@@ -1,10 +1,9 @@
 """`weigh_batches`: make `fit` tell the optimizer how much each micro-batch counts."""
 
-from .. import compat
 from ..optimizers.conversion import find_all
 from ..protocols import Model
-from .counting import Count
-from .step import Seam, seam_of
+from .counting import Count, check_count
+from .seam import Seam, seam_of
 
 
 def weigh_batches(model: Model, count: Count | None = None) -> None:
@@ -34,12 +33,5 @@ def weigh_batches(model: Model, count: Count | None = None) -> None:
             "Call `weigh_batches` after `compile`, on a model with an accumulating optimizer. "
             f"Received: a model whose optimizer is {type(optimizer).__name__}"
         )
-    if count is not None and not callable(count):
-        raise ValueError(
-            "`count` must be a function of (x, y, y_pred, sample_weight). "
-            f"Received: count={count!r}"
-        )
-    if compat.uses_nnx():
-        raise ValueError("`weigh_batches` does not support Keras's NNX mode.")
+    check_count(count)
     (seam_of(model) or Seam(model)).weigh_by(count)
-    model.train_function = None  # a step traced before knows no weights

@@ -1,11 +1,25 @@
 """Keras's distribution API on four JAX CPU devices."""
 
+import re
+
 import data_parallel
 import digits
+import jax
 import keras
+import numpy as np
 import pytest
+from jax.sharding import NamedSharding, PartitionSpec
 from keras import distribution
-from support import assert_same_training, fit, ignore_open_window, mlp, regression
+from splitting import Probe, assert_as_unsplit
+from support import (
+    assert_same_training,
+    fit,
+    ignore_open_window,
+    mlp,
+    padded_text,
+    regression,
+    tagger,
+)
 
 import fused_optimizers as fo
 
@@ -59,3 +73,67 @@ def test_an_open_window_continues_on_other_devices(count, tmp_path):
         fo.weigh_batches(model)
         actual = fit(model, X[12:], Y[12:], 32, 1)
     assert_same_training(actual, fit(large, X, Y, 44, 1), start)
+
+
+def masked_tagger(optimizer):
+    model = tagger(optimizer)
+    model.layers[-1].kernel.regularizer = keras.regularizers.L2(0.05)
+    model.compile(optimizer, model.loss, metrics=["accuracy"])
+    return model
+
+
+def test_split_batches_equals_the_unsplit_call():
+    tokens, tags = padded_text(48)
+    tokens[:7] = 0  # all of one device's rows
+    with on(4).scope():
+        data = {"validation_data": (tokens, tags)}
+        small, large = assert_as_unsplit(masked_tagger, tokens, tags, 28, 3, **data)
+        predictions = [model.predict(tokens, 28, verbose=0) for model in (small, large)]
+    np.testing.assert_allclose(*predictions, atol=1e-5)
+
+
+def test_split_batches_under_model_parallel():
+    mesh = distribution.DeviceMesh((2, 2), ["batch", "model"], distribution.list_devices())
+    layouts = distribution.LayoutMap(mesh)
+    layouts[".*dense.*/kernel"] = (None, "model")
+    with distribution.ModelParallel(layout_map=layouts, batch_dim_name="batch").scope():
+        assert_as_unsplit(mlp, X, Y, 22, 4)
+
+
+def test_split_rows_stay_on_their_device_and_gradients_cross_once():
+    with on(4).scope():
+        model = mlp(fo.AdamAccumulated(1), middle=[Probe(), keras.layers.Dropout(0.5)])
+        fo.split_batches(model, 2)
+        Probe.rows.clear()
+        model.train_on_batch(X[:28], Y[:28])
+        assert set(Probe.rows) == {1, 2}
+        groups = (
+            model.trainable_variables,
+            model.non_trainable_variables,
+            model.optimizer.variables,
+            model.metrics_variables,
+        )
+        by_rows = NamedSharding(on(4).device_mesh.backend_mesh, PartitionSpec("batch"))
+        batch = jax.device_put((X[:28], Y[:28]), by_rows)
+        state = tuple([v.value for v in group] for group in groups)
+        hlo = jax.jit(model.train_step).lower(state, batch).compile().as_text()
+    entry = hlo[hlo.index("ENTRY") :]
+    assert " while(" in entry
+    assert not re.search("all-gather|all-to-all", hlo)
+    crossing = r"= (.*) (?:all-reduce|collective-permute)(?:-start)?\("
+    assert re.findall(crossing, hlo) == re.findall(crossing, entry)  # none in the loop
+    assert len(re.findall(r"f32\[(?:5,6|6,5)\]", " ".join(re.findall(crossing, entry)))) == 1
+
+
+def test_each_device_draws_its_own_masks_when_split():
+    with on(4).scope():
+        dropout = keras.layers.Dropout(0.5)
+        model = keras.Sequential(
+            [keras.Input((200,)), dropout, keras.layers.Dense(1, use_bias=False)]
+        )
+        model.set_weights([np.zeros((200, 1))])
+        model.compile(keras.optimizers.SGD(2.0), "mse")
+        fo.split_batches(model, 1)
+        model.train_on_batch(np.ones((8, 200)), np.ones((8, 1)))
+    # Each weight is now the number of the 8 rows that kept its input.
+    assert {1, 2, 3, 4, 5, 6} <= set(model.get_weights()[0].round().ravel())

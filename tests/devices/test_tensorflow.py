@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import support
 import tensorflow as tf
+from splitting import SETTINGS, assert_as_unsplit
 from support import RULES, Loop, arrays, assert_identical, assert_same_training
 
 import fused_optimizers as fo
@@ -219,3 +220,38 @@ def test_a_buffer_is_on_the_device_of_its_variable():
     optimizer = fo.SGDAccumulated(2)
     optimizer.build(variables)
     assert [v.value.device[-1] for v in optimizer.variables[-2:]] == ["1", "2"]
+
+
+@pytest.mark.parametrize("ours", [False, True])
+def test_split_batches_equals_the_unsplit_call_and_reduces_once(ours):
+    operations, (tokens, tags) = Counting(), support.padded_text(23)  # the last replica gets none
+    with mirrored(2, operations).scope():
+        optimizer = fo.SGDAccumulated(1, **SETTINGS) if ours else None
+        data = {"validation_data": (tokens, tags)}
+        small, large = assert_as_unsplit(support.tagger, tokens, tags, 22, 4, optimizer, **data)
+    np.testing.assert_allclose(
+        *(model.predict(tokens, 22, verbose=0) for model in (small, large)), atol=1e-5
+    )
+    operations.sizes.clear()
+    support.fit(small, tokens[:22], tags[:22], 22, 1)
+    assert sorted(size for size in operations.sizes if size > 4) == [4 * 4, 9 * 4]
+
+
+def test_k_split_batches_are_weighed_across_replicas():
+    tokens, tags = support.padded_text(24)
+    large = support.tagger(keras.optimizers.SGD(0.3))
+    start = large.get_weights()
+    with mirrored(2, None).scope():
+        small = support.tagger(fo.SGDAccumulated(2, 0.3))
+    small.set_weights(start)
+    fo.split_batches(small, 4)
+    actual = support.fit(small, tokens, tags, 12)
+    assert_same_training(actual, support.fit(large, tokens, tags, 24), start)
+
+
+def test_split_batches_names_a_synchronized_layer():
+    with mirrored(2, None).scope():
+        model = support.mlp("sgd", middle=[keras.layers.BatchNormalization(synchronized=True)])
+    fo.split_batches(model, 2)
+    with pytest.raises(ValueError, match="`synchronized` BatchNormalization"):
+        support.fit(model, *support.regression(16), 16)

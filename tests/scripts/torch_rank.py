@@ -12,6 +12,7 @@ import torch
 import torch_ddp
 from support import KERAS, Loop, arrays, fit
 from torch import distributed
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 import fused_optimizers as fo
 
@@ -48,6 +49,30 @@ if KERAS >= (3, 16):  # before, Keras knows nothing of ranks
         model = ranks.tagger(fo.SGDAccumulated(3, 0.05, reduction=reduction), reduction)
         fo.weigh_batches(model)
         save(reduction, fit(model, own(ranks.TOKENS, 2), own(ranks.TAGS, 2), 2))
+
+    def counted(tensor, **options):
+        sizes.append(tensor.numel())
+        return all_reduce(tensor, **options)
+
+    def counting_hook(group, bucket):
+        sizes.append(bucket.buffer().numel())
+        return allreduce_hook(group, bucket)
+
+    distributed.all_reduce = counted
+    for reduction in ranks.REDUCTIONS:
+        for size in (None, 2):  # one rank has three micro-batches, and the other two
+            model = ranks.tagger(keras.optimizers.SGD(0.05), reduction)
+            fo.split_batches(model, size)
+            model.make_train_function()
+            model.ddp_model.register_comm_hook(None, counting_hook)
+            rows, sizes = slice(5, 9) if rank else slice(5), []
+            logs = [model.train_on_batch(ranks.TOKENS[rows], ranks.TAGS[rows]) for _ in range(2)]
+            save(f"{reduction}-split-{size}", [*model.get_weights(), logs])
+        save(f"{reduction}-sizes", [sizes])
+        model = ranks.tagger(fo.SGDAccumulated(2, 0.05, reduction=reduction), reduction)
+        fo.split_batches(model, 2)
+        save(f"{reduction}-window", fit(model, own(ranks.TOKENS, 3), own(ranks.TAGS, 3), 3))
+    distributed.all_reduce = all_reduce
 
     devices = ["cpu:0", "cpu:1"]
     mesh = keras.distribution.DeviceMesh((1, 2), ["batch", "model"], devices)

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 from ...protocols import Model, Tensor
+from .runner import Runner
 
 
 def first_devices(devices: list[Any], count: int | None) -> list[Any]:
@@ -16,6 +17,7 @@ def first_devices(devices: list[Any], count: int | None) -> list[Any]:
 class Framework:
     # Whether a value that is made while the loss is differentiated cannot be used outside that.
     confines_the_loss = False
+    runner: type[Runner]
 
     def model_gradients(self, model: Model, x: Any, y: Any, sample_weight: Any) -> list[Tensor]:
         """The gradient of the training loss for each trainable variable; `None` if it has none."""

@@ -10,9 +10,12 @@ from ... import compat
 from ...backends import backend
 from ...protocols import Tensor
 from .base import Framework, first_devices
+from .tensorflow_runner import TensorFlowRunner
 
 
 class TensorFlow(Framework):
+    runner = TensorFlowRunner
+
     def model_gradients(
         self, model: keras.Model, x: Any, y: Any, sample_weight: Any
     ) -> list[Tensor]:

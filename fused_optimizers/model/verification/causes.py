@@ -10,7 +10,7 @@ import numpy as np
 from ... import compat
 from ...protocols import Model
 from ..loss_terms import Term
-from ..step import seam_of
+from ..seam import counter_of
 from .passes import Call, Pass, as_array, restoring, take_rows
 
 
@@ -224,7 +224,7 @@ class Evidence:
                 "large batch. Make each a mean over the same rows or tokens as the main loss."
             )
         regularized = any(w.regularizer for w in self.model.trainable_weights)
-        if self.optimizer_sums and regularized and not seam_of(self.model):
+        if self.optimizer_sums and regularized and not counter_of(self.model):
             yield (
                 'With `reduction="sum"`, the auxiliary losses of weight regularizers count once '
                 "per micro-batch. Call `weigh_batches(model)`, or use `weight_decay`."

@@ -1,6 +1,6 @@
 """Compare one large batch's gradient with that of its micro-batches."""
 
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import keras
@@ -10,7 +10,8 @@ from ... import compat
 from ...core.arguments import check_steps
 from ...optimizers.conversion import find_all
 from ...protocols import Model
-from ..step import seam_of
+from .. import regularizers
+from ..seam import counter_of, seam_of
 from . import passes
 from .causes import Evidence, relative_error
 from .report import Report
@@ -30,8 +31,9 @@ def verify(
     """Check whether this model's micro-batches give the large batch's gradient.
 
     The model is judged as it is set up now: its loss, its optimizer's `reduction`, and
-    `weigh_batches` if that was called. Nothing changes: weights, moving statistics, the optimizer
-    and seeds stay as they were. Dropout and other noise are switched off, and reported.
+    `weigh_batches` or `split_batches` if one was called. Nothing changes: weights, moving
+    statistics, the optimizer and seeds stay as they were. Dropout and other noise are switched
+    off, and reported.
 
     ```python
     print(verify(model, x[:256], y[:256]))
@@ -45,7 +47,8 @@ def verify(
             in memory once; a few rows for each micro-batch are enough. A dataset's first
             `accumulation_steps` batches are the micro-batches. A generator loses those.
         y: The targets, or `None`.
-        accumulation_steps: The number of micro-batches. By default, the optimizer's.
+        accumulation_steps: The number of micro-batches. By default, the optimizer's; under
+            `split_batches`, the rows are then cut to its size.
         sample_weight: The sample weights.
 
     Returns:
@@ -53,8 +56,14 @@ def verify(
     """
     if not getattr(model, "compiled", False):
         raise ValueError("`verify` needs the model's loss: call `compile` first.")
-    steps = _own_steps(model) if accumulation_steps is None else check_steps(accumulation_steps)
-    sample = take_sample(model, (x, y, sample_weight), steps)
+    given, size = (x, y, sample_weight), _split_size(model)
+    if accumulation_steps is not None:
+        sample = take_sample(model, given, check_steps(accumulation_steps))
+    elif size:
+        steps = max((o.accumulation_steps for o in find_all(model.optimizer)), default=1)
+        sample = take_sample(model, given, steps).cut_to(size)
+    else:
+        sample = take_sample(model, given, _own_steps(model))
     if not model.built:
         model(sample.batch[0])
     if not model.trainable_variables:
@@ -62,6 +71,11 @@ def verify(
     noisy = passes.noise_layers(model)
     with passes.untouched(model), passes.silenced(noisy):
         return _compare(model, sample, noisy)
+
+
+def _split_size(model: Model) -> int | None:
+    seam = seam_of(model)
+    return seam.splitter.size if seam and seam.splitter else None
 
 
 def _own_steps(model: Model) -> int:
@@ -79,8 +93,18 @@ def _compare(model: Model, sample: Sample, noisy: list[Any]) -> Report:
     batch, rows = sample.batch, sample.parts
     batches = [passes.take_rows(batch, some, rows[-1].stop) for some in rows]
     optimizers = find_all(model.optimizer)
-    sums = any(optimizer.reduction == "sum" for optimizer in optimizers)
+    counter = counter_of(model)
+    sums = counter.sums if counter else any(o.reduction == "sum" for o in optimizers)
     tolerance = max(_TOLERANCES.get(layer.compute_dtype, 0) for layer in compat.all_layers(model))
+
+    def as_in_training(some: slice) -> AbstractContextManager[None]:
+        share = (some.stop - some.start) / rows[-1].stop
+        is_split = _split_size(model) is not None
+        return (
+            regularizers.of_activity_like_the_loss(model, sums, share)
+            if is_split
+            else nullcontext()
+        )
 
     # Every pass starts from the same weights, but not from the same seeds.
     with passes.restoring(model.weights):
@@ -94,16 +118,19 @@ def _compare(model: Model, sample: Sample, noisy: list[Any]) -> Report:
     with passes.restoring(model.weights):
         whole = passes.forward(model, batch, record_calls=True)
     with passes.restoring(model.weights):
-        parts = [passes.forward(model, part) for part in batches]
+        parts = []
+        for some, part in zip(rows, batches, strict=True):
+            with as_in_training(some):
+                parts.append(passes.forward(model, part))
     shares = np.array([part.weight for part in parts])
     shares = shares if sums else shares / (shares.sum() or 1)
     with passes.restoring(model.weights):
-        accumulated, is_weighed = np.zeros_like(expected), seam_of(model) is not None
+        accumulated = np.zeros_like(expected)
         with ExitStack() as later:
-            for share, part in zip(shares, batches, strict=True):
-                if share:
-                    accumulated += share * passes.gradient(model, part)
-                if share and sums and is_weighed:  # only the first has the regularizers
+            for share, some, part in zip(shares, rows, batches, strict=True):
+                with as_in_training(some):
+                    accumulated += share and share * passes.gradient(model, part)
+                if share and sums and counter:  # only the first has the regularizers
                     later.enter_context(compat.wrap_regularizers(model, lambda _: []))
     error = relative_error(accumulated, expected)
 
@@ -118,6 +145,8 @@ def _compare(model: Model, sample: Sample, noisy: list[Any]) -> Report:
                 "probably averages over something else than rows, sums, or couples rows. Make it a "
                 "mean over rows, or give its divisor as `weigh_batches(model, count=...)`."
             ]
+    if counter:
+        causes = [c.replace("`weigh_batches(model, count=...)`", counter.remedy) for c in causes]
     if any(not o._window.has_buffer and hasattr(o, "beta_2") for o in optimizers):
         notes.append("With `buffer=False`, Adam's update is AdamA's even on an exact gradient.")
     return Report(not causes, error, tuple(causes), tuple(notes), refusal)

@@ -16,7 +16,7 @@ from ...protocols import Model, Tensor, Variable
 from ...shadowing import shadowed
 from ..frameworks import framework
 from ..loss_terms import Term, added_losses, rows_of, watching
-from ..step import seam_of
+from ..seam import counter_of
 
 Batch = tuple[Any, Any, Any]
 
@@ -144,9 +144,9 @@ def forward(model: Model, batch: Batch, record_calls: bool = False) -> Pass:
         loss()
     added = sum(float(as_array(value).sum()) for value in added_losses(model))
     weight, error = None, None
-    if (seam := seam_of(model)) and seam.connect():
+    if counter := counter_of(model):
         try:
-            weight = seam.counter.weight(terms, x, y, y_pred, sample_weight)
+            weight = counter.weight(terms, x, y, y_pred, sample_weight)
         except ValueError as refusal:
             error = str(refusal)
     weight = 1.0 if weight is None else float(as_array(weight))

@@ -20,6 +20,20 @@ class Sample:
     parts: list[slice]
     notes: list[str]
 
+    def cut_to(self, size: int) -> "Sample":
+        """With each part cut into micro-batches of `size` rows."""
+        parts = [
+            slice(start, min(start + size, part.stop))
+            for part in self.parts
+            for start in range(part.start, part.stop, size)
+        ]
+        if len(parts) < 2:
+            raise ValueError(
+                f"`verify` needs more rows than the {size} of one micro-batch. "
+                f"Received: {self.parts[-1].stop} rows"
+            )
+        return Sample(self.batch, parts, self.notes)
+
 
 def take_sample(model: Model, given: Batch, steps: int) -> Sample:
     if _is_dataset(given[0]):

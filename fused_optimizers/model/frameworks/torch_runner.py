@@ -1,0 +1,62 @@
+"""Micro-batches on torch: sums in place, and one all-reduce for the ranks."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import compat
+from ...protocols import Model, Variable
+from .runner import Part, Runner, Totals, wide_dtype
+
+
+class TorchRunner(Runner):
+    def __init__(
+        self, model: Model, step: Callable[..., Any], arguments: tuple[Any, ...], size: int
+    ) -> None:
+        super().__init__(model, step, arguments, size)
+        if any(hasattr(v.value, "to_local") for v in model.trainable_variables):
+            raise ValueError(
+                "On torch, `split_batches` does not support sharded weights, as under "
+                "`ModelParallel`. Use an accumulating optimizer with `batch_size` the micro-batch."
+            )
+        self._group = compat.ranks_of(model)
+        self.ranks = 1 if self._group is None else self._group.size()
+        if model.jit_compile and not model.run_eagerly:  # Keras's own compiling ends at our seam
+            self.step = torch.compile(step)
+
+    def alone(self) -> AbstractContextManager[Any]:
+        return nullcontext() if self._group is None else compat.apart_from_other_ranks(self.model)
+
+    def add_gradients(self, sums: dict[int, Tensor], part: Part) -> dict[int, Tensor]:
+        scale, gradients = float(part.scale), part.values.gradients
+        if part.counts is not None and not part.counts:
+            gradients = {i: g.nan_to_num(0.0, 0.0, 0.0) for i, g in gradients.items()}
+        if held := [i for i in gradients if i in sums]:
+            torch._foreach_add_([sums[i] for i in held], [gradients[i] for i in held], alpha=scale)
+        self.model.zero_grad()
+        return {
+            i: gradient.to(getattr(torch, wide_dtype(gradient))) * scale
+            for i, gradient in gradients.items()
+            if i not in sums
+        }
+
+    def across_ranks(
+        self, totals: Totals, variables: Sequence[Variable], factor: Any, numbers: list[Any]
+    ) -> tuple[dict[int, Tensor], list[Any]]:
+        own = totals.gradients | totals.ranges
+        like = max((v.value for v in variables), key=torch.Tensor.element_size).detach()
+        sizes = [variable.value.numel() for variable in variables]
+        flat = like.new_zeros(
+            sum(sizes) + len(sizes) + len(numbers), dtype=getattr(torch, wide_dtype(like))
+        )
+        *parts, present, sums = flat.split([*sizes, len(sizes), len(numbers)])
+        for i, gradient in own.items():
+            parts[i].add_(gradient.ravel(), alpha=1 / self.ranks if i in totals.ranges else factor)
+        present.copy_(torch.tensor([i in own for i in range(len(sizes))]))
+        sums.copy_(torch.tensor(list(map(float, numbers)), dtype=sums.dtype))
+        torch.distributed.all_reduce(flat, group=self._group)
+        given = (i for i, count in enumerate(present.tolist()) if count)
+        return {i: parts[i].view(variables[i].shape) for i in given}, sums.tolist()

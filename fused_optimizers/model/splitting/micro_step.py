@@ -1,0 +1,263 @@
+"""The model's step on one micro-batch, with its update and its logs held back."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any
+
+import keras
+from keras import ops
+
+from ... import compat
+from ...backends import backend
+from ...core.micro_batch import checked_gradients, checked_weight, is_overwritten
+from ...protocols import Tensor, Variable
+from ...shadowing import wrapped
+from .. import regularizers
+from ..counting import Counter
+from ..frameworks import framework
+from ..frameworks.runner import Part, Runner, Totals, harmless, wide_dtype
+from ..step import Step
+from . import limits
+
+# What a micro-batch without weight counts. It vanishes beside any other, and a batch of nothing
+# else keeps its regularizers, as it does unsplit.
+_NEXT_TO_NOTHING = 1e-20
+
+
+@dataclass
+class Rules:
+    counter: Counter
+    # Whether the step is the model's own, and whether `weigh_batches` is in force too.
+    is_own: bool
+    is_weighed: bool
+    notices: limits.Notices
+
+
+@dataclass
+class Sheet:
+    """What the micro-batches of one batch have shown. Without tensors, it outlives a trace."""
+
+    # The metrics whose updates were held back, by the name of their number.
+    trackers: dict[str, Any] = field(default_factory=dict)
+    # The structure of the step's logs, and for each leaf that is a metric's result, how to get it.
+    logs: Any = None
+    results: dict[int, tuple[Callable[[], Any], str | None]] = field(default_factory=dict)
+    variables: list[Variable] = field(default_factory=list)
+
+    def name_for(self, tracker: Any, repeat: int = 0) -> str:
+        names = (name for name, known in self.trackers.items() if known is tracker)
+        name = [*names, f"metric {len(self.trackers)}"][repeat]
+        self.trackers[name] = tracker
+        return name
+
+
+class MicroStep(Step):
+    """`test_step`, on one micro-batch."""
+
+    training = False
+
+    def __init__(self, runner: Runner, rules: Rules, sheet: Sheet, micro_batch: Any) -> None:
+        super().__init__(runner.model, rules.counter, runner.arguments(micro_batch))
+        self._runner, self._rules, self._sheet = runner, rules, sheet
+        rows = (runner.rows_in(micro_batch), runner.rows)
+        own, whole = (max(n, 1) if isinstance(n, int) else ops.maximum(n, 1) for n in rows)
+        # Of the batch's rows.
+        self._share = own / whole
+        self._numbers: dict[str, Any] = {}
+        self._weighed: dict[str, Callable[[], Tensor]] = {}
+        self._results: dict[int, tuple[Any, Callable[[], Any], str | None]] = {}
+
+    def run(self) -> Part:
+        with self.begin(self._rules.is_own):
+            self._read_logs(self._runner.call(self._arguments))
+            weighed = {name: read() for name, read in self._weighed.items()}
+            weight, counts = self._checked_weight()
+        scale = weight if counts is None else ops.where(counts, weight, _NEXT_TO_NOTHING)
+        numbers = {"weight": weight, "divisor": scale} | self._numbers
+        for name, value in weighed.items():
+            value = harmless(_widened(value), counts)
+            numbers[name] = value * ops.cast(scale, value.dtype)
+        return self._part({name: _widened(x) for name, x in numbers.items()}, scale, counts)
+
+    def _part(self, numbers: dict[str, Tensor], scale: Any, counts: Any) -> Part:
+        return Part(Totals({}, {}, numbers), scale, counts)
+
+    def _checked_weight(self) -> tuple[Any, Any]:
+        """The weight, and whether it is positive; `None` if it surely is."""
+        weight = 1.0 if self._counter.sums else checked_weight(self.weight())
+        if isinstance(weight, float) and weight > 0:
+            return weight, None
+        weight = ops.cast(weight, "float32")
+        counts = ops.isfinite(weight) & (weight > 0)
+        return ops.where(counts, weight, 0.0), counts
+
+    def _hook(self) -> None:
+        super()._hook()
+        model, sums = self._model, self._counter.sums
+        self.enter_context(self._runner.alone())
+        self.enter_context(compat.watching_metric_functions(model, self._metric_function))
+        self.enter_context(wrapped(model, "get_metrics_result", self._result))
+        for metric in model.metrics if self._rules.is_own else ():
+            self.enter_context(wrapped(metric, "result", self._result))
+        self.enter_context(regularizers.of_activity_like_the_loss(model, sums, self._share))
+        if sums:
+            self.enter_context(regularizers.of_weights_times(model, self._share_of_regularizers()))
+
+    def _share_of_regularizers(self) -> Any:
+        return self._share
+
+    # Metrics. One number for the micro-batch is held back, and the rest add up by themselves.
+
+    def _trackers(self) -> list[Any]:
+        return [metric for metric in self._model.metrics if type(metric) is keras.metrics.Mean]
+
+    @backend.untraced
+    def _log(
+        self, tracker: Any, update: Callable[..., Any], values: Tensor, sample_weight: Any = None
+    ) -> None:
+        values = ops.convert_to_tensor(values)
+        if len(values.shape) or len(getattr(sample_weight, "shape", ())):
+            is_loss = any(tracker is each for each in compat.loss_trackers(self._model))
+            update(values, sample_weight=self._runner.rows if is_loss else sample_weight)
+            return
+        # Where the loss is run ahead, the second update is the same one.
+        earlier = sum(self._sheet.trackers[name] is tracker for name in self._weighed)
+        name = self._sheet.name_for(tracker, 0 if framework.confines_the_loss else earlier)
+        self._weighed[name] = self._runner.keep(tracker, values)
+        if sample_weight is not None:
+            self._numbers[f"{name} rows"] = sample_weight
+
+    @backend.untraced
+    def _metric_function(
+        self, metric: Any, function: Callable[..., Tensor], *pair: Any, **keywords: Any
+    ) -> Tensor:
+        value = function(*pair, **keywords)
+        if len(getattr(value, "shape", ())):
+            return value
+        name, value = self._sheet.name_for(metric), ops.stop_gradient(_widened(value))
+        is_counted = self._counter.count is not None
+        by_rows = self._rules.notices.is_mean_of_rows(
+            metric.name, partial(function, **keywords), pair, is_counted
+        )
+        if by_rows or self._counter.sums:
+            self._numbers[f"{name} mean"] = value * ops.cast(self._share, value.dtype)
+        else:
+            self._weighed[name] = lambda: value
+        return ops.zeros((0,))  # for which the metric counts nothing
+
+    @backend.untraced
+    def _result(self, stock: Callable[[], Any]) -> Any:
+        result = stock()
+        for key, value in result.items() if isinstance(result, dict) else [(None, result)]:
+            self._results[id(value)] = (value, stock, key)
+        return result
+
+    def _read_logs(self, logs: Any) -> None:
+        self._sheet.logs = keras.tree.map_structure(lambda _: 0, logs)
+        for place, value in enumerate(keras.tree.flatten(logs)):
+            if id(value) in self._results:
+                self._sheet.results[place] = self._results[id(value)][1:]
+            elif value is not None:
+                self._weighed[f"log {place}"] = partial(_mean, value)
+
+
+class TrainingMicroStep(MicroStep):
+    """`train_step`, on one micro-batch."""
+
+    training = True
+    _gradients: list[Tensor | None] | None = None
+
+    def __init__(
+        self, runner: Runner, rules: Rules, sheet: Sheet, micro_batch: Any, optimizer: Any, due: Any
+    ) -> None:
+        """`due` is the part of the regularizers that this batch must hold, if the loss sums."""
+        super().__init__(runner, rules, sheet, micro_batch)
+        self._optimizer, self._due = optimizer, due
+
+    def _hook(self) -> None:
+        super()._hook()
+        self.enter_context(wrapped(self._optimizer, "apply", self._apply))
+        self.enter_context(wrapped(self._optimizer, "stateless_apply", self._stateless_apply))
+        if self._model.optimizer not in (None, self._optimizer):
+            self.enter_context(wrapped(self._model.optimizer, "apply", self._refuse_second))
+        is_dynamic = isinstance(self._optimizer, keras.optimizers.LossScaleOptimizer)
+        if is_dynamic or self._optimizer.loss_scale_factor:
+            self.enter_context(wrapped(self._optimizer, "scale_loss", self._scale_loss))
+        if self._runner.cuts():
+            self.enter_context(self._rules.notices.of_batch_norm(self._model))
+
+    def _share_of_regularizers(self) -> Any:
+        return ops.cast(self._share, "float32") * self._due
+
+    @cached_property
+    def _damping(self) -> Any:
+        """A micro-batch's mean has larger gradients for each row than the batch's, and in float16
+        they would overflow sooner. The loss is scaled down by this, and the fold undoes it."""
+        if self._counter.sums:
+            return 1.0
+        fill = self._terms[-1].fill() if self._terms and not self._is_lazy else 1.0
+        return self._share * fill if isinstance(fill, float) else fill * _float32(self._share)
+
+    @backend.untraced
+    def _scale_loss(self, stock: Callable[[Tensor], Tensor], loss: Tensor) -> Tensor:
+        loss = stock(loss)
+        return loss * ops.cast(self._damping, loss.dtype)
+
+    @backend.untraced
+    def _apply(
+        self, _: Any, grads: Sequence[Any], trainable_variables: Any = None, *, weight: Any = None
+    ) -> None:
+        if self._gradients is not None:
+            self._refuse_second()
+        given = trainable_variables
+        variables = list(compat.model_variables(self._optimizer) if given is None else given)
+        self._gradients = checked_gradients(list(grads), variables)
+        known = self._sheet.variables
+        if known and list(map(id, known)) != list(map(id, variables)):
+            raise limits.refusal("its `train_step` updates other variables at each call.")
+        self._sheet.variables = variables
+        if weight is not None:
+            self._weight, self._has_weight = weight, True
+        if self._rules.is_own:
+            self.enter_context(limits.no_writes_to_weights(self._model))
+
+    def _stateless_apply(
+        self, _: Any, optimizer_variables: Any, grads: Any, trainable_variables: Any, **options: Any
+    ) -> tuple[Any, Any]:
+        self._apply(None, grads, **options)
+        return trainable_variables, optimizer_variables
+
+    def _refuse_second(self, *_: Any, **__: Any) -> None:
+        raise limits.refusal(
+            "its `train_step` makes more than one update, and each would need the one before it, "
+            "on the whole batch."
+        )
+
+    def _part(self, numbers: dict[str, Tensor], scale: Any, counts: Any) -> Part:
+        if self._gradients is None and self._rules.is_own:
+            raise limits.refusal("its `train_step` did not call the optimizer's `apply`.")
+        totals = Totals({}, {}, numbers)
+        for i, gradient in enumerate(self._gradients or ()):
+            if gradient is not None:
+                kind = (
+                    totals.ranges if is_overwritten(self._sheet.variables[i]) else totals.gradients
+                )
+                kind[i] = gradient
+        if "_damping" in vars(self):
+            scale = _float32(scale) / _float32(self._damping)
+        self._gradients = None
+        return Part(totals, scale, counts)
+
+
+def _widened(value: Any) -> Tensor:
+    value = ops.convert_to_tensor(value)
+    return ops.cast(value, wide_dtype(value))
+
+
+def _float32(value: Any) -> Tensor:
+    return ops.cast(value, "float32")
+
+
+def _mean(value: Any) -> Tensor:
+    return ops.stop_gradient(ops.mean(_widened(value)))

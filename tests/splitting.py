@@ -1,0 +1,72 @@
+"""What the tests of `split_batches` share."""
+
+from typing import ClassVar
+
+import keras
+import pytest
+from support import BACKEND, MODES, assert_same_training
+
+import fused_optimizers as fo
+
+SETTINGS = {"learning_rate": 0.03, "momentum": 0.9, "weight_decay": 0.01}
+modes = pytest.mark.parametrize("mode", MODES)
+
+
+def compiled(model, optimizer, loss, mode, **options):
+    jit = mode in ("xla", "jit")
+    model.compile(optimizer, loss, run_eagerly=mode == "eager", jit_compile=jit, **options)
+    return model
+
+
+class Probe(keras.layers.Layer):
+    """Records the rows that go through it."""
+
+    rows: ClassVar = []
+    traces = 0
+
+    def compute_output_shape(self, shape):
+        return shape
+
+    def call(self, x):
+        Probe.traces += 1
+        if x.shape[0] is not None:
+            Probe.rows.append(x.shape[0])
+        elif BACKEND == "tensorflow":
+            import tensorflow as tf
+
+            if tf.__internal__.get_enclosing_xla_context() is None:
+                tf.py_function(lambda rows: Probe.rows.append(int(rows)), [tf.shape(x)[0]], [])
+        return x
+
+
+class Calls(keras.callbacks.Callback):
+    def __init__(self):
+        super().__init__()
+        self.logs = {}
+
+    def _record(self, name, index, logs):
+        self.logs |= {(len(self.logs), name, index, key): float(x) for key, x in logs.items()}
+
+    def on_train_batch_end(self, batch, logs=None):
+        self._record("train", batch, logs)
+
+    def on_test_batch_end(self, batch, logs=None):
+        self._record("test", batch, logs)
+
+    def on_epoch_end(self, epoch, logs=None):
+        self._record("epoch", epoch, logs)
+
+
+def assert_as_unsplit(make, x, y, batch_size, size, optimizer=None, stock=None, count=None, **fit):
+    """The same `fit` gives the same weights, updates, callback calls and logs."""
+    small = make(optimizer or keras.optimizers.SGD(**SETTINGS))
+    large = make(stock or keras.optimizers.SGD(**SETTINGS))
+    start, calls = large.get_weights(), (Calls(), Calls())
+    fo.split_batches(small, size, count=count)
+    for model, record in zip((small, large), calls, strict=True):
+        model.fit(x, y, batch_size, epochs=2, shuffle=False, verbose=0, callbacks=[record], **fit)
+    start = start or [0 * weight for weight in large.get_weights()]
+    assert_same_training(small.get_weights(), large.get_weights(), start)
+    assert int(small.optimizer.iterations.numpy()) == int(large.optimizer.iterations.numpy())
+    assert calls[0].logs == pytest.approx(calls[1].logs, rel=1e-4, abs=1e-6)
+    return small, large
