@@ -478,7 +478,8 @@ def watching_metric_functions(model: Model, watch: Callable[..., Tensor]) -> Ite
     def watch_all() -> None:
         for metric in compiled.metrics:
             if type(metric) is keras.metrics.MeanMetricWrapper:
-                _require_use(_SPLITTING, keras.metrics.MeanMetricWrapper, "_fn")
+                if "_fn" not in vars(metric):
+                    gone(_SPLITTING, "_fn")
                 stack.enter_context(wrapped(metric, "_fn", partial(watch, metric)))
 
     def build(stock: Callable[..., None], *arguments: Any) -> None:

@@ -221,6 +221,24 @@ def test_an_activity_regularizer(reduction):
     assert fo.verify(small, X[:7], Y[:7]).exact
 
 
+def test_evaluate_with_a_loss_that_is_not_reduced():
+    small, large = (mlp("sgd", keras.losses.MeanSquaredError(None)) for _ in range(2))
+    fo.split_batches(small, 7)
+    expected = large.evaluate(X, Y, 20, verbose=0)
+    assert small.evaluate(X, Y, 20, verbose=0) == pytest.approx(expected, 1e-4)
+
+
+def test_metrics_that_are_no_means():
+    def make(optimizer):
+        kinds = ("AUC", "Precision", "R2Score", "RootMeanSquaredError")
+        metrics = [getattr(keras.metrics, kind)(name=kind) for kind in kinds]
+        keras.utils.set_random_seed(0)
+        model = keras.Sequential([keras.Input(X.shape[1:]), layers.Dense(1, "sigmoid")])
+        return compiled(model, optimizer, "binary_crossentropy", FAST_MODE, metrics=metrics)
+
+    assert_as_unsplit(make, X, (Y[:, :1] > 0).astype("float32"), 15, 4, validation_split=0.2)
+
+
 def test_metrics_that_return_one_number():
     def bias(y, y_pred):
         return ops.mean(y_pred - y)

@@ -118,8 +118,7 @@ class MicroStep(Step):
     ) -> None:
         values = ops.convert_to_tensor(values)
         if len(values.shape) or len(getattr(sample_weight, "shape", ())):
-            is_loss = any(tracker is each for each in compat.loss_trackers(self._model))
-            update(values, sample_weight=self._runner.rows if is_loss else sample_weight)
+            update(values, sample_weight=sample_weight)
             return
         # Where the loss is run ahead, the second update is the same one.
         earlier = sum(self._sheet.trackers[name] is tracker for name in self._weighed)
