@@ -22,6 +22,7 @@ SUITES = {
     "embedding": ("embedding", ("tensorflow",)),
     "activations": ("memory", BACKENDS),
     "state": ("memory", BACKENDS),
+    "splitting": ("splitting", BACKENDS),
     "workers": ("workers", ("tensorflow",)),
     "adam_a": ("convergence", ("jax",)),
     "normalisation": ("convergence", ("jax",)),

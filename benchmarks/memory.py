@@ -12,12 +12,12 @@ from typing import Any
 from .timing import Row
 
 
-def _apart(case: Callable[..., Row], *arguments: Any) -> Row:
+def apart(case: Callable[..., Row], *arguments: Any) -> Row:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(case, *arguments).result()
 
 
-def _peak_megabytes() -> float:
+def peak_megabytes() -> float:
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
 
@@ -25,15 +25,15 @@ def _peak_megabytes() -> float:
 def _recipe(savings: list[str]) -> Row:
     import less_memory
 
-    row: Row = {"savings": " + ".join(savings) or "none", "imports MB": _peak_megabytes()}
+    row: Row = {"savings": " + ".join(savings) or "none", "imports MB": peak_megabytes()}
     less_memory.train(savings, width=256)
-    return row | {"peak MB": _peak_megabytes()}
+    return row | {"peak MB": peak_megabytes()}
 
 
 def activations() -> Iterator[Row]:
     """Batch 256 against 8 x 32 and other savings, on the model of examples/less_memory.py."""
     cases = ["", "accumulate", "remat", "mixed", "lora", "accumulate remat mixed lora"]
-    rows = [_apart(_recipe, case.split()) for case in cases]
+    rows = [apart(_recipe, case.split()) for case in cases]
     for row in rows:
         yield row | {"of batch 256": row["peak MB"] / rows[0]["peak MB"]}
 
@@ -64,7 +64,7 @@ def _large_model(rule: str, kind: str) -> Row:
         "rule": rule,
         "optimizer": kind,
         "state, in copies": copies,
-        "peak MB": _peak_megabytes(),
+        "peak MB": peak_megabytes(),
         "window s": float(np.median(np.diff(ends))),
     }
 
@@ -73,6 +73,6 @@ def state() -> Iterator[Row]:
     """`fit` on 101M weights (403 MB), k=8, micro-batch 4."""
     for rule in ("Adam", "SGD"):
         kinds = ("built-in", "ours", "weighed", "buffer=False")
-        rows = [_apart(_large_model, rule, kind) for kind in kinds]
+        rows = [apart(_large_model, rule, kind) for kind in kinds]
         for row in rows:
             yield row | {"peak of built-in": row["peak MB"] / rows[0]["peak MB"]}

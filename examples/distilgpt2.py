@@ -1,10 +1,16 @@
 """Fine-tune KerasHub's distilgpt2 on raw strings of uneven length, fully and with LoRA.
 
-Prints how far accumulation ends from the large batch, over the distance that the weights moved.
+For each way to accumulate, prints the peak of memory, and the distance from the large batch's
+weights over the distance that those moved.
 
     pip install keras-hub 'keras<3.16' 'tokenizers<1' huggingface-hub safetensors
     python examples/distilgpt2.py
 """
+
+import multiprocessing
+import resource
+import sys
+from concurrent.futures import ProcessPoolExecutor
 
 import keras
 import keras_hub
@@ -14,10 +20,12 @@ import text
 import fused_optimizers as fo
 
 PRESET = "hf://distilbert/distilgpt2"
-BATCH, K = 16, 4
+BATCH, MICRO_BATCH, UPDATES = 64, 8, 2
 # Attention's key biases have a gradient of pure rounding noise, which Adam at its default epsilon
 # would scale up to whole steps.
 SETTINGS = {"learning_rate": 1e-4, "epsilon": 1e-5}
+# The preprocessor gives padding a sample weight of 0, so this is a mean over real tokens.
+LOSS = keras.losses.SparseCategoricalCrossentropy(True, reduction="mean_with_sample_weight")
 
 
 def task(lora: bool) -> keras.Model:
@@ -31,37 +39,43 @@ def task(lora: bool) -> keras.Model:
     return model
 
 
-def compile_for_tokens(model: keras.Model, optimizer: keras.Optimizer) -> None:
-    """The preprocessor gives padding a sample weight of 0, so this is a mean over real tokens."""
-    loss = keras.losses.SparseCategoricalCrossentropy(True, reduction="mean_with_sample_weight")
-    model.compile(optimizer=optimizer, loss=loss)
+def train(model: keras.Model, way: str) -> None:
+    k = BATCH // MICRO_BATCH
+    batch_size, optimizer = BATCH, keras.optimizers.Adam(**SETTINGS)
+    if way == "AdamAccumulated":
+        batch_size, optimizer = MICRO_BATCH, fo.AdamAccumulated(k, **SETTINGS)
+    elif way == "Keras's built-in":
+        batch_size = MICRO_BATCH
+        optimizer = keras.optimizers.Adam(gradient_accumulation_steps=k, **SETTINGS)
+    model.compile(optimizer=optimizer, loss=LOSS)
+    if way == "split_batches":
+        fo.split_batches(model, MICRO_BATCH)
+    elif way == "AdamAccumulated":
+        fo.weigh_batches(model)
+    model.fit(text.sentences(UPDATES * BATCH), batch_size=batch_size, shuffle=False, verbose=0)
 
 
-def distances(model: keras.Model, lines: list[str]) -> dict[str, float]:
-    start = [variable.numpy() for variable in model.trainable_variables]
+def weights_and_peak(lora: bool, way: str) -> tuple[np.ndarray, float]:
+    model = task(lora)
+    if way != "untrained":
+        train(model, way)
+    unit = 1 if sys.platform == "darwin" else 1024
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
+    return np.concatenate([v.numpy().ravel() for v in model.trainable_variables]), peak
 
-    def movement(optimizer: keras.Optimizer, batch_size: int) -> np.ndarray:
-        pairs = list(zip(model.trainable_variables, start, strict=True))
-        for variable, value in pairs:
-            variable.assign(value)
-        compile_for_tokens(model, optimizer)
-        if isinstance(optimizer, fo.Accumulating):
-            fo.weigh_batches(model)
-        model.fit(lines, batch_size=batch_size, shuffle=False, verbose=0)
-        return np.concatenate([(variable.numpy() - value).ravel() for variable, value in pairs])
 
-    large = movement(keras.optimizers.Adam(**SETTINGS), BATCH)
-    optimizers = {
-        "Keras's built-in": keras.optimizers.Adam(gradient_accumulation_steps=K, **SETTINGS),
-        "AdamAccumulated": fo.AdamAccumulated(K, **SETTINGS),
-    }
-    return {
-        name: float(np.linalg.norm(movement(optimizer, BATCH // K) - large) / np.linalg.norm(large))
-        for name, optimizer in optimizers.items()
-    }
+def apart(lora: bool, way: str) -> tuple[np.ndarray, float]:
+    """In a process of its own, since a peak cannot be reset."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(weights_and_peak, lora, way).result()
 
 
 if __name__ == "__main__":
     for label, lora in (("all weights", False), ("LoRA", True)):
-        for name, distance in distances(task(lora), text.sentences(3 * BATCH)).items():
-            print(f"{label}, {name}: {distance:.1e}", flush=True)
+        large, peak = apart(lora, "large batch")
+        print(f"{label}, the large batch: peak {peak:.0f} MB", flush=True)
+        moved = np.linalg.norm(large - apart(lora, "untrained")[0])
+        for way in ("split_batches", "AdamAccumulated", "Keras's built-in"):
+            weights, peak = apart(lora, way)
+            distance = np.linalg.norm(weights - large) / moved
+            print(f"{label}, {way}: peak {peak:.0f} MB, distance {distance:.1e}", flush=True)

@@ -53,8 +53,8 @@ def test_the_manual_s_route_resumes_inside_a_window(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(keras_hub.models.CausalLM, "from_preset", lambda preset: task())
     page, names = ROOT / "docs/kerashub.md", {"keras": keras, "fo": fo, "lines": LINES}
-    training, resuming = snippets(page)
-    run_snippet(training, page, names)
+    *training, resuming = snippets(page)
+    run_snippet("".join(training), page, names)
     unbroken = names["task"]
     fit(unbroken, LINES, None, 4, 1)
     assert int(unbroken.optimizer.pending_steps) == 2
