@@ -79,6 +79,13 @@ ScheduleFreeAdamW: Any = _rule("ScheduleFreeAdamW")
 AVERAGES_ACTIVITY = VERSION >= (3, 14)
 
 
+def spared(sample_weight: Any) -> Any:
+    """Before 3.15, a masked loss on torch rescales the very tensor that the metrics get next."""
+    if VERSION >= (3, 15) or keras.backend.backend() != "torch":
+        return sample_weight
+    return keras.tree.map_structure(lambda w: w if w is None else keras.ops.copy(w), sample_weight)
+
+
 def uses_nnx() -> bool:
     """Whether Keras's NNX mode, which came with 3.11, is on."""
     return VERSION >= (3, 11) and bool(keras.config.is_nnx_enabled())
@@ -192,7 +199,9 @@ def require_hooks(optimizer: Optimizer, replicas: int) -> None:
 @_serves(_OPTIMIZING)
 def model_variables(optimizer: Any) -> list[Variable]:
     """The variables that the optimizer was built on."""
-    return list(optimizer._trainable_variables)
+    # An older LossScaleOptimizer keeps no list of its own.
+    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    return list(optimizer._trainable_variables or inner._trainable_variables)
 
 
 @_serves(_OPTIMIZING)
@@ -369,6 +378,27 @@ def ranks_of(model: Any) -> Any:
     return getattr(getattr(model, "ddp_model", None), "process_group", None)
 
 
+def pinning_no_state(model: Any) -> AbstractContextManager[None]:
+    """Keras 3.10 on JAX ends a step by constraining the sharding of all state, which would make it
+    look changed. Inside this block it does not; `pinned` does that."""
+
+    def unchanged(
+        trainable_variables: Any = None,
+        non_trainable_variables: Any = None,
+        optimizer_variables: Any = None,
+        metrics_variables: Any = None,
+    ) -> tuple[Any, ...]:
+        return trainable_variables, non_trainable_variables, optimizer_variables, metrics_variables
+
+    return shadowed(model, _enforce_jax_state_sharding=unchanged)
+
+
+def pinned(model: Any, state: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The state of a training step, sharded as Keras wants it for the next."""
+    pin = getattr(model, "_enforce_jax_state_sharding", lambda *groups: groups)
+    return tuple(pin(*state))
+
+
 @contextmanager
 def apart_from_other_ranks(model: Any) -> Iterator[None]:
     """Under DistributedDataParallel, keep a step from exchanging its gradients and metrics."""
@@ -424,8 +454,11 @@ def watching_losses(model: Model, watch: Callable[..., Tensor]) -> Iterator[None
     compiled, called = _compiled_loss(model), set()
 
     def watched(name: str, loss: Any, call: Callable[..., Tensor], *arguments: Any) -> Tensor:
+        def call_loss(y_true: Any, y_pred: Any, sample_weight: Any) -> Tensor:
+            return call(y_true, y_pred, spared(sample_weight))
+
         called.add("an output")
-        return watch(name, loss, call, *arguments)
+        return watch(name, loss, call_loss, *arguments)
 
     def get(position: int) -> Any:
         return compiled._flat_losses[position].loss
@@ -511,7 +544,7 @@ def training_call(model: Model, x: Any) -> Any:
 
 @_serves(_VERIFYING)
 def training_loss(model: Any, x: Any, y: Any, y_pred: Any, sample_weight: Any) -> Tensor:
-    return model._compute_loss(x, y, y_pred, sample_weight, training=True)
+    return model._compute_loss(x, y, y_pred, spared(sample_weight), training=True)
 
 
 @_serves(_VERIFYING)

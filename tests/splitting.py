@@ -1,10 +1,12 @@
 """What the tests of `split_batches` share."""
 
+from contextlib import nullcontext
 from typing import ClassVar
+from unittest import mock
 
 import keras
 import pytest
-from support import BACKEND, MODES, assert_same_training
+from support import BACKEND, KERAS, MODES, assert_same_training
 
 import fused_optimizers as fo
 
@@ -57,6 +59,18 @@ class Calls(keras.callbacks.Callback):
         self._record("epoch", epoch, logs)
 
 
+def weights_kept_whole():
+    """Mend the oracle: on torch before Keras 3.15, a loss spoils the metrics' sample weights."""
+    if BACKEND != "torch" or KERAS >= (3, 15):
+        return nullcontext()
+    call = keras.Loss.__call__
+
+    def on_a_copy(self, y_true, y_pred, sample_weight=None):
+        return call(self, y_true, y_pred, None if sample_weight is None else sample_weight * 1)
+
+    return mock.patch.object(keras.Loss, "__call__", on_a_copy)
+
+
 def assert_as_unsplit(make, x, y, batch_size, size, optimizer=None, stock=None, count=None, **fit):
     """The same `fit` gives the same weights, updates, callback calls and logs."""
     small = make(optimizer or keras.optimizers.SGD(**SETTINGS))
@@ -64,7 +78,9 @@ def assert_as_unsplit(make, x, y, batch_size, size, optimizer=None, stock=None, 
     start, calls = large.get_weights(), (Calls(), Calls())
     fo.split_batches(small, size, count=count)
     for model, record in zip((small, large), calls, strict=True):
-        model.fit(x, y, batch_size, epochs=2, shuffle=False, verbose=0, callbacks=[record], **fit)
+        with weights_kept_whole() if model is large else nullcontext():
+            options = {"epochs": 2, "shuffle": False, "verbose": 0, "callbacks": [record]}
+            model.fit(x, y, batch_size, **options, **fit)
     start = start or [0 * weight for weight in large.get_weights()]
     assert_same_training(small.get_weights(), large.get_weights(), start)
     assert int(small.optimizer.iterations.numpy()) == int(large.optimizer.iterations.numpy())

@@ -13,6 +13,7 @@ from splitting import SETTINGS, Probe, assert_as_unsplit, compiled, modes
 from support import (
     BACKEND,
     FAST_MODE,
+    KERAS,
     arrays,
     assert_same_training,
     fit,
@@ -53,7 +54,9 @@ def test_the_same_call_gives_the_same_run(mode, ours):
 @pytest.mark.parametrize("reduction", ["sum_over_batch_size", "mean_with_sample_weight", "sum"])
 def test_tokens_and_regularizers_with_whole_micro_batches_of_padding(mode, reduction):
     tokens, weights = TOKENS.copy(), np.abs(arrays(0, [TOKENS.shape])[0])
-    tokens[:3] = tokens[8:16] = 0  # a micro-batch, and a whole batch
+    # A micro-batch, and a whole batch. On torch, older Keras itself makes NaN of the second.
+    is_nan_unsplit = BACKEND == "torch" and KERAS < (3, 15) and "sample_weight" in reduction
+    tokens[:3] = tokens[8 : 16 - is_nan_unsplit] = 0
 
     def make(optimizer):
         model = tagger(optimizer)
@@ -88,7 +91,7 @@ def test_nested_inputs_and_outputs_with_an_entry_left_out():
         keras.utils.set_random_seed(1)
         a, b, c = keras.Input((5,)), keras.Input((2,)), keras.Input((1,), optional=True)
         hidden = layers.Dense(4, "tanh")(ops.concatenate([Optional()(a, c), b], 1))
-        outputs = {"u": layers.Dense(2)(hidden), "v": layers.Dense(5)(hidden)}
+        outputs = {name: layers.Dense(n, name=name)(hidden) for name, n in (("u", 2), ("v", 5))}
         model = keras.Model({"a": a, "rest": [b, c]}, outputs)
         model.compile(optimizer, {"u": "mse", "v": "mae"}, {"u": 1.0, "v": 0.3}, {"u": ["mae"]})
         return model
@@ -102,8 +105,8 @@ def test_nested_inputs_and_outputs_with_an_entry_left_out():
     start = large.get_weights()
     fo.split_batches(small, 7)
     for call in ("train_on_batch", "test_on_batch"):
-        logs = [getattr(model, call)(x, y, return_dict=True) for model in (small, large)]
-        assert logs[0] == pytest.approx(logs[1], 1e-4)
+        logs = [getattr(model, call)(x, y) for model in (small, large)]
+        np.testing.assert_allclose(*logs, 1e-4)
     assert_same_training(small.get_weights(), large.get_weights(), start)
     outputs = [model.predict_on_batch(x) for model in (small, large)]
     keras.tree.map_structure(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), *outputs)

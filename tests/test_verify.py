@@ -288,3 +288,11 @@ def test_what_is_missing_or_too_much_is_named():
         fo.verify(mlp(adam()), generator(X, Y, 4), 4)
     with pytest.raises(ValueError, match="no batches"):
         fo.verify(mlp(adam()), Batches([]))
+
+
+def test_sample_weights_beside_a_mask():
+    model, (tokens, tags) = tagger(fo.SGDAccumulated(3)), padded_text(12)
+    fo.weigh_batches(model)
+    report = fo.verify(model, tokens, tags, sample_weight=np.full(tokens.shape, 0.5, "float32"))
+    assert report.exact
+    assert not report.notes

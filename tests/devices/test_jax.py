@@ -105,7 +105,7 @@ def test_split_rows_stay_on_their_device_and_gradients_cross_once():
         model = mlp(fo.AdamAccumulated(1), middle=[Probe(), keras.layers.Dropout(0.5)])
         fo.split_batches(model, 2)
         Probe.rows.clear()
-        model.train_on_batch(X[:28], Y[:28])
+        model.fit(X[:28], Y[:28], 28, verbose=0)
         assert set(Probe.rows) == {1, 2}
         groups = (
             model.trainable_variables,
@@ -134,6 +134,6 @@ def test_each_device_draws_its_own_masks_when_split():
         model.set_weights([np.zeros((200, 1))])
         model.compile(keras.optimizers.SGD(2.0), "mse")
         fo.split_batches(model, 1)
-        model.train_on_batch(np.ones((8, 200)), np.ones((8, 1)))
+        model.fit(np.ones((8, 200)), np.ones((8, 1)), 8, verbose=0)
     # Each weight is now the number of the 8 rows that kept its input.
     assert {1, 2, 3, 4, 5, 6} <= set(model.get_weights()[0].round().ravel())

@@ -9,6 +9,7 @@ from jax import numpy as jnp
 from jax.experimental import sparse
 from jax.sharding import NamedSharding, PartitionSpec
 
+from ... import compat
 from ...protocols import Model, Tensor, Variable
 from .runner import Job, Runner, Totals, map_rows
 
@@ -55,7 +56,8 @@ class JaxRunner(Runner):
 
     def call(self, arguments: tuple[Any, ...]) -> Any:
         self._before = dict(self._values)
-        value, state = self.step(*arguments)
+        with compat.pinning_no_state(self.model):
+            value, state = self.step(*arguments)
         groups = self._groups[1:] if self._predicts else self._groups
         for group, values in zip(groups, [state] if self._predicts else state, strict=True):
             self._write(group, values)
@@ -81,6 +83,7 @@ class JaxRunner(Runner):
 
     def result(self, value: Any) -> Any:
         state = tuple(map(self._read, self._groups))
+        state = compat.pinned(self.model, state) if len(state) == 4 else state
         return value, state[1] if self._predicts else state
 
     # All micro-batches
