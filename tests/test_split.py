@@ -387,6 +387,27 @@ def test_it_lasts_through_compile_until_none_and_is_in_no_file(tmp_path):
 
 
 @pytest.mark.backends("tensorflow", "jax")
+@pytest.mark.parametrize("call", ["train_on_batch", "test_on_batch", "predict_on_batch"])
+def test_another_size_is_used_at_once(call):
+    model = compiled(mlp(middle=[Probe()]), "sgd", "mse", FAST_MODE)
+    for size in (4, 2, None):
+        fo.split_batches(model, size)
+        Probe.rows.clear()
+        getattr(model, call)(*(X[:8], Y[:8])[: 1 if "predict" in call else 2])
+        assert max(Probe.rows) == (size or 8)
+
+
+@pytest.mark.parametrize("entrance", [fo.weigh_batches, lambda model: fo.split_batches(model, 3)])
+def test_a_new_compile_with_the_same_shapes_is_traced_anew(entrance):
+    ours, large = mlp(fo.SGDAccumulated(1)), mlp()
+    start = large.get_weights()
+    entrance(ours)
+    for loss in ("mse", "mae"):
+        ours.compile(fo.SGDAccumulated(1, 0.1), loss)
+        large.compile(keras.optimizers.SGD(0.1), loss)
+        assert_same_training(fit(ours, X, Y, 9), fit(large, X, Y, 9), start)
+
+
 def test_the_model_is_traced_as_often_for_many_micro_batches_as_for_few():
     traces = []
     for rows in (9, 41):

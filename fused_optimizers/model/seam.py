@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any, Protocol
 
 import keras
@@ -24,6 +25,11 @@ class Splitter(Protocol):
 
     def counter(self, training: bool) -> Counter: ...
     def run(self, name: str, step: Callable[..., Any], arguments: tuple[Any, ...]) -> Any: ...
+
+
+def function_of(step: str) -> str:
+    """The model's attribute that holds this step, compiled."""
+    return step.replace("step", "function")
 
 
 def seam_of(model: Model) -> "Seam | None":
@@ -59,10 +65,17 @@ class Seam:
             if name in vars(model) or getattr(type(model), name) is not getattr(keras.Model, name)
         }
         self._wrap("train_step")
+        for name in STEPS:
+            maker = f"make_{function_of(name)}"
+            vars(model)[maker] = partial(self._make_function, name, getattr(model, maker))
         compat.around_each_build(model, self._for_building, self._make_state)
+
+    def _holds(self, name: str) -> bool:
+        return getattr(getattr(self._model, name), "seam", None) is self
 
     def _wrap(self, name: str) -> None:
         stock = getattr(self._model, name)
+        stock = stock.stock if self._holds(name) else stock
 
         def step(*arguments: Any) -> Any:
             if self.splitter:
@@ -70,9 +83,13 @@ class Seam:
             with self._begin(name, arguments):
                 return stock(*arguments)
 
-        if getattr(stock, "seam", None) is not self:
-            vars(step)["seam"] = self
-            vars(self._model)[name] = step
+        vars(step).update(seam=self, stock=stock)
+        vars(self._model)[name] = step
+
+    def _make_function(self, name: str, stock: Callable[..., Any], force: bool = False) -> Any:
+        if self._holds(name) and (force or getattr(self._model, function_of(name), None) is None):
+            self._wrap(name)  # JAX keeps the traces of a function for as long as that lives
+        return stock(force)
 
     def weigh_by(self, count: Count | None) -> None:
         self._weighs, self.count, self._compiled = True, count, (None, None)
@@ -84,7 +101,7 @@ class Seam:
         for name in STEPS if splitter else STEPS[:1]:
             self._wrap(name)
         for name in STEPS:  # what was traced before
-            setattr(self._model, name.replace("step", "function"), None)
+            setattr(self._model, function_of(name), None)
 
     def connect(self) -> bool:
         """Follow the latest `compile`. Returns whether `weigh_batches` is in force."""
