@@ -10,6 +10,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from copy import copy
 from functools import cache, partial, wraps
 from importlib import import_module
 from typing import Any, NoReturn, ParamSpec, TypeVar
@@ -128,7 +129,8 @@ def _serves(feature: str) -> Callable[[Callable[Arguments, Result]], Callable[Ar
 
 def _names_in(code: Any) -> set[str]:
     nested = (_names_in(constant) for constant in code.co_consts if inspect.iscode(constant))
-    return set(code.co_names).union(*nested)
+    texts = (constant for constant in code.co_consts if isinstance(constant, str))
+    return set(code.co_names).union(texts, *nested)
 
 
 @cache
@@ -164,6 +166,8 @@ stateless_scope = _imported(_OPTIMIZING, "backend.common.stateless_scope", "get_
 mask_of = _imported(_WEIGHING, "backend.common.masking", "get_keras_mask")
 set_mask = _imported(_WEIGHING, "backend.common.masking", "set_keras_mask")
 _seed_generator = _imported(_VERIFYING, "random.seed_generator", "global_seed_generator")
+_get_global = _imported(_SPLITTING, "backend.common.global_state", "get_global_attribute")
+_set_global = _imported(_SPLITTING, "backend.common.global_state", "set_global_attribute")
 _data_adapter = _imported(_VERIFYING, "trainers.data_adapters", "get_data_adapter")
 _legacy_weights = _imported(
     "`load_legacy_model`",
@@ -535,6 +539,34 @@ def _compiled_metrics(model: Any) -> Any:
 def own_weights(layer: Any) -> tuple[list[Variable], list[Variable]]:
     """The weights that this layer itself made as trainable, frozen or not; and its others."""
     return list(layer._trainable_variables), list(layer._non_trainable_variables)
+
+
+@_serves(_SPLITTING)
+def stored_value(variable: Any) -> Any:
+    """The variable's `value`, without the cast that mixed precision makes inside a layer."""
+    scope = stateless_scope()
+    value = None if scope is None else scope.get_current_value(variable)
+    return variable._value if value is None else value
+
+
+def present_scopes() -> Callable[[], AbstractContextManager[None]]:
+    """A way to come back, later or in another thread, to the layer's call that is now running."""
+    _require_use(_SPLITTING, keras.layers.Layer, "current_call_ctx", "AutocastScope")
+    names = ("current_call_ctx", "autocast_scope", "torch_device", "flash_attention")
+    now = {name: _get_global(name) for name in names}
+    if seeds := _get_global("global_seed_generator"):
+        now["global_seed_generator"] = seeds
+
+    @contextmanager
+    def again() -> Iterator[None]:
+        with ExitStack() as stack:
+            for name, value in now.items():
+                stack.callback(_set_global, name, _get_global(name))
+                # Layers write their `training` into the call's context.
+                _set_global(name, copy(value) if name == "current_call_ctx" else value)
+            yield
+
+    return again
 
 
 def training_call(model: Model, x: Any) -> Any:

@@ -71,17 +71,26 @@ def weights_kept_whole():
     return mock.patch.object(keras.Loss, "__call__", on_a_copy)
 
 
-def assert_as_unsplit(make, x, y, batch_size, size, optimizer=None, stock=None, count=None, **fit):
+def contrastive(y, y_pred):
+    """Each row must find its own target among the batch's."""
+    scores = keras.ops.matmul(y_pred, keras.ops.transpose(y))
+    return keras.ops.logsumexp(scores, 1) - keras.ops.sum(y_pred * y, 1)
+
+
+def assert_as_unsplit(
+    make, x, y, batch_size, size, optimizer=None, stock=None, count=None, split=None, **fit
+):
     """The same `fit` gives the same weights, updates, callback calls and logs."""
     small = make(optimizer or keras.optimizers.SGD(**SETTINGS))
     large = make(stock or keras.optimizers.SGD(**SETTINGS))
     start, calls = large.get_weights(), (Calls(), Calls())
-    fo.split_batches(small, size, count=count)
+    fo.split_batches(small, size, count=count, **split or {})
     for model, record in zip((small, large), calls, strict=True):
         with weights_kept_whole() if model is large else nullcontext():
             options = {"epochs": 2, "shuffle": False, "verbose": 0, "callbacks": [record]}
             model.fit(x, y, batch_size, **options, **fit)
-    start = start or [0 * weight for weight in large.get_weights()]
+    if len(start) < len(large.weights):  # built by the first batch
+        start = [0 * weight for weight in large.get_weights()]
     assert_same_training(small.get_weights(), large.get_weights(), start)
     assert int(small.optimizer.iterations.numpy()) == int(large.optimizer.iterations.numpy())
     assert calls[0].logs == pytest.approx(calls[1].logs, rel=1e-4, abs=1e-6)

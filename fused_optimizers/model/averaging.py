@@ -13,6 +13,7 @@ from keras import ops
 
 from .. import compat
 from ..warnings import AccumulationWarning
+from .counting import WHOLE_BATCH
 from .loss_terms import Term
 
 _ROWS = 8
@@ -34,7 +35,7 @@ def warn_if_rows_may_be_wrong(terms: list[Term], batch: list[Any], remedy: str) 
             f"{doubtful[0]} returns one number, so its micro-batches are weighed by their rows, "
             "but it may average over something else, such as unmasked tokens. Give its divisor "
             f"as {remedy}, with a function of (x, y, y_pred, sample_weight), or make it return one "
-            "value per position.",
+            f"value per position. {WHOLE_BATCH}",
             AccumulationWarning,
             stacklevel=2,
         )

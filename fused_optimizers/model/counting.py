@@ -11,6 +11,9 @@ from ..protocols import Model
 from .loss_terms import Term, added_losses, rows_of
 
 Count = Callable[[Any, Any, Any, Any], Any]
+WHOLE_BATCH = (
+    "Or give `fit` the whole large batch, with `split_batches(model, size, whole_batch_loss=True)`."
+)
 
 
 def check_count(count: Any) -> None:
@@ -89,5 +92,5 @@ class Counter:
         return ValueError(
             f"No single weight per micro-batch gives the large batch's gradient: {reason}. Make "
             "the parts of the loss average over the same positions, or choose a weight yourself "
-            f"with {self.remedy}."
+            f"with {self.remedy}. {WHOLE_BATCH}"
         )

@@ -22,6 +22,8 @@ STEPS = ("train_step", "test_step", "predict_step")
 
 class Splitter(Protocol):
     size: int
+    count: Count | None
+    whole_batch_loss: bool
 
     def counter(self, training: bool) -> Counter: ...
     def run(self, name: str, step: Callable[..., Any], arguments: tuple[Any, ...]) -> Any: ...
@@ -40,7 +42,7 @@ def counter_of(model: Model) -> Counter | None:
     """What weighs this model's micro-batches in training, if anything does."""
     if (seam := seam_of(model)) is None:
         return None
-    if seam.splitter:
+    if seam.splitter and not seam.splitter.whole_batch_loss:
         return seam.splitter.counter(training=True)
     return seam.counter if seam.connect() else None
 
@@ -80,7 +82,7 @@ class Seam:
         def step(*arguments: Any) -> Any:
             if self.splitter:
                 return self.splitter.run(name, stock, arguments)
-            with self._begin(name, arguments):
+            with self.weighing(name, arguments):
                 return stock(*arguments)
 
         vars(step).update(seam=self, stock=stock)
@@ -92,20 +94,26 @@ class Seam:
         return stock(force)
 
     def weigh_by(self, count: Count | None) -> None:
-        self._weighs, self.count, self._compiled = True, count, (None, None)
-        self.connect()
+        self._weighs, self.count = True, count
         self.split_by(self.splitter)
+        self.connect()
 
     def split_by(self, splitter: Splitter | None) -> None:
-        self.splitter = splitter
+        self.splitter, self._compiled = splitter, (None, None)
         for name in STEPS if splitter else STEPS[:1]:
             self._wrap(name)
         for name in STEPS:  # what was traced before
             setattr(self._model, function_of(name), None)
 
     def connect(self) -> bool:
-        """Follow the latest `compile`. Returns whether `weigh_batches` is in force."""
-        if not self._weighs:
+        """Follow the latest `compile`. Returns whether each step is weighed in the window."""
+        splitter, count = self.splitter, self.count
+        if splitter and splitter.whole_batch_loss and not self._weighs:
+            ours = find_all(getattr(self._model, "optimizer", None))
+            if all(optimizer._state.chosen_steps == 1 for optimizer in ours):
+                return False
+            count = splitter.count
+        elif not self._weighs:
             return False
         current = (self._model.optimizer, compat.loss_trackers(self._model)[0])
         if any(new is not old for new, old in zip(current, self._compiled, strict=True)):
@@ -113,7 +121,7 @@ class Seam:
             for window in windows:
                 window.expect_weights()
             reductions = {window.optimizer.reduction for window in windows}
-            self.counter = Counter(self._model, self.count, reductions, "weigh_batches(model")
+            self.counter = Counter(self._model, count, reductions, "weigh_batches(model")
             self._windows, self._compiled = windows, current
         return bool(self._windows)
 
@@ -134,8 +142,8 @@ class Seam:
             logs.prepare_for_sums(self._model)
 
     @backend.untraced
-    def _begin(self, name: str, arguments: tuple[Any, ...]) -> AbstractContextManager[Any]:
+    def weighing(self, name: str, arguments: tuple[Any, ...]) -> AbstractContextManager[Any]:
         if name != "train_step" or not self.connect():
             return nullcontext()
         step = WeighedStep(self._model, self.counter, self._windows, arguments)
-        return step.begin(name in self.own_steps and self.count is not None)
+        return step.begin(name in self.own_steps and self.counter.count is not None)

@@ -18,6 +18,8 @@ class Framework:
     # Whether a value that is made while the loss is differentiated cannot be used outside that.
     confines_the_loss = False
     runner: type[Runner]
+    # A runner over the model's inputs, whose `map` keeps no activations and has a gradient.
+    recomputer: type[Runner]
 
     def model_gradients(self, model: Model, x: Any, y: Any, sample_weight: Any) -> list[Tensor]:
         """The gradient of the training loss for each trainable variable; `None` if it has none."""

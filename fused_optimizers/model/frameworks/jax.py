@@ -10,12 +10,14 @@ from jax import numpy as jnp
 from ... import compat
 from ...protocols import Tensor
 from .base import Framework, first_devices
+from .jax_recomputer import JaxRecomputer
 from .jax_runner import JaxRunner
 
 
 class JAX(Framework):
     confines_the_loss = True
     runner = JaxRunner
+    recomputer = JaxRecomputer
 
     def model_gradients(
         self, model: keras.Model, x: Any, y: Any, sample_weight: Any

@@ -1,6 +1,7 @@
 """Micro-batches on JAX: one `lax.scan` for each device, over state in a `StatelessScope`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import jax
@@ -143,15 +144,12 @@ class JaxRunner(Runner):
     ) -> tuple[Any, list[Any], Changes]:
         """The last total, the outputs of `add` in one or two stacks, and the state that changed."""
 
-        @jax.jit  # so that it is traced once for each size of micro-batch
+        @self._compiled
         def pure(state: list[Tensor], micro_batch: Any) -> tuple[Any, Changes]:
-            outer = dict(self._values)
-            self._values.update(zip(map(id, self._variables), state, strict=True))
-            try:
+            with self._keeping_values():
+                self._values.update(zip(map(id, self._variables), state, strict=True))
                 before, part = self._read(self._variables), run(micro_batch)
                 after = self._read(self._variables)
-            finally:
-                self._values.update(outer)
             return part, {i: new for i, new in enumerate(after) if new is not before[i]}
 
         def advance(carry: Any, micro_batch: Any) -> Any:
@@ -173,12 +171,34 @@ class JaxRunner(Runner):
             jnp.arange(count) * size,
         )
         stacks = [stack]
-        if left:  # behind a barrier, or the compiler could run it beside the others
-            carry, last = advance(*jax.lax.optimization_barrier((carry, cut(count * size, left))))
+        if left:
+            carry, last = advance(*self._held_back((carry, cut(count * size, left))))
             stacks.append(jax.tree.map(lambda x: x[None], last))
         return carry[0], stacks, carry[1]
 
+    @contextmanager
+    def _keeping_values(self) -> Iterator[None]:
+        outer = dict(self._values)
+        try:
+            yield
+        finally:
+            self._values.clear()
+            self._values.update(outer)
+
+    def _compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Traced once for each size of micro-batch."""
+        compiled: Callable[..., Any] = jax.jit(function)
+        return compiled
+
+    def _held_back(self, values: Any) -> Any:
+        """Without this, the compiler could run the last micro-batch beside the others."""
+        return jax.lax.optimization_barrier(values)
+
     # Devices
+
+    def _for_devices(self, state: list[Tensor]) -> tuple[list[Tensor], Any]:
+        """The state, and its axes of devices."""
+        return state, None
 
     def _on_devices(self, function: Callable[..., Any], join: Callable[[Any], Any]) -> Any:
         """Run `function` on each device's own rows. `join` gets its results stacked by device."""
@@ -198,7 +218,7 @@ class JaxRunner(Runner):
                 return value.at[0].add((device * jnp.uint32(_SEED_STRIDE)).astype(value.dtype))
             return value
 
-        def on_device(batch: Any, device: Any) -> Any:
+        def on_device(batch: Any, state: list[Tensor], device: Any) -> Any:
             pairs = zip(self._variables, state, strict=True)
             return function(batch, [own(*pair, device) for pair in pairs])
 
@@ -208,9 +228,9 @@ class JaxRunner(Runner):
 
         batch = map_rows(by_device, self.batch)
         axes = jax.tree.map(lambda leaf: 0 if jnp.ndim(leaf) else None, batch)
-        result, changes = jax.vmap(on_device, (axes, 0), spmd_axis_name=self._by_device.spec[0])(
-            batch, jnp.arange(self._devices, dtype="uint32")
-        )
+        state, state_axes = self._for_devices(state)
+        mapped = jax.vmap(on_device, (axes, state_axes, 0), spmd_axis_name=self._by_device.spec[0])
+        result, changes = mapped(batch, state, jnp.arange(self._devices, dtype="uint32"))
         for variable, values in ((self._variables[i], x) for i, x in changes.items()):
             if id(variable) in metrics:
                 variable.assign(values.sum(0))

@@ -131,6 +131,10 @@ class Runner(ExitStack):
         outputs = map(predict, self._micro_batches())
         return map_rows(lambda *parts: ops.concatenate(parts), *outputs)
 
+    def probe(self, function: Callable[[Any], Any], rows: int) -> None:
+        """For a recomputer: call `function` on this many rows, and change nothing."""
+        raise NotImplementedError
+
     def fold(self, job: Job) -> Totals:
         self.push(self._undoing())
         totals = Totals({}, {}, {})

@@ -10,11 +10,13 @@ from ... import compat
 from ...backends import backend
 from ...protocols import Tensor
 from .base import Framework, first_devices
+from .tensorflow_recomputer import TensorFlowRecomputer
 from .tensorflow_runner import TensorFlowRunner
 
 
 class TensorFlow(Framework):
     runner = TensorFlowRunner
+    recomputer = TensorFlowRecomputer
 
     def model_gradients(
         self, model: keras.Model, x: Any, y: Any, sample_weight: Any

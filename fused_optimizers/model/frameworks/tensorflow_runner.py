@@ -1,6 +1,7 @@
 """Micro-batches on TensorFlow: in a graph, one `tf.while_loop` whose body is traced once."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import keras
@@ -17,6 +18,36 @@ def _length(leaf: Any) -> Any:
     if leaf.shape[0] is not None:
         return leaf.shape[0]
     return leaf.nrows(tf.int32) if isinstance(leaf, tf.RaggedTensor) else tf.shape(leaf)[0]
+
+
+@contextmanager
+def replicas_apart() -> Iterator[None]:
+    """Around the tracing of a loop's body, in which replicas cannot meet."""
+    try:
+        yield
+    except RuntimeError as error:
+        if "merge_call" not in str(error):
+            raise
+        raise ValueError(
+            "Under `split_batches`, each replica runs through its micro-batches on its own, and "
+            "this model makes them meet, as a `synchronized` BatchNormalization does. Use "
+            "`weigh_batches` and an accumulating optimizer."
+        ) from error
+
+
+@contextmanager
+def watching_operations(watch: Callable[[str, Any], None]) -> Iterator[None]:
+    """Call `watch` with the type and the outputs of each operation that is run or traced."""
+    from tensorflow.python.framework import op_callbacks
+
+    def callback(kind: Any, inputs: Any, attributes: Any, outputs: Any, *_: Any, **__: Any) -> None:
+        watch(tf.compat.as_str(kind), outputs)
+
+    op_callbacks.add_op_callback(callback)
+    try:
+        yield
+    finally:
+        op_callbacks.remove_op_callback(callback)
 
 
 class TensorFlowRunner(Runner):
@@ -62,16 +93,8 @@ class TensorFlowRunner(Runner):
         def advance(i: Tensor, totals: Totals) -> tuple[Tensor, Totals]:
             return i + 1, self.add(totals, run(self.micro_batch(i * size, size)))
 
-        try:  # this also builds what is still unbuilt, which a loop cannot
+        with replicas_apart():  # this also builds what is still unbuilt, which a loop cannot
             part = run.get_concrete_function(self.micro_batch(0, size)).structured_outputs
-        except RuntimeError as error:
-            if "merge_call" not in str(error):
-                raise
-            raise ValueError(
-                "Under `split_batches`, each replica runs through its micro-batches on its own, "
-                "and this model makes them meet, as a `synchronized` BatchNormalization does. Use "
-                "`weigh_batches` and an accumulating optimizer."
-            ) from error
         start = (tf.constant(0), self.zeros(job, part.values))
         done, totals = tf.while_loop(lambda i, _: i < count, advance, start, parallel_iterations=1)
         if not isinstance(left, int) or left:

@@ -13,11 +13,13 @@ from ...backends import backend
 from ...core.micro_batch import is_overwritten
 from ...protocols import Tensor
 from .base import Framework
+from .torch_recomputer import TorchRecomputer
 from .torch_runner import TorchRunner
 
 
 class Torch(Framework):
     runner = TorchRunner
+    recomputer = TorchRecomputer
 
     def model_gradients(
         self, model: keras.Model, x: Any, y: Any, sample_weight: Any

@@ -17,6 +17,7 @@ from ..seam import Seam, seam_of
 from . import limits
 from .batch import Batch, TrainingBatch, predict
 from .micro_step import Rules
+from .whole_loss import CutCalls
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,11 @@ class Split:
 
 
 def split_batches(
-    model: Model, micro_batch_size: int | None, *, count: Count | None = None
+    model: Model,
+    micro_batch_size: int | None,
+    *,
+    count: Count | None = None,
+    whole_batch_loss: bool = False,
 ) -> Split:
     """Make the model take each batch in micro-batches, with the result of the whole batch.
 
@@ -45,6 +50,8 @@ def split_batches(
         model: A Keras model. With a `train_step` of its own, it needs an accumulating optimizer.
         micro_batch_size: The most rows that one device holds at once. `None` undoes the call.
         count: A micro-batch's weight, as for `weigh_batches`.
+        whole_batch_loss: Compute the loss once, on the outputs of the whole batch, as a
+            contrastive loss needs. It costs a second forward pass.
 
     Returns:
         An object whose `micro_batch_size` is the size in use.
@@ -52,6 +59,10 @@ def split_batches(
     if not isinstance(model, keras.Model):
         raise ValueError(f"`model` must be a Keras model. Received: {type(model).__name__}")
     check_count(count)
+    if not isinstance(whole_batch_loss, bool):
+        raise ValueError(
+            f"`whole_batch_loss` must be a bool. Received: whole_batch_loss={whole_batch_loss!r}"
+        )
     size: Any = micro_batch_size
     if size is None:
         if seam := seam_of(model):
@@ -64,15 +75,18 @@ def split_batches(
         )
     seam = seam_of(model) or Seam(model)
     limits.check_layers(model)
-    if getattr(model, "optimizer", None) is not None:
+    if getattr(model, "optimizer", None) is not None and not whole_batch_loss:
         limits.optimizer_of(model, "train_step" in seam.own_steps)
-    seam.split_by(Splitter(model, seam, int(size), count))
+    seam.split_by(Splitter(model, seam, int(size), count, whole_batch_loss))
     return Split(int(size))
 
 
 class Splitter:
-    def __init__(self, model: Model, seam: Seam, size: int, count: Count | None) -> None:
-        self._model, self._seam, self.size, self._count = model, seam, size, count
+    def __init__(
+        self, model: Model, seam: Seam, size: int, count: Count | None, whole_batch_loss: bool
+    ) -> None:
+        self._model, self._seam, self.size, self.count = model, seam, size, count
+        self.whole_batch_loss = whole_batch_loss
         self._notices = limits.Notices()
         self._counters: dict[Any, Counter] = {}
         self._compiled: Any = None
@@ -89,7 +103,7 @@ class Splitter:
         steers = [o for o in ours if training and (is_weighed or o._state.chosen_steps > 1)]
         if steers or not reductions:
             reductions = {optimizer.reduction for optimizer in steers or ours} or {"mean"}
-        count = self._count or (self._seam.count if is_weighed else None)
+        count = self.count or (self._seam.count if is_weighed else None)
         count = None if reductions == {"sum"} else count
         if (compiled := compat.loss_trackers(model)[0]) is not self._compiled:
             self._compiled, self._counters = compiled, {}
@@ -103,6 +117,12 @@ class Splitter:
     def run(self, name: str, step: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
         model, is_own, training = self._model, name in self._seam.own_steps, name == "train_step"
         limits.check_layers(model)
+        if self.whole_batch_loss and name != "predict_step":
+            calls = CutCalls(model, self.size, self._notices)
+            with calls, self._seam.weighing(name, arguments):
+                result = step(*arguments)
+            calls.require_a_call()
+            return result
         with framework.runner(model, step, arguments, self.size) as runner:
             if name == "predict_step":
                 return runner.result(predict(runner))

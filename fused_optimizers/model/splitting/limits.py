@@ -31,18 +31,23 @@ def check_layers(model: Model) -> None:
             )
 
 
+def optimizers_in(model: Model) -> dict[str, Any]:
+    """The optimizers that the model holds, without those that they wrap, by attribute."""
+    held = {
+        id(value): (f"{name}[{place}]" if value is not attribute else name, value)
+        for name, attribute in vars(model).items()
+        for place, value in enumerate(_members(attribute))
+        if isinstance(value, keras.optimizers.Optimizer)
+    }
+    inner = {id(o) for _, outer in held.values() for o in compat.inner_optimizers(outer)[1:]}
+    return dict(pair for key, pair in held.items() if key not in inner)
+
+
 def optimizer_of(model: Model, has_own_step: bool) -> Any:
     """The optimizer through which `train_step` updates."""
     if not has_own_step:
         return model.optimizer
-    held = {
-        id(value): (name, value)
-        for name, attribute in vars(model).items()
-        for value in _members(attribute)
-        if isinstance(value, keras.optimizers.Optimizer)
-    }
-    inner = {id(o) for _, outer in held.values() for o in compat.inner_optimizers(outer)[1:]}
-    found = [pair for key, pair in held.items() if key not in inner]
+    found = list(optimizers_in(model).items())
     if len(found) > 1 and not find_all(model.optimizer):  # `compile` makes one unasked
         found = [(name, value) for name, value in found if value is not model.optimizer]
     if len(found) > 1:
@@ -87,9 +92,10 @@ def no_writes_to_weights(model: Model) -> Iterator[None]:
 class Notices:
     """The warnings of one `split_batches` call, each given once."""
 
-    def __init__(self) -> None:
-        self._named_batch_norm = False
+    def __init__(self, is_silent: bool = False) -> None:
+        self._named_batch_norm = is_silent
         self._means: dict[str, bool] = {}
+        self.has_joined_outputs = False
 
     @contextmanager
     def of_batch_norm(self, model: Model) -> Iterator[None]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from ... import compat
 from ...protocols import Model
+from ..counting import WHOLE_BATCH
 from ..loss_terms import Term
 from ..seam import counter_of
 from .passes import Call, Pass, as_array, restoring, take_rows
@@ -34,6 +35,8 @@ class Evidence:
     whole: Pass
     parts: list[Pass]
     rows: list[slice]
+    # The rows that go through the layers together: fewer than a part's, if only its calls are cut.
+    layer_rows: list[slice]
     # The factor by which the optimizer takes each micro-batch's gradient.
     shares: np.ndarray
     optimizer_sums: bool
@@ -43,7 +46,9 @@ class Evidence:
 
     def causes(self) -> list[str]:
         coupling = [*self._coupling_layers(), *self._stateful_layers()]
-        causes = [*coupling, *self._reductions(), *self._counts(), *self._coupling_losses()]
+        causes = list(coupling)
+        if len(self.parts) > 1:
+            causes += [*self._reductions(), *self._counts(), *self._coupling_losses()]
         if not coupling:  # otherwise every value downstream differs anyway
             causes += self._auxiliary_losses()
         return causes
@@ -57,10 +62,10 @@ class Evidence:
         """Whether the layer, given only some rows of its input, computes other values for them."""
         total = self.whole.rows
         inputs = (call.arguments, call.keywords)
-        arguments, keywords = take_rows(inputs, self.rows[0], total)
+        arguments, keywords = take_rows(inputs, self.layer_rows[0], total)
         with restoring(call.layer.weights):  # again, as a later layer may have changed its output
             output = call.layer(*call.arguments, **call.keywords)
-        expected = _flat(take_rows(output, self.rows[0], total))
+        expected = _flat(take_rows(output, self.layer_rows[0], total))
         results = []
         for _ in range(2):
             with restoring(call.layer.weights):
@@ -103,7 +108,7 @@ class Evidence:
         if found := self._innermost(self._remembers):
             yield (
                 "These layers change their own weights at each training call, so they advance "
-                f"{len(self.parts)} times where the large batch advances them once: "
+                f"{len(self.layer_rows)} times where the large batch advances them once: "
                 f"{_listed(found)}. No optimizer can undo that. For SpectralNormalization, more "
                 "`power_iterations` narrow the gap."
             )
@@ -179,7 +184,7 @@ class Evidence:
             yield (
                 f"The losses {', '.join(map(repr, needed))} have uneven counts of tokens that "
                 "disagree, so no single weight per micro-batch suits them all. Give the outputs "
-                'the same mask, or sum the losses and use `reduction="sum"`.'
+                f'the same mask, or sum the losses and use `reduction="sum"`. {WHOLE_BATCH}'
             )
             return
         for name, shares in list(needed.items())[:1]:
@@ -205,13 +210,13 @@ class Evidence:
                 yield (
                     f"The loss '{term.name}' does its own averaging, over uneven counts such as "
                     "unmasked tokens. Give its divisor as `weigh_batches(model, count=...)`, or "
-                    "make it return one value per position."
+                    f"make it return one value per position. {WHOLE_BATCH}"
                 )
             elif joined is None or self._differs(joined, as_array(term.values)):
                 yield (
                     f"The loss '{term.name}' couples rows, as contrastive and batch-wide losses "
                     "do: a micro-batch sees only its own. Use a loss that is a mean over rows, or "
-                    "keep the rows that belong together in one micro-batch."
+                    f"keep the rows that belong together in one micro-batch. {WHOLE_BATCH}"
                 )
 
     def _auxiliary_losses(self) -> Iterator[str]:

@@ -11,7 +11,10 @@ from ...core.arguments import check_steps
 from ...optimizers.conversion import find_all
 from ...protocols import Model
 from .. import regularizers
-from ..seam import counter_of, seam_of
+from ..counting import WHOLE_BATCH
+from ..seam import Splitter, counter_of, seam_of
+from ..splitting.limits import Notices
+from ..splitting.whole_loss import CutCalls
 from . import passes
 from .causes import Evidence, relative_error
 from .report import Report
@@ -56,26 +59,29 @@ def verify(
     """
     if not getattr(model, "compiled", False):
         raise ValueError("`verify` needs the model's loss: call `compile` first.")
-    given, size = (x, y, sample_weight), _split_size(model)
+    given, splitter = (x, y, sample_weight), _splitter(model)
     if accumulation_steps is not None:
-        sample = take_sample(model, given, check_steps(accumulation_steps))
-    elif size:
+        accumulation_steps = check_steps(accumulation_steps)
+    if splitter and (accumulation_steps is None or splitter.whole_batch_loss):
         steps = max((o.accumulation_steps for o in find_all(model.optimizer)), default=1)
-        sample = take_sample(model, given, steps).cut_to(size)
+        sample = take_sample(model, given, steps)
+        size = -(-sample.parts[0].stop // accumulation_steps) if accumulation_steps else None
+        cut = sample.cut_to(size or splitter.size)
+        sample = sample if splitter.whole_batch_loss else cut
     else:
-        sample = take_sample(model, given, _own_steps(model))
+        sample = cut = take_sample(model, given, accumulation_steps or _own_steps(model))
     if not model.built:
         model(sample.batch[0])
     if not model.trainable_variables:
         raise ValueError("`verify` needs a model with trainable weights.")
     noisy = passes.noise_layers(model)
     with passes.untouched(model), passes.silenced(noisy):
-        return _compare(model, sample, noisy)
+        return _compare(model, sample, cut.parts, noisy)
 
 
-def _split_size(model: Model) -> int | None:
+def _splitter(model: Model) -> Splitter | None:
     seam = seam_of(model)
-    return seam.splitter.size if seam and seam.splitter else None
+    return seam.splitter if seam else None
 
 
 def _own_steps(model: Model) -> int:
@@ -89,7 +95,7 @@ def _own_steps(model: Model) -> int:
     return found.pop()
 
 
-def _compare(model: Model, sample: Sample, noisy: list[Any]) -> Report:
+def _compare(model: Model, sample: Sample, layer_rows: list[slice], noisy: list[Any]) -> Report:
     batch, rows = sample.batch, sample.parts
     batches = [passes.take_rows(batch, some, rows[-1].stop) for some in rows]
     optimizers = find_all(model.optimizer)
@@ -97,14 +103,13 @@ def _compare(model: Model, sample: Sample, noisy: list[Any]) -> Report:
     sums = counter.sums if counter else any(o.reduction == "sum" for o in optimizers)
     tolerance = max(_TOLERANCES.get(layer.compute_dtype, 0) for layer in compat.all_layers(model))
 
-    def as_in_training(some: slice) -> AbstractContextManager[None]:
+    def as_in_training(some: slice) -> AbstractContextManager[Any]:
+        if (splitter := _splitter(model)) is None:
+            return nullcontext()
+        if splitter.whole_batch_loss:
+            return CutCalls(model, layer_rows[0].stop, Notices(is_silent=True))
         share = (some.stop - some.start) / rows[-1].stop
-        is_split = _split_size(model) is not None
-        return (
-            regularizers.of_activity_like_the_loss(model, sums, share)
-            if is_split
-            else nullcontext()
-        )
+        return regularizers.of_activity_like_the_loss(model, sums, share)
 
     # Every pass starts from the same weights, but not from the same seeds.
     with passes.restoring(model.weights):
@@ -138,12 +143,14 @@ def _compare(model: Model, sample: Sample, noisy: list[Any]) -> Report:
     refusal = next((part.weighing_error for part in parts if part.weighing_error), None)
     causes = [refusal] if refusal else []
     if error > tolerance or np.isnan(error):
-        causes += Evidence(model, whole, parts, rows, shares, sums, tolerance, noise).causes()
+        evidence = Evidence(model, whole, parts, rows, layer_rows, shares, sums, tolerance, noise)
+        causes += evidence.causes()
         if not causes and not error <= 3 * noise:
             causes = [
                 "The layers and the compiled loss show no cause, so the model's own `compute_loss` "
                 "probably averages over something else than rows, sums, or couples rows. Make it a "
-                "mean over rows, or give its divisor as `weigh_batches(model, count=...)`."
+                "mean over rows, or give its divisor as `weigh_batches(model, count=...)`. "
+                + WHOLE_BATCH
             ]
     if counter:
         causes = [c.replace("`weigh_batches(model, count=...)`", counter.remedy) for c in causes]

@@ -1,0 +1,308 @@
+"""`whole_batch_loss=True` against the same call unsplit, on a stock optimizer."""
+
+import keras
+import numpy as np
+import pytest
+from keras import layers, ops
+from splitting import SETTINGS, Probe, assert_as_unsplit, compiled, contrastive, modes
+from support import (
+    BACKEND,
+    FAST_MODE,
+    assert_identical,
+    assert_same_training,
+    fit,
+    mlp,
+    padded_text,
+    regression,
+    tagger,
+    values,
+)
+from test_failures import checked_mse
+
+import fused_optimizers as fo
+
+X, Y = regression(45)
+TOKENS, TAGS = padded_text(23)
+WHOLE = {"whole_batch_loss": True}
+
+
+def split(model, size):
+    fo.split_batches(model, size, **WHOLE)
+    return model
+
+
+@modes
+def test_in_batch_negatives(mode):
+    def make(optimizer):
+        return compiled(mlp(middle=[Probe()]), optimizer, contrastive, mode, metrics=["mae"])
+
+    data = (X[:21], Y[:21])
+    small, large = assert_as_unsplit(make, X, Y, 21, 4, split=WHOLE, validation_data=data)
+    expected = large.predict(X, 21, verbose=0)
+    Probe.rows.clear()
+    split(small, 4)
+    np.testing.assert_allclose(small.predict(X, 21, verbose=0), expected, atol=1e-5)
+    small.train_on_batch(*data)
+    small.test_on_batch(*data)
+    assert max(Probe.rows) == 4
+
+
+@pytest.mark.backends("tensorflow")
+@pytest.mark.parametrize("mode", ["graph", "xla"])
+def test_a_trace_that_knows_no_size(mode):
+    import tensorflow as tf
+
+    data = tf.data.Dataset.from_tensor_slices((X, Y)).batch(21)
+
+    def make(optimizer):
+        return compiled(mlp(), optimizer, contrastive, mode)
+
+    assert_as_unsplit(make, data, None, None, 4, split=WHOLE)
+
+
+def test_outputs_with_different_masks_and_one_without_a_loss():
+    def make(optimizer):
+        keras.utils.set_random_seed(0)
+        inputs = [keras.Input((6,), dtype="int32") for _ in range(2)]
+        hidden = [layers.Embedding(9, 4, mask_zero=True)(x) for x in (*inputs, inputs[0])]
+        model = keras.Model(inputs, [layers.Dense(4, name=f"out{i}")(x) for i, x in enumerate(hidden)])
+        losses = [keras.losses.SparseCategoricalCrossentropy(True) for _ in range(2)]
+        model.compile(optimizer, [*losses, None])
+        return model
+
+    x, y = [TOKENS, TOKENS[::-1].copy()], [TAGS] * 3
+    assert_as_unsplit(make, x, y, 12, 5, split=WHOLE)
+    model = make("sgd")
+    fo.split_batches(model, 5)
+    with pytest.raises(ValueError, match="(?s)No single weight.*whole_batch_loss=True"):
+        fit(model, x, y, 12)
+
+
+class Towers(keras.Model):
+    """Has a temperature that only its loss uses, and returns a scalar beside its rows."""
+
+    def __init__(self):
+        super().__init__()
+        keras.utils.set_random_seed(0)
+        self.query, self.item = layers.Dense(3, "tanh"), layers.Dense(3)
+        self.heat = self.add_weight(shape=(), initializer="ones")
+        self.shift = self.add_weight(shape=(), initializer="ones")
+
+    def call(self, x):
+        return {"q": self.query(x[0]), "i": self.item(x[1]), "shift": self.shift * 2}
+
+    def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
+        return ops.mean(contrastive(y_pred["i"], y_pred["q"] * self.heat + y_pred["shift"]))
+
+
+@modes
+def test_a_model_s_own_loss_with_a_weight_of_its_own(mode):
+    def make(optimizer):
+        return compiled(Towers(), optimizer, None, mode)
+
+    small, _ = assert_as_unsplit(make, [X, Y], None, 20, 3, split=WHOLE)
+    assert abs(float(small.heat.numpy()) - 1) > 1e-2
+
+
+class Penalty(layers.Layer):
+    def call(self, x):
+        self.add_loss(ops.mean(ops.square(x)))
+        self.add_loss(0.01 * ops.sum(ops.abs(x), 1))  # Keras sums this over the rows
+        return x
+
+
+@pytest.mark.parametrize("reduction", ["sum_over_batch_size", "sum"])
+def test_added_losses_and_regularizers(reduction):
+    def make(optimizer):
+        l2 = keras.regularizers.L2(0.05)
+        middle = [Penalty(), layers.Dense(3, activity_regularizer=l2, kernel_regularizer=l2)]
+        keras.utils.set_random_seed(0)
+        middle[1].kernel_initializer = keras.initializers.GlorotUniform(1)
+        return mlp(optimizer, keras.losses.MeanSquaredError(reduction), middle)
+
+    stock = {"optimizer": keras.optimizers.SGD(0.005), "stock": keras.optimizers.SGD(0.005)}
+    small, _ = assert_as_unsplit(make, X, Y, 19, 4, split=WHOLE, **stock)
+    assert fo.verify(small, X[:7], Y[:7]).exact
+
+
+class Noisy(keras.Model):
+    """Its output is the kept inputs times the kernel, and it counts its calls."""
+
+    def __init__(self, seed):
+        super().__init__()
+        self.dropout = layers.Dropout(0.5, seed=seed)
+        self.kernel = self.add_weight(shape=(40,), initializer="ones")
+        self.calls = self.add_weight(shape=(), initializer="zeros", trainable=False)
+        self.seen = self.add_weight(shape=(8, 40), initializer="zeros", trainable=False)
+
+    def call(self, x, training=False):
+        self.calls.assign_add(1)
+        return self.dropout(x) * self.kernel  # `training` comes from the call's context
+
+    def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
+        self.seen.assign(ops.stop_gradient(y_pred))
+        return ops.sum(y_pred * y)
+
+
+@modes
+@pytest.mark.parametrize("seed", [None, 3])
+def test_both_passes_draw_the_same_masks_and_state_advances_once(mode, seed):
+    class Told(Noisy):  # JAX's step passes `training` to `call` alone
+        def call(self, x, training=False):
+            self.calls.assign_add(1)
+            return self.dropout(x, training=training) * self.kernel
+
+    model = (Told if BACKEND == "jax" else Noisy)(seed)
+    x, y = np.ones((8, 40), "float32"), np.arange(1, 9, dtype="float32")[:, None]
+    model(x)
+    split(compiled(model, keras.optimizers.SGD(1.0), None, mode), 3)
+    masks = []
+    for _ in range(2):
+        model.kernel.assign(np.ones(40))
+        model.calls.assign(0)
+        model.train_on_batch(x, y)
+        kernel, calls, seen = values([model.kernel, model.calls, model.seen])
+        np.testing.assert_allclose(1 - kernel, (seen * y).sum(0))
+        assert calls == 3
+        masks += map(tuple, seen)
+    assert len(set(masks)) == 16
+
+
+@modes
+def test_mixed_float16(mode):
+    keras.config.set_dtype_policy("mixed_float16")
+    small, large = (compiled(mlp(), "sgd", contrastive, mode) for _ in range(2))
+    start = large.get_weights()
+    assert_same_training(fit(split(small, 4), X, Y, 15), fit(large, X, Y, 15), start, 1e-2)
+
+
+def test_the_gradients_of_16_bit_weights_add_up_in_float32():
+    dense = layers.Dense(1, use_bias=False, kernel_initializer="zeros", dtype="bfloat16")
+    model = keras.Sequential([keras.Input((1,)), dense])
+    compiled(model, keras.optimizers.SGD(1.0), lambda y, p: -p * 512, FAST_MODE)
+    split(model, 1).train_on_batch(np.ones((512, 1)), np.ones((512, 1)))
+    assert float(model.get_weights()[0][0, 0]) == 512  # a sum in bfloat16 stops at 256
+
+
+def test_k_batches_are_weighed():
+    large, small = tagger(keras.optimizers.SGD(0.3)), tagger(fo.SGDAccumulated(2, 0.3))
+    start = large.get_weights()
+    actual = fit(split(small, 4), TOKENS, TAGS, 12)
+    assert_same_training(actual, fit(large, TOKENS, TAGS, 24), start)
+
+
+def test_a_step_of_its_own_may_have_a_stock_optimizer():
+    class Own(keras.Sequential):
+        def train_step(self, *arguments):
+            return super().train_step(*arguments)
+
+    def make(optimizer):
+        return compiled(Own([keras.Input((5,)), *mlp().layers]), optimizer, contrastive, FAST_MODE)
+
+    assert_as_unsplit(make, X, Y, 19, 4, split=WHOLE)
+
+
+@pytest.mark.backends("tensorflow", "torch")
+@pytest.mark.parametrize("mode", ["eager", "graph"] if BACKEND == "tensorflow" else ["eager"])
+def test_a_batch_that_fails_changes_no_weight(mode):
+    model = split(compiled(mlp(), keras.optimizers.SGD(**SETTINGS), checked_mse, mode), 4)
+    model.train_on_batch(X[:9], Y[:9])
+    before, y = values(model.weights + model.optimizer.variables), Y[:9].copy()
+    y[-1] = 99
+    with pytest.raises(Exception, match="bad row"):
+        model.train_on_batch(X[:9], y)
+    assert_identical(values(model.weights + model.optimizer.variables), before)
+
+
+def test_verify_names_the_remedy_and_then_what_remains():
+    model = mlp("sgd", contrastive)
+    fo.split_batches(model, 4)
+    assert "whole_batch_loss=True" in str(fo.verify(model, X[:9], Y[:9]))
+    assert fo.verify(split(model, 4), X[:9], Y[:9]).exact
+    assert fo.verify(model, X[:9], Y[:9], 3).exact
+
+    class Summing(layers.Layer):
+        def call(self, x):
+            self.add_loss(ops.sum(ops.square(x)))
+            return x
+
+    for layer, cause in ((layers.BatchNormalization(), "BatchNorm"), (Summing(), "auxiliary")):
+        [found] = fo.verify(split(mlp("sgd", contrastive, [layer]), 4), X[:9], Y[:9]).causes
+        assert cause in found
+
+
+def test_batch_norm_is_named():
+    model = split(mlp("sgd", contrastive, [layers.BatchNormalization(name="norm")]), 4)
+    with pytest.warns(fo.AccumulationWarning, match="large batch's: norm") as caught:
+        fit(model, X, Y, 20)
+    assert len([w for w in caught if w.category is fo.AccumulationWarning]) == 1
+
+
+class Odd(keras.Model):
+    def __init__(self, oddity):
+        super().__init__()
+        self.dense, self.oddity = layers.Dense(2), oddity
+
+    def call(self, x):
+        x = self.dense(x)
+        if self.oddity == "keeps":
+            self.hidden = x
+        if self.oddity == "draws":
+            import tensorflow as tf
+
+            x += tf.random.normal(tf.shape(x))
+        return ops.matmul(x, ops.transpose(x)) if self.oddity == "compares" else x
+
+    def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
+        return ops.mean(y_pred) + (ops.mean(self.hidden) if self.oddity == "keeps" else 0)
+
+
+@modes
+@pytest.mark.parametrize(
+    ("oddity", "message"),
+    [
+        ("compares", "cannot be joined"),
+        pytest.param(
+            "keeps",
+            "`hidden` of .* one micro-batch",
+            marks=pytest.mark.backends("tensorflow", "torch"),
+        ),
+        pytest.param("draws", "draws from `tf.random`", marks=pytest.mark.backends("tensorflow")),
+    ],
+)
+def test_what_cannot_be_joined_or_repeated_is_refused(oddity, message, mode):
+    model = compiled(Odd(oddity), "sgd", None, mode)
+    model(X[:1])
+    before = model.get_weights()
+    with pytest.raises(ValueError, match=message):
+        split(model, 4).train_on_batch(X[:8], Y[:8])
+    assert_identical(model.get_weights(), before)
+
+
+def test_a_step_that_never_calls_the_model_is_refused():
+    from test_split_limits import distiller
+
+    model = split(distiller(keras.optimizers.SGD()), 4)
+    before = model.get_weights()
+    with pytest.raises(ValueError, match="its step made none"):
+        model.train_on_batch(X[:8], Y[:8])
+    assert_identical(model.get_weights(), before)
+
+
+@pytest.mark.backends("tensorflow", "torch")
+def test_a_layer_that_changes_a_trainable_weight_is_refused():
+    model = mlp("sgd", contrastive, [layers.SpectralNormalization(layers.Dense(3))])
+    with pytest.raises(ValueError, match="changes its trainable weight"):
+        split(model, 4).train_on_batch(X[:8], Y[:8])
+
+
+@pytest.mark.backends("torch")
+def test_a_wrapped_torch_module_advances_once():
+    import torch
+
+    norm = torch.nn.BatchNorm1d(6)
+    model = split(mlp("sgd", contrastive, [layers.TorchModuleWrapper(norm)]), 4)
+    model.train_on_batch(X[:8], Y[:8])
+    before = int(norm.num_batches_tracked)
+    model.train_on_batch(X[:8], Y[:8])
+    assert int(norm.num_batches_tracked) == before + 2
