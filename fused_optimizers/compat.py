@@ -13,6 +13,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from copy import copy
 from functools import cache, partial, wraps
 from importlib import import_module
+from itertools import islice
 from typing import Any, NoReturn, ParamSpec, TypeVar
 
 import keras
@@ -403,9 +404,8 @@ def pinned(model: Any, state: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(pin(*state))
 
 
-@contextmanager
-def apart_from_other_ranks(model: Any) -> Iterator[None]:
-    """Under DistributedDataParallel, keep a step from exchanging its gradients and metrics."""
+def _own_results(model: Any) -> AbstractContextManager[None]:
+    """Under DistributedDataParallel, keep the metrics' results from being exchanged."""
     bases = keras.Model.__mro__
     local = [vars(c)["get_metrics_result"] for c in bases if "get_metrics_result" in vars(c)][-1]
 
@@ -413,8 +413,35 @@ def apart_from_other_ranks(model: Any) -> Iterator[None]:
         is_stock = type(model).get_metrics_result is keras.Model.get_metrics_result
         return local(model) if is_stock else stock()
 
-    with model.ddp_model.no_sync(), wrapped(model, "get_metrics_result", results):
+    return wrapped(model, "get_metrics_result", results)
+
+
+@contextmanager
+def apart_from_other_ranks(model: Any) -> Iterator[None]:
+    """Under DistributedDataParallel, keep a step from exchanging its gradients and metrics."""
+    with model.ddp_model.no_sync(), _own_results(model):
         yield
+
+
+@contextmanager
+def without_other_ranks(model: Any) -> Iterator[None]:
+    """For a step that only this rank makes, and of which DistributedDataParallel must not know."""
+    with shadowed(model, ddp_model=None), _own_results(model):
+        yield
+
+
+def next_execution(model: Any, iterator: Iterator[Any]) -> tuple[list[Any], list[Any]]:
+    """On JAX: what one call of a compiled function takes from `iterator`, and batches like it.
+
+    Since 3.16, the batches of `steps_per_execution` come as one: stacked, or in a list.
+    """
+    if VERSION < (3, 16) or model.steps_per_execution == 1:
+        items = list(islice(iterator, model.steps_per_execution))
+        return items, items
+    items = list(islice(iterator, 1))
+    if items and isinstance(items[0], list):
+        return items, list(items[0])
+    return items, keras.tree.map_structure(lambda x: x if x is None else x[0], items)
 
 
 @_serves(_WEIGHING)

@@ -65,7 +65,9 @@ def test_outputs_with_different_masks_and_one_without_a_loss():
         keras.utils.set_random_seed(0)
         inputs = [keras.Input((6,), dtype="int32") for _ in range(2)]
         hidden = [layers.Embedding(9, 4, mask_zero=True)(x) for x in (*inputs, inputs[0])]
-        model = keras.Model(inputs, [layers.Dense(4, name=f"out{i}")(x) for i, x in enumerate(hidden)])
+        model = keras.Model(
+            inputs, [layers.Dense(4, name=f"out{i}")(x) for i, x in enumerate(hidden)]
+        )
         losses = [keras.losses.SparseCategoricalCrossentropy(True) for _ in range(2)]
         model.compile(optimizer, [*losses, None])
         return model
@@ -74,7 +76,7 @@ def test_outputs_with_different_masks_and_one_without_a_loss():
     assert_as_unsplit(make, x, y, 12, 5, split=WHOLE)
     model = make("sgd")
     fo.split_batches(model, 5)
-    with pytest.raises(ValueError, match="(?s)No single weight.*whole_batch_loss=True"):
+    with pytest.raises(ValueError, match=r"(?s)No single weight.*whole_batch_loss=True"):
         fit(model, x, y, 12)
 
 

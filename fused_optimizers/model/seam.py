@@ -21,10 +21,13 @@ STEPS = ("train_step", "test_step", "predict_step")
 
 
 class Splitter(Protocol):
-    size: int
     count: Count | None
     whole_batch_loss: bool
+    is_auto: bool
 
+    @property
+    def size(self) -> int | None: ...
+    def compiled(self, name: str, step: Callable[..., Any], make: Callable[[], Any]) -> Any: ...
     def counter(self, training: bool) -> Counter: ...
     def run(self, name: str, step: Callable[..., Any], arguments: tuple[Any, ...]) -> Any: ...
 
@@ -61,6 +64,8 @@ class Seam:
         self.splitter: Splitter | None = None
         self._compiled: tuple[Any, Any] = (None, None)
         self._windows: list[Window] = []
+        # The steps as they are without the seam.
+        self._steps: dict[str, Callable[..., Any]] = {}
         self.own_steps = {
             name
             for name in STEPS
@@ -77,7 +82,7 @@ class Seam:
 
     def _wrap(self, name: str) -> None:
         stock = getattr(self._model, name)
-        stock = stock.stock if self._holds(name) else stock
+        stock = self._steps[name] = self._steps[name] if self._holds(name) else stock
 
         def step(*arguments: Any) -> Any:
             if self.splitter:
@@ -85,13 +90,31 @@ class Seam:
             with self.weighing(name, arguments):
                 return stock(*arguments)
 
-        vars(step).update(seam=self, stock=stock)
+        vars(step)["seam"] = self
         vars(self._model)[name] = step
 
     def _make_function(self, name: str, stock: Callable[..., Any], force: bool = False) -> Any:
-        if self._holds(name) and (force or getattr(self._model, function_of(name), None) is None):
-            self._wrap(name)  # JAX keeps the traces of a function for as long as that lives
-        return stock(force)
+        model, attribute = self._model, function_of(name)
+        if not self._holds(name) and not self.splitter:
+            return stock(force)
+
+        def make() -> Any:
+            held = getattr(model, attribute, None)
+            if self._holds(name):
+                self._wrap(name)  # JAX keeps the traces of a function for as long as that lives
+            stock(True)
+            made = getattr(model, attribute)
+            setattr(model, attribute, held)
+            return made
+
+        if force or getattr(model, attribute, None) is None:
+            step = self._steps[name]
+            setattr(
+                model,
+                attribute,
+                self.splitter.compiled(name, step, make) if self.splitter else make(),
+            )
+        return getattr(model, attribute)
 
     def weigh_by(self, count: Count | None) -> None:
         self._weighs, self.count = True, count
@@ -133,7 +156,7 @@ class Seam:
         def cut(leaf: Any) -> Any:
             rows, *rest = leaf.shape
             dtype = keras.backend.standardize_dtype(leaf.dtype)
-            return keras.KerasTensor((rows and min(rows, splitter.size), *rest), dtype)
+            return keras.KerasTensor((rows and min(rows, splitter.size or 2), *rest), dtype)
 
         return map_rows(cut, batch)
 

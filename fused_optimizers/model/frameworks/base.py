@@ -6,6 +6,7 @@ from typing import Any
 
 from ...protocols import Model, Tensor
 from .runner import Runner
+from .trial import Trial
 
 
 def first_devices(devices: list[Any], count: int | None) -> list[Any]:
@@ -20,6 +21,7 @@ class Framework:
     runner: type[Runner]
     # A runner over the model's inputs, whose `map` keeps no activations and has a gradient.
     recomputer: type[Runner]
+    trial: type[Trial]
 
     def model_gradients(self, model: Model, x: Any, y: Any, sample_weight: Any) -> list[Tensor]:
         """The gradient of the training loss for each trainable variable; `None` if it has none."""
@@ -43,6 +45,10 @@ class Framework:
         processes, and a function that gives their total weight.
         """
         return 1, None
+
+    def variable_scope(self, model: Model) -> AbstractContextManager[Any]:
+        """A scope in which a new variable is replicated as the model's are."""
+        return nullcontext()
 
     def full_precision(self) -> AbstractContextManager[Any]:
         """A scope in which no accelerator rounds float32 products, as TF32 does."""

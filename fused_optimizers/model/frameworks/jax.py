@@ -12,12 +12,14 @@ from ...protocols import Tensor
 from .base import Framework, first_devices
 from .jax_recomputer import JaxRecomputer
 from .jax_runner import JaxRunner
+from .jax_trial import JaxTrial
 
 
 class JAX(Framework):
     confines_the_loss = True
     runner = JaxRunner
     recomputer = JaxRecomputer
+    trial = JaxTrial
 
     def model_gradients(
         self, model: keras.Model, x: Any, y: Any, sample_weight: Any

@@ -37,7 +37,7 @@ class JaxRunner(Runner):
         ]
         self._variables = [variable for variable, _ in pairs]
         self._values = self.enter_context(keras.StatelessScope(pairs)).state_mapping
-        self._devices, self._by_device = _devices(self.rows)
+        self._devices, self._by_device = devices_for(self.rows)
 
     def cuts(self) -> bool:
         return bool(self.rows > self.size * self._devices)
@@ -239,7 +239,7 @@ class JaxRunner(Runner):
         return join(result)
 
 
-def _devices(rows: int) -> tuple[int, Any]:
+def devices_for(rows: int) -> tuple[int, Any]:
     """The number of devices among which the rows are divided, and the sharding that does it."""
     if (distribution := keras.distribution.distribution()) is None:
         return 1, None

@@ -61,6 +61,25 @@ def harmless(value: Tensor, counts: Any) -> Tensor:
     return ops.where(ops.logical_or(counts, ops.isfinite(value)), value, ops.zeros_like(value))
 
 
+def snapshot(model: Model) -> Callable[[], None]:
+    """What puts back the state that micro-batches change on their way: all but the weights."""
+    layers = compat.all_layers(model)
+    state = [v for layer in layers if layer.trainable for v in compat.own_weights(layer)[1]]
+    state = [v for v in state if "int8" not in v.dtype]  # quantized kernels, which stay
+    weights = set(map(id, model.weights))
+    state += [v for v in model.variables if id(v) not in weights]  # seeds
+    before = {id(v): (v, ops.copy(v.value)) for v in (*state, *model.metrics_variables)}
+
+    def undo() -> None:
+        for metric in model.metrics:  # one that the failed step has built
+            if any(id(variable) not in before for variable in metric.variables):
+                metric.reset_state()
+        for variable, value in before.values():
+            variable.assign(value)
+
+    return undo
+
+
 class Runner(ExitStack):
     """Serves one call of `step`. Inside its block, variables read and assign as in eager code."""
 
@@ -136,24 +155,12 @@ class Runner(ExitStack):
         raise NotImplementedError
 
     def fold(self, job: Job) -> Totals:
-        self.push(self._undoing())
+        undo = snapshot(self.model)
+        self.push(lambda failure, *_: undo() if failure else None)
         totals = Totals({}, {}, {})
         for micro_batch in self._micro_batches():
             totals = self.add(totals, job.run(micro_batch))
         return totals
-
-    def _undoing(self) -> Callable[..., None]:
-        """An exit that, after a failure, puts back what micro-batches change on their way."""
-        layers = (layer for layer in compat.all_layers(self.model) if layer.trainable)
-        state = [v for layer in layers for v in compat.own_weights(layer)[1]]
-        state = [v for v in state if "int8" not in v.dtype]  # quantized kernels, which stay
-        before = [(v, ops.copy(v.value)) for v in (*state, *self.model.metrics_variables)]
-
-        def undo(failure: Any, *_: Any) -> None:
-            for variable, value in before if failure else ():
-                variable.assign(value)
-
-        return undo
 
     def zeros(self, job: Job, like: Totals) -> Totals:
         """The start of a traced loop over parts of these shapes."""

@@ -12,11 +12,13 @@ from ...protocols import Tensor
 from .base import Framework, first_devices
 from .tensorflow_recomputer import TensorFlowRecomputer
 from .tensorflow_runner import TensorFlowRunner
+from .tensorflow_trial import TensorFlowTrial
 
 
 class TensorFlow(Framework):
     runner = TensorFlowRunner
     recomputer = TensorFlowRecomputer
+    trial = TensorFlowTrial
 
     def model_gradients(
         self, model: keras.Model, x: Any, y: Any, sample_weight: Any
@@ -32,6 +34,10 @@ class TensorFlow(Framework):
         return list(
             strategy.experimental_local_results(strategy.run(backend.untraced(on_replica)))[0]
         )
+
+    def variable_scope(self, model: keras.Model) -> AbstractContextManager[Any]:
+        scope: AbstractContextManager[Any] = model.distribute_strategy.scope()
+        return scope
 
     def full_precision(self) -> AbstractContextManager[Any]:
         settings, scope = tf.config.experimental, ExitStack()

@@ -15,11 +15,13 @@ from ...protocols import Tensor
 from .base import Framework
 from .torch_recomputer import TorchRecomputer
 from .torch_runner import TorchRunner
+from .torch_trial import TorchTrial
 
 
 class Torch(Framework):
     runner = TorchRunner
     recomputer = TorchRecomputer
+    trial = TorchTrial
 
     def model_gradients(
         self, model: keras.Model, x: Any, y: Any, sample_weight: Any

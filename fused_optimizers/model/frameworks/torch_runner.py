@@ -12,6 +12,17 @@ from ...protocols import Model, Variable
 from .runner import Part, Runner, Totals, wide_dtype
 
 
+def add_in_place(
+    sums: dict[int, Tensor], terms: dict[int, Tensor], scale: float
+) -> dict[int, Tensor]:
+    """Add each term to its sum. Returns the sums that begin with this term."""
+    if held := [i for i in terms if i in sums]:
+        torch._foreach_add_([sums[i] for i in held], [terms[i] for i in held], alpha=scale)
+    return {
+        i: x.to(getattr(torch, wide_dtype(x))) * scale for i, x in terms.items() if i not in sums
+    }
+
+
 class TorchRunner(Runner):
     def __init__(
         self, model: Model, step: Callable[..., Any], arguments: tuple[Any, ...], size: int
@@ -34,14 +45,8 @@ class TorchRunner(Runner):
         scale, gradients = float(part.scale), part.values.gradients
         if part.counts is not None and not part.counts:
             gradients = {i: g.nan_to_num(0.0, 0.0, 0.0) for i, g in gradients.items()}
-        if held := [i for i in gradients if i in sums]:
-            torch._foreach_add_([sums[i] for i in held], [gradients[i] for i in held], alpha=scale)
         self.model.zero_grad()
-        return {
-            i: gradient.to(getattr(torch, wide_dtype(gradient))) * scale
-            for i, gradient in gradients.items()
-            if i not in sums
-        }
+        return add_in_place(sums, gradients, scale)
 
     def across_ranks(
         self, totals: Totals, variables: Sequence[Variable], factor: Any, numbers: list[Any]

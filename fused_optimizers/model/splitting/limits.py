@@ -92,8 +92,8 @@ def no_writes_to_weights(model: Model) -> Iterator[None]:
 class Notices:
     """The warnings of one `split_batches` call, each given once."""
 
-    def __init__(self, is_silent: bool = False) -> None:
-        self._named_batch_norm = is_silent
+    def __init__(self, names_batch_norm: bool = True) -> None:
+        self.names_batch_norm, self._named_batch_norm = names_batch_norm, False
         self._means: dict[str, bool] = {}
         self.has_joined_outputs = False
 
@@ -108,7 +108,8 @@ class Notices:
             return stock(*given, **keywords)
 
         with ExitStack() as stack:
-            for layer in () if self._named_batch_norm else compat.all_layers(model):
+            is_due = self.names_batch_norm and not self._named_batch_norm
+            for layer in compat.all_layers(model) if is_due else ():
                 if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable:
                     stack.enter_context(wrapped(layer, "call", partial(call, layer.name)))
             yield

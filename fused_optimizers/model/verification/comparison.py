@@ -66,7 +66,7 @@ def verify(
         steps = max((o.accumulation_steps for o in find_all(model.optimizer)), default=1)
         sample = take_sample(model, given, steps)
         size = -(-sample.parts[0].stop // accumulation_steps) if accumulation_steps else None
-        cut = sample.cut_to(size or splitter.size)
+        cut = sample.cut_to(size or _size_for(sample, splitter))
         sample = sample if splitter.whole_batch_loss else cut
     else:
         sample = cut = take_sample(model, given, accumulation_steps or _own_steps(model))
@@ -82,6 +82,12 @@ def verify(
 def _splitter(model: Model) -> Splitter | None:
     seam = seam_of(model)
     return seam.splitter if seam else None
+
+
+def _size_for(sample: Sample, splitter: Splitter) -> int:
+    """The split's size. "auto" may have none yet, or one that leaves the sample whole."""
+    half = max(sample.parts[0].stop // 2, 1)
+    return min(splitter.size or half, half) if splitter.is_auto else splitter.size or half
 
 
 def _own_steps(model: Model) -> int:
@@ -107,7 +113,7 @@ def _compare(model: Model, sample: Sample, layer_rows: list[slice], noisy: list[
         if (splitter := _splitter(model)) is None:
             return nullcontext()
         if splitter.whole_batch_loss:
-            return CutCalls(model, layer_rows[0].stop, Notices(is_silent=True))
+            return CutCalls(model, layer_rows[0].stop, Notices(names_batch_norm=False))
         share = (some.stop - some.start) / rows[-1].stop
         return regularizers.of_activity_like_the_loss(model, sums, share)
 

@@ -1,0 +1,69 @@
+"""The memory that a process has, and that an optimizer is going to take."""
+
+import ctypes
+import math
+import platform
+import warnings
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from ... import compat
+from ...protocols import Model
+from ..frameworks.trial import bytes_of
+
+_OWN_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+# By a control group's controllers, which version 2 leaves empty: its folder, the files with its
+# limit and its use, and the entry in memory.stat for the cache that the kernel would give up.
+_GROUP_FILES = {
+    "": ("", "memory.max", "memory.current", "inactive_file"),
+    "memory": ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+}
+
+
+def of_process() -> tuple[float, float]:
+    """The bytes that it holds, and those that it can still get."""
+    import psutil
+
+    if platform.libc_ver()[0] == "glibc":  # which counts what was freed, until it is asked
+        ctypes.CDLL(None).malloc_trim(0)
+    process = psutil.Process()
+    held, free = process.memory_info(), [psutil.virtual_memory().available, *_free_in_groups()]
+    if psutil.LINUX:
+        limits = ((psutil.RLIMIT_AS, held.vms), (psutil.RLIMIT_DATA, held.data))
+        free += [most - used for kind, used in limits if (most := process.rlimit(kind)[0]) >= 0]
+    return held.rss, min(free)
+
+
+def _free_in_groups() -> Iterator[int]:
+    """What is left of a container's limit, which may stand in any group above the process."""
+    for line in _OWN_GROUPS.read_text().splitlines() if _OWN_GROUPS.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        if controllers not in _GROUP_FILES:
+            continue
+        root, *names, cache = _GROUP_FILES[controllers]
+        for group in (own := Path(path.lstrip("/")), *own.parents):
+            folder = _GROUPS / root / group
+            with suppress(OSError, ValueError):  # a group that is not mounted, or has no limit
+                limit, used = (int((folder / name).read_text()) for name in names)
+                stat = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                yield limit - used + int(stat.get(cache, 0))
+
+
+def of_unbuilt_state(model: Model, optimizers: list[Any]) -> float:
+    rules = [each for optimizer in optimizers for each in compat.inner_optimizers(optimizer)]
+    unbuilt = [rule for rule in rules if not rule.built and not isinstance(rule, compat.WRAPPERS)]
+    return max(map(_copies, unbuilt), default=0) * bytes_of(model.trainable_variables)
+
+
+def _copies(optimizer: Any) -> float:
+    """Its state in copies of the weights, from a twin that is built on one small weight."""
+    with warnings.catch_warnings(action="ignore"):  # of functions that could not be saved
+        config = optimizer.get_config() | {"learning_rate": 0.1}
+    config.pop("gradient_transform", None)
+    twin, weight = type(optimizer).from_config(config), keras.Variable("zeros", (64, 64), name="w")
+    twin.build([weight])
+    return sum(math.prod(variable.shape) for variable in twin.variables) / math.prod(weight.shape)

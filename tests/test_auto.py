@@ -1,0 +1,262 @@
+"""`split_batches(model, "auto")`."""
+
+import json
+import math
+import os
+import subprocess
+import sys
+
+import keras
+import numpy as np
+import psutil
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from keras import layers
+from splitting import SETTINGS, assert_as_unsplit, compiled, contrastive, modes
+from support import (
+    BACKEND,
+    FAST_MODE,
+    ROOT,
+    assert_identical,
+    fit,
+    mlp,
+    regression,
+    require_of_keras,
+    values,
+)
+
+import fused_optimizers as fo
+from fused_optimizers.model.splitting import memory
+from fused_optimizers.model.splitting.sizing import largest_that_fits
+
+X, Y = regression(45)
+
+
+def out_of_memory():
+    if BACKEND == "tensorflow":
+        import tensorflow as tf
+
+        return tf.errors.ResourceExhaustedError(None, None, "OOM when allocating")
+    if BACKEND == "torch":
+        import torch
+
+        return torch.OutOfMemoryError("CUDA out of memory")
+    return RuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+
+
+class Cramped(layers.Layer):
+    """Runs out of memory at a micro-batch of more than 5 rows that holds a 99."""
+
+    def compute_output_shape(self, shape):
+        return shape
+
+    def call(self, x):
+        def check(x):
+            if len(x) > 5 and (x == 99).any():
+                raise out_of_memory()
+            return x
+
+        if BACKEND == "torch":
+            return x if x.is_meta else check(x)
+        import tensorflow as tf
+
+        return tf.ensure_shape(tf.py_function(lambda x: check(x.numpy()), [x], x.dtype), x.shape)
+
+
+def run_under_a_limit(*arguments):
+    result = subprocess.run(
+        [sys.executable, ROOT / "tests/scripts/memory_limit.py", *map(str, arguments)],
+        env=os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+@pytest.mark.parametrize("kind", ["dense", "whole"])
+def test_a_real_limit_holds_also_when_sequences_grow(kind):
+    run = run_under_a_limit(kind, FAST_MODE, 700)
+    assert max(run["of the room"]) < 1
+    # A row keeps 16 arrays of 256 floats for each position, so no more than these can fit.
+    for size, length in zip(run["sizes"], (256, 1024), strict=True):
+        assert 96 % size == 0
+        assert min(700e6 / (16 * 256 * 4 * length), 96) / 4 <= size
+
+
+def test_one_row_that_does_not_fit_is_not_run():
+    run = run_under_a_limit("huge", FAST_MODE, 400)
+    assert max(run["of the room"]) < 1
+    assert "Not even one row fits" in run["error"] and "RematScope" in run["error"]
+    needed = run["error"].split("needs about ")[1].split(" MB")[0]
+    assert int(needed.replace(",", "")) > 2000
+
+
+@modes
+@pytest.mark.parametrize("whole", [False, True])
+def test_the_search_leaves_no_trace(mode, whole, caplog):
+    def make():
+        middle = [layers.BatchNormalization(), layers.Dropout(0.5, seed=1)]
+        loss = contrastive if whole else "mse"
+        return compiled(mlp(middle=middle), "adam", loss, mode, metrics=["mae"])
+
+    results = []
+    for size in ("auto", 16):
+        model = make()
+        split = fo.split_batches(model, size, whole_batch_loss=whole)
+        assert split.micro_batch_size == (None if size == "auto" else 16)
+        data = ((X[i : i + 16], Y[i : i + 16]) for i in (0, 16))
+        history = model.fit(data, verbose=0, shuffle=False, validation_data=(X[:9], Y[:9])).history
+        assert split.micro_batch_size == 16
+        results.append(
+            [
+                *values(model.variables + model.optimizer.variables),
+                *history.values(),
+                model.predict(X, verbose=0),
+            ]
+        )
+    assert_identical(*results)
+    assert caplog.text.count("split_batches chose micro-batches of 16 rows") == 1
+    assert caplog.text.count("split_batches chose") == 1
+
+
+@pytest.mark.backends("tensorflow", "torch")
+@pytest.mark.parametrize("mode", ["eager", "graph"] if BACKEND == "tensorflow" else ["eager"])
+@pytest.mark.parametrize("whole", [False, True])
+def test_a_batch_that_runs_out_of_memory_is_done_again_in_halves(mode, whole):
+    x = X.copy()
+    x[38, 0] = 99  # the second batch fails at 20 rows, and at 10 after a micro-batch that counted
+
+    def make(optimizer):
+        middle = [] if made else [Cramped()]
+        made.append(keras.Sequential([keras.Input((5,)), *middle, *mlp().layers]))
+        return compiled(made[-1], optimizer, "mse", mode, metrics=["mae"])
+
+    made = []
+    small, _ = assert_as_unsplit(make, x, Y, 20, "auto", split={"whole_batch_loss": whole})
+    assert small.train_step.seam.splitter.size == 5
+
+
+@pytest.mark.backends("jax")
+def test_a_size_that_the_compiler_refuses_is_halved():
+    class Picky(layers.Layer):
+        def compute_output_shape(self, shape):
+            return shape
+
+        def call(self, x):
+            if x.shape[0] > 5:
+                raise out_of_memory()
+            return x
+
+    model = mlp("sgd", middle=[Picky()])
+    split = fo.split_batches(model, "auto")
+    model.train_on_batch(X[:20], Y[:20])
+    assert split.micro_batch_size == 5
+
+
+@pytest.mark.backends("tensorflow", "torch")
+def test_an_update_that_runs_out_of_memory_is_not_made_twice():
+    class Failing(keras.optimizers.SGD):
+        calls = 0
+
+        def _backend_update_step(self, *arguments):
+            def fail():
+                Failing.calls += 1
+                raise out_of_memory()
+
+            super()._backend_update_step(*arguments)
+            if BACKEND == "torch":
+                fail()
+            import tensorflow as tf
+
+            tf.py_function(fail, [], [])
+
+    model = mlp(Failing(**SETTINGS))
+    fo.split_batches(model, "auto")
+    with pytest.raises(type(out_of_memory())):
+        model.train_on_batch(X[:8], Y[:8])
+    assert Failing.calls == 1
+
+
+def test_steps_per_execution_and_a_short_last_batch():
+    require_of_keras(steps_per_execution=2)
+    small, large = assert_as_unsplit(
+        lambda optimizer: mlp(optimizer, steps_per_execution=2), X, Y, 10, "auto"
+    )
+    outputs = [model.predict(X, 10, verbose=0) for model in (small, large)]
+    np.testing.assert_allclose(*outputs, atol=1e-5)
+
+
+@pytest.mark.backends("tensorflow")
+def test_the_optimizer_s_state_counts_before_it_is_built(monkeypatch):
+    monkeypatch.setattr(memory, "of_process", lambda: (0, math.inf))
+    for optimizer, copies in (("sgd", 0), (fo.AdamAccumulated(2, use_ema=True), 4)):
+        model = keras.Sequential([keras.Input((5,)), layers.Dense(1000), layers.Dense(1000)])
+        compiled(model, optimizer, "mse", "eager")
+        fo.split_batches(model, "auto", memory_limit=1000)
+        with pytest.raises(MemoryError, match=f"of which {4 * copies} MB"):
+            model.train_on_batch(X, Y[:, :1])
+        assert not model.optimizer.built
+
+
+@pytest.mark.once
+@given(
+    rows=st.integers(1, 4096),
+    fixed=st.floats(0, 0.99),
+    best=st.integers(1, 5000),
+    power=st.sampled_from([1, 2]),
+)
+def test_the_search_is_short_and_ends_near_the_best_size(rows, fixed, best, power):
+    tried = []
+
+    def excess(size):
+        tried.append(size)
+        return (size and fixed + (1 - fixed) * (size / (best + 0.5)) ** power - 1) or -1
+
+    size = largest_that_fits(rows, rows, excess)
+    assert min(best, rows) / 3 <= size <= min(best, rows)
+    assert len(tried) - 1 <= (4 if power == 1 else 13)
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("line", "folder", "names"),
+    [
+        ("0::/pod/job", "pod", ("memory.max", "memory.current", "inactive_file")),
+        (
+            "4:memory:/not/mounted",
+            "memory",
+            ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+        ),
+    ],
+)
+def test_a_container_s_limit_counts(line, folder, names, tmp_path, monkeypatch):
+    (tmp_path / "own").write_text(f"3:cpu:/\n{line}\n")
+    (tmp_path / folder / "job").mkdir(parents=True)
+    files = {names[0]: 9000, names[1]: 7000, "memory.stat": f"anon 1\n{names[2]} 500"}
+    for name, text in files.items():
+        (tmp_path / folder / name).write_text(f"{text}\n")
+    (tmp_path / folder / "job" / names[0]).write_text("max\n")
+    monkeypatch.setattr(memory, "_OWN_GROUPS", tmp_path / "own")
+    monkeypatch.setattr(memory, "_GROUPS", tmp_path)
+    held, free = memory.of_process()
+    assert free == 2500
+    assert held == pytest.approx(psutil.Process().memory_info().rss, 0.1)
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("size", "limit"), [("auto", "8GB"), ("auto", 0), (8, 10**9), ("Auto", None)]
+)
+def test_bad_arguments(size, limit):
+    with pytest.raises(ValueError, match="Received: memory_limit" if size != "Auto" else '"auto"'):
+        fo.split_batches(mlp(), size, memory_limit=limit)
+
+
+def test_verify_before_and_after_the_choice():
+    model = mlp("sgd", middle=[layers.BatchNormalization()])
+    fo.split_batches(model, "auto")
+    for _ in range(2):
+        assert "BatchNormalization" in str(fo.verify(model, X[:8], Y[:8]))
+        fit(model, X, Y, 16, 1)
