@@ -7,7 +7,7 @@ from .memory import apart, peak_megabytes
 from .timing import Row
 
 # Layers, their width, positions in a row, and rows in the batch.
-MODELS = {"activations dominate": (12, 256, 128, 256), "weights dominate": (12, 2048, 1, 32)}
+MODELS = {"activations dominate": (12, 256, 256, 256), "weights dominate": (12, 2048, 1, 32)}
 K = 8
 
 
@@ -19,15 +19,16 @@ def _case(name: str, way: str) -> Row:
 
     depth, width, length, rows = MODELS[name]
     dense = [keras.layers.Dense(width, "tanh") for _ in range(depth)]
-    model = keras.Sequential([keras.Input((length, width)), *dense])
+    pooling = keras.layers.GlobalAveragePooling1D()
+    model = keras.Sequential([keras.Input((length, width)), *dense, pooling])
     optimizer, batch_size = keras.optimizers.Adam(), rows
     if way == "AdamAccumulated":
         optimizer, batch_size = fo.AdamAccumulated(K), rows // K
     elif way == "built-in":
         optimizer, batch_size = keras.optimizers.Adam(gradient_accumulation_steps=K), rows // K
     model.compile(optimizer, "mse")
-    if way == "split_batches":
-        fo.split_batches(model, rows // K)
+    if way in ("split_batches", "whole_batch_loss"):
+        fo.split_batches(model, rows // K, whole_batch_loss=way == "whole_batch_loss")
     x = np.random.default_rng(0).standard_normal((rows, length, width), "float32")
     starts: list[float] = []
     ends: list[float] = []
@@ -35,7 +36,7 @@ def _case(name: str, way: str) -> Row:
         on_epoch_begin=lambda *_: starts.append(time.perf_counter()),
         on_epoch_end=lambda *_: ends.append(time.perf_counter()),
     )
-    model.fit(x, x, batch_size, epochs=6, verbose=0, callbacks=[clock])
+    model.fit(x, x[:, 0], batch_size, epochs=6, verbose=0, callbacks=[clock])
     seconds = float(np.median(np.subtract(ends, starts)[1:]))
     return {"model": name, "way": way, "peak MB": peak_megabytes(), "update s": seconds}
 
@@ -43,7 +44,8 @@ def _case(name: str, way: str) -> Row:
 def splitting() -> Iterator[Row]:
     """`fit` with Adam, on the large batch and on 8 micro-batches."""
     for name in MODELS:
-        ways = ("large batch", "split_batches", "AdamAccumulated", "built-in")
+        ways = ("large batch", "split_batches", "whole_batch_loss", "AdamAccumulated", "built-in")
         rows = [apart(_case, name, way) for way in ways]
         for row in rows:
-            yield row | {"time of large batch": row["update s"] / rows[0]["update s"]}
+            large, split = (row["update s"] / other["update s"] for other in rows[:2])
+            yield row | {"time of large batch": large, "time of split": split}

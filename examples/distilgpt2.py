@@ -65,8 +65,10 @@ def weights_and_peak(lora: bool, way: str) -> tuple[np.ndarray, float]:
 
 
 def apart(lora: bool, way: str) -> tuple[np.ndarray, float]:
-    """In a process of its own, since a peak cannot be reset."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    """In a process of its own, since a peak cannot be reset. A spawned one would inherit ours."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([])
+    with ProcessPoolExecutor(1, context) as pool:
         return pool.submit(weights_and_peak, lora, way).result()
 
 

@@ -41,6 +41,7 @@ class Variable(Protocol):
     shape: tuple[int, ...]
     # The framework's own array or variable.
     value: Any
+    trainable: bool
     constraint: Callable[..., Tensor] | None
     regularizer: Callable[..., Tensor] | None
     # On TensorFlow only.
@@ -76,6 +77,8 @@ class Model(Protocol):
     built: bool
     jit_compile: bool
     run_eagerly: bool
+    steps_per_execution: int
+    distribute_strategy: Any
     loss: Any
     optimizer: Optimizer
     weights: list[Variable]

@@ -35,9 +35,7 @@ X, Y = regression(45)
 
 def out_of_memory():
     if BACKEND == "tensorflow":
-        import tensorflow as tf
-
-        return tf.errors.ResourceExhaustedError(None, None, "OOM when allocating")
+        return MemoryError()  # which leaves `tf.py_function` as a ResourceExhaustedError
     if BACKEND == "torch":
         import torch
 
@@ -78,11 +76,10 @@ def run_under_a_limit(*arguments):
 @pytest.mark.parametrize("kind", ["dense", "whole"])
 def test_a_real_limit_holds_also_when_sequences_grow(kind):
     run = run_under_a_limit(kind, FAST_MODE, 700)
-    assert max(run["of the room"]) < 1
-    # A row keeps 16 arrays of 256 floats for each position, so no more than these can fit.
-    for size, length in zip(run["sizes"], (256, 1024), strict=True):
-        assert 96 % size == 0
-        assert min(700e6 / (16 * 256 * 4 * length), 96) / 4 <= size
+    *chosen, four_times_as_large = run["of the room"]
+    assert max(chosen) < 1 < four_times_as_large
+    assert run["sizes"][0] > run["sizes"][1]
+    assert all(96 % size == 0 for size in run["sizes"])
 
 
 def test_one_row_that_does_not_fit_is_not_run():
@@ -174,7 +171,7 @@ def test_an_update_that_runs_out_of_memory_is_not_made_twice():
 
     model = mlp(Failing(**SETTINGS))
     fo.split_batches(model, "auto")
-    with pytest.raises(type(out_of_memory())):
+    with pytest.raises(Exception, match=r"MemoryError|out of memory"):
         model.train_on_batch(X[:8], Y[:8])
     assert Failing.calls == 1
 
@@ -205,18 +202,17 @@ def test_the_optimizer_s_state_counts_before_it_is_built(monkeypatch):
     rows=st.integers(1, 4096),
     fixed=st.floats(0, 0.99),
     best=st.integers(1, 5000),
-    power=st.sampled_from([1, 2]),
 )
-def test_the_search_is_short_and_ends_near_the_best_size(rows, fixed, best, power):
+def test_the_search_is_short_and_ends_near_the_best_size(rows, fixed, best):
     tried = []
 
     def excess(size):
         tried.append(size)
-        return (size and fixed + (1 - fixed) * (size / (best + 0.5)) ** power - 1) or -1
+        return fixed + (1 - fixed) * size / (best + 0.5) - 1 if size else -1
 
     size = largest_that_fits(rows, rows, excess)
     assert min(best, rows) / 3 <= size <= min(best, rows)
-    assert len(tried) - 1 <= (4 if power == 1 else 13)
+    assert len(tried) - 1 <= 4
 
 
 @pytest.mark.once

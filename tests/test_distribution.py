@@ -20,6 +20,7 @@ from support import (
     child_environment,
     fit,
     mean_of,
+    mlp,
     stock,
 )
 
@@ -138,3 +139,13 @@ def test_split_batches_on_ranks(results, reduction):
     assert list(sizes[sizes > 1]) == [large.count_params() + len(start)] * 2
     expected = fit(large, ranks.TOKENS, ranks.TAGS, 12)
     assert_ranks_equal(results, f"{reduction}-window", expected, start)
+    assert_ranks_equal(results, f"{reduction}-whole", expected, start)
+
+
+@pytest.mark.backends("torch")
+@pytest.mark.keras_since(3, 16)
+@pytest.mark.parametrize(("case", "size"), [("contrastive", 3), ("cramped", "auto")])
+def test_a_whole_batch_loss_and_a_size_that_one_rank_halves(results, case, size):
+    unsplit = list(np.load(results / f"{case}-None-0.npz").values())
+    start = [*mlp().get_weights(), *unsplit[4:]]
+    assert_ranks_equal(results, f"{case}-{size}", unsplit, start)

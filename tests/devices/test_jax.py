@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 from keras import distribution
-from splitting import Probe, assert_as_unsplit
+from splitting import Probe, assert_as_unsplit, contrastive
 from support import (
     assert_same_training,
     fit,
@@ -92,18 +92,27 @@ def test_split_batches_equals_the_unsplit_call():
     np.testing.assert_allclose(*predictions, atol=1e-5)
 
 
+@pytest.mark.parametrize("size", [3, "auto"])
+def test_a_whole_batch_loss_sees_all_devices_rows(size):
+    with on(4).scope():
+        split = {"whole_batch_loss": True}
+        assert_as_unsplit(lambda o: mlp(o, contrastive), X, Y, 28, size, split=split)
+
+
 def test_split_batches_under_model_parallel():
     mesh = distribution.DeviceMesh((2, 2), ["batch", "model"], distribution.list_devices())
     layouts = distribution.LayoutMap(mesh)
     layouts[".*dense.*/kernel"] = (None, "model")
     with distribution.ModelParallel(layout_map=layouts, batch_dim_name="batch").scope():
         assert_as_unsplit(mlp, X, Y, 22, 4)
+        assert_as_unsplit(mlp, X, Y, 22, 4, split={"whole_batch_loss": True})
 
 
-def test_split_rows_stay_on_their_device_and_gradients_cross_once():
+@pytest.mark.parametrize("whole", [False, True])
+def test_split_rows_stay_on_their_device_and_gradients_cross_once(whole):
     with on(4).scope():
         model = mlp(fo.AdamAccumulated(1), middle=[Probe(), keras.layers.Dropout(0.5)])
-        fo.split_batches(model, 2)
+        fo.split_batches(model, 2, whole_batch_loss=whole)
         Probe.rows.clear()
         model.fit(X[:28], Y[:28], 28, verbose=0)
         assert set(Probe.rows) == {1, 2}

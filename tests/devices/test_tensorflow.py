@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import support
 import tensorflow as tf
-from splitting import SETTINGS, assert_as_unsplit
+from splitting import SETTINGS, assert_as_unsplit, contrastive
 from support import RULES, Loop, arrays, assert_identical, assert_same_training
 
 import fused_optimizers as fo
@@ -237,6 +237,16 @@ def test_split_batches_equals_the_unsplit_call_and_reduces_once(ours):
     assert sorted(size for size in operations.sizes if size > 4) == [4 * 4, 9 * 4]
 
 
+@pytest.mark.parametrize(("size", "whole"), [(4, True), ("auto", True), ("auto", False)])
+def test_a_loss_that_couples_rows_sees_its_replica_s_as_it_does_unsplit(size, whole):
+    def make(optimizer):
+        return support.mlp(optimizer, contrastive)
+
+    (x, y), split = support.regression(23), {"whole_batch_loss": whole}
+    with mirrored(2, None).scope():
+        assert_as_unsplit(make, x, y, 22, size, split=split, validation_data=(x, y))
+
+
 def test_k_split_batches_are_weighed_across_replicas():
     tokens, tags = support.padded_text(24)
     large = support.tagger(keras.optimizers.SGD(0.3))
@@ -249,9 +259,10 @@ def test_k_split_batches_are_weighed_across_replicas():
     assert_same_training(actual, support.fit(large, tokens, tags, 24), start)
 
 
-def test_split_batches_names_a_synchronized_layer():
+@pytest.mark.parametrize("whole", [False, True])
+def test_split_batches_names_a_synchronized_layer(whole):
     with mirrored(2, None).scope():
         model = support.mlp("sgd", middle=[keras.layers.BatchNormalization(synchronized=True)])
-    fo.split_batches(model, 2)
+    fo.split_batches(model, 2, whole_batch_loss=whole)
     with pytest.raises(ValueError, match="`synchronized` BatchNormalization"):
         support.fit(model, *support.regression(16), 16)

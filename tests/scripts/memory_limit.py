@@ -1,8 +1,8 @@
 """Train under a real limit, in a process of its own. Prints the sizes and the peak, as JSON."""
 
 import json
-import resource
 import sys
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -27,14 +27,23 @@ model.compile("adam", contrastive if whole else "mse", **options)
 limit = int(psutil.Process().memory_info().rss + room)
 split = fo.split_batches(model, "auto", whole_batch_loss=whole, memory_limit=limit)
 random, sizes, peaks, error = np.random.default_rng(0), [], [], None
+
+
+def peak():
+    """`ru_maxrss` would begin at the peak of the process that started this one."""
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+
+
 try:
     for shape in shapes:
         data = random.standard_normal((ROWS, *shape), "float32"), np.ones((ROWS, 4), "float32")
         model.fit(*data, ROWS, verbose=0)
         sizes.append(split.micro_batch_size)
-        peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
+        peaks.append(peak())
+    fo.split_batches(model, 4 * sizes[-1], whole_batch_loss=whole)
+    model.fit(*data, ROWS, verbose=0)
 except MemoryError as caught:
     error = str(caught)
-    peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
-used = [round(1 + (peak - limit) / room, 2) for peak in peaks]
+peaks.append(peak())
+used = [round(1 + (each - limit) / room, 2) for each in peaks]
 print(json.dumps({"sizes": sizes, "of the room": used, "error": error}))

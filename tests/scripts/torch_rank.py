@@ -7,10 +7,13 @@ from pathlib import Path
 import digits
 import keras
 import numpy as np
+import pytest
 import ranks
 import torch
 import torch_ddp
-from support import KERAS, Loop, arrays, fit
+from splitting import contrastive
+from support import KERAS, Loop, arrays, fit, mlp, regression
+from test_auto import Cramped
 from torch import distributed
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
@@ -72,7 +75,26 @@ if KERAS >= (3, 16):  # before, Keras knows nothing of ranks
         model = ranks.tagger(fo.SGDAccumulated(2, 0.05, reduction=reduction), reduction)
         fo.split_batches(model, 2)
         save(f"{reduction}-window", fit(model, own(ranks.TOKENS, 3), own(ranks.TAGS, 3), 3))
+        model = ranks.tagger(fo.SGDAccumulated(2, 0.05, reduction=reduction), reduction)
+        fo.split_batches(model, 2, whole_batch_loss=True)
+        save(f"{reduction}-whole", fit(model, own(ranks.TOKENS, 3), own(ranks.TAGS, 3), 3))
     distributed.all_reduce = all_reduce
+
+    x, y = (own(rows, 10) for rows in regression(40))
+    for size in (None, 3):
+        model = mlp("sgd", contrastive)
+        fo.split_batches(model, size, whole_batch_loss=True)
+        save(f"contrastive-{size}", fit(model, x, y, 10))
+
+    x[18, 0] = 99 * rank  # only one rank runs out of memory, and in its last batch
+    for size in (None, "auto"):
+        model = keras.Sequential([keras.Input((5,)), *[Cramped()] * bool(size), *mlp().layers])
+        model.compile(keras.optimizers.SGD(0.01), "mse")
+        split = fo.split_batches(model, size)
+        save(f"cramped-{size}", [*fit(model, x, y, 10, 1), split.micro_batch_size or 5])
+    fo.split_batches(model, "auto", memory_limit=1 if rank else None)
+    with pytest.raises(MemoryError, match="needs about" if rank else "on another rank"):
+        fit(model, x, y, 10)
 
     devices = ["cpu:0", "cpu:1"]
     mesh = keras.distribution.DeviceMesh((1, 2), ["batch", "model"], devices)

@@ -42,6 +42,10 @@ def _without_hooks(weights: Sequence[Tensor]) -> Iterator[None]:
         yield
 
 
+def _empty(rows: int, like: Any) -> Any:
+    return like.new_empty((rows, *like.shape[1:]))
+
+
 class _Twice(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, runner: "TorchRecomputer", replay: Replay, *sources: Tensor) -> Any:
@@ -71,10 +75,10 @@ class TorchRecomputer(TorchRunner):
 
     def forward(self, replay: Replay) -> list[Tensor]:
         state: State = {}
-        joined: list[Tensor] = []
+        joined: list[Any] = []
         for start in range(0, self.rows, self.size):
             parts, state = replay(state, self.micro_batch(start, self.size))
-            joined = joined or [part.new_empty((self.rows, *part.shape[1:])) for part in parts]
+            joined = joined or [_empty(self.rows, part) for part in parts]
             for whole, part in zip(joined, parts, strict=True):
                 whole[start : start + self.size] = part
         replay.commit(state)

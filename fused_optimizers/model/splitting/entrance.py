@@ -37,7 +37,7 @@ class Split:
         return f"Split(micro_batch_size={self.micro_batch_size})"
 
 
-def _is_positive(value: Any, kind: type) -> bool:
+def _is_positive(value: Any, kind: Any) -> bool:
     return isinstance(value, kind) and not isinstance(value, bool) and 1 <= value < math.inf
 
 
