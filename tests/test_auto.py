@@ -176,6 +176,29 @@ def test_an_update_that_runs_out_of_memory_is_not_made_twice():
     assert Failing.calls == 1
 
 
+class BuiltByItsFirstCall(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.dense = layers.Dense(2, kernel_initializer=keras.initializers.GlorotUniform(1))
+
+    def build(self, shape):
+        self.scale = self.add_weight((), "ones")
+
+    def call(self, x):
+        return self.scale * self.dense(x)
+
+
+@modes
+@pytest.mark.parametrize(
+    ("size", "whole"), [("auto", False), ("auto", True), (6, False), (6, True)]
+)
+def test_a_model_that_is_not_built_yet(mode, size, whole):
+    def make(optimizer):
+        return compiled(BuiltByItsFirstCall(), optimizer, "mse", mode)
+
+    assert_as_unsplit(make, X, Y, 15, size, split={"whole_batch_loss": whole})
+
+
 def test_steps_per_execution_and_a_short_last_batch():
     require_of_keras(steps_per_execution=2)
     small, large = assert_as_unsplit(

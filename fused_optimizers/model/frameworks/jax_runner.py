@@ -20,6 +20,18 @@ Changes = dict[int, Tensor]
 _SEED_STRIDE = 0x9E3779B9
 
 
+def _groups(model: Model, state: Any) -> list[list[Variable]]:
+    """The variables behind the state of `predict_step`, `test_step` or `train_step`."""
+    groups = [model.trainable_variables, model.non_trainable_variables]
+    groups += [model.optimizer.variables] if len(state) == 4 else []
+    return groups + ([model.metrics_variables] if len(state) > 2 else [])
+
+
+def paired(model: Model, state: Any) -> list[tuple[Variable, Tensor]]:
+    groups = zip(_groups(model, state), state, strict=True)
+    return [pair for group, values in groups for pair in zip(group, values, strict=True)]
+
+
 class JaxRunner(Runner):
     def __init__(
         self, model: Model, step: Callable[..., Any], arguments: tuple[Any, ...], size: int
@@ -27,14 +39,8 @@ class JaxRunner(Runner):
         super().__init__(model, step, arguments, size)
         state = arguments[0]
         self._predicts = len(state) == 2
-        self._groups = [model.trainable_variables, model.non_trainable_variables]
-        self._groups += [model.optimizer.variables] if len(state) == 4 else []
-        self._groups += [] if self._predicts else [model.metrics_variables]
-        pairs = [
-            pair
-            for group, values in zip(self._groups, state, strict=True)
-            for pair in zip(group, values, strict=True)
-        ]
+        self._groups = _groups(model, state)
+        pairs = paired(model, state)
         self._variables = [variable for variable, _ in pairs]
         self._values = self.enter_context(keras.StatelessScope(pairs)).state_mapping
         self._devices, self._by_device = devices_for(self.rows)

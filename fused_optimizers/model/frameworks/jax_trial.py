@@ -1,12 +1,14 @@
 """What a step needs on JAX: it is compiled, and the compiler is asked."""
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
+import keras
 
 from ... import compat
-from .jax_runner import devices_for
+from .jax_runner import devices_for, paired
 from .trial import Piece, Setting, Trial
 
 # What the runtime holds beyond the compiler's plan; and without `jit`, which reuses nothing.
@@ -42,6 +44,10 @@ class JaxTrial(Trial):
     def may_repeat(setting: Setting, piece: Piece) -> bool:
         """A step that has begun to run has used up the arrays that Keras donated."""
         return not any(leaf.is_deleted() for leaf in jax.tree.leaves(piece.state))
+
+    @staticmethod
+    def readable(setting: Setting, piece: Piece) -> AbstractContextManager[Any]:
+        return keras.StatelessScope(paired(setting.model, piece.state))
 
     def shapes(self) -> list[tuple[int, ...]]:
         return [(rows // self._shards, *rest) for rows, *rest in super().shapes()]

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -121,6 +121,10 @@ class TensorFlowTrial(Trial):
             return tf.sparse.slice(leaf, [0] * len(leaf.shape), [rows, *leaf.shape[1:]])
         return leaf[:rows]
 
+    def _without_assignments(self) -> AbstractContextManager[Any]:
+        """A trace is never run, and it builds the model as Keras's own would."""
+        return super()._without_assignments() if tf.executing_eagerly() else nullcontext()
+
     def _on_replicas(self, rows: int, watch: Callable[[str, Any], None] | None) -> None:
         def run() -> None:
             with ExitStack() as stack:
@@ -136,6 +140,16 @@ class TensorFlowTrial(Trial):
             footprint = Footprint()
             if _follow(traced.get_concrete_function().graph, footprint) or footprint.peak > budget:
                 return footprint
+        count = len(self._model.variables)
+        try:
+            return self._run_eagerly(rows, budget)
+        except Exception:
+            if len(self._model.variables) == count:
+                raise
+        # The run has built layers, whose weights Keras makes only as the stateless scope ends.
+        return self._run_eagerly(rows, budget)
+
+    def _run_eagerly(self, rows: int, budget: float) -> Footprint:
         footprint = Footprint(budget)
 
         def watch(kind: str, outputs: Any) -> None:

@@ -109,6 +109,11 @@ class Trial:
         return True
 
     @staticmethod
+    def readable(setting: Setting, piece: Piece) -> AbstractContextManager[Any]:
+        """A scope in which the variables have their values, though `fit` may have taken those."""
+        return nullcontext()
+
+    @staticmethod
     def least_of_ranks(model: Model, size: int) -> int:
         return size
 
@@ -154,6 +159,9 @@ class Trial:
     def _take(self, leaf: Any, rows: int) -> Any:
         return leaf[:rows]
 
+    def _without_assignments(self) -> AbstractContextManager[Any]:
+        return keras.StatelessScope(collect_losses=True)
+
     def _dry_run(self, rows: int, batch: Any) -> None:
         """The step up to its update, with `rows` going through the model. It assigns nothing."""
         setting, cut = self._setting, partial(map_rows, partial(self._take, rows=rows))
@@ -172,7 +180,7 @@ class Trial:
 
         joins = setting.whole_batch_loss and setting.name != "predict_step"
         with suppress(Stop), ExitStack() as stack:
-            stack.enter_context(keras.StatelessScope(collect_losses=True))
+            stack.enter_context(self._without_assignments())
             stack.enter_context(wrapped(self._model, "call", stand_in) if joins else nullcontext())
             for optimizer in setting.optimizers:
                 stack.enter_context(wrapped(optimizer, "apply", stop))

@@ -79,10 +79,11 @@ class Sizer:
         checked: list[list[tuple[int, ...]]] = []
         compiled = {self._sizes.get(name): make()}
 
-        def function() -> Callable[..., Any]:
+        def function(piece: Piece) -> Callable[..., Any]:
             if (key := self._sizes.get(name)) not in compiled:
                 compiled.clear()
-                compiled[key] = make()
+                with framework.trial.readable(setting, piece):
+                    compiled[key] = make()
             return compiled[key]
 
         @backend.untraced
@@ -187,7 +188,7 @@ class Sizer:
 
     # A batch
 
-    def _run(self, setting: Setting, piece: Piece, function: Callable[[], Any]) -> Any:
+    def _run(self, setting: Setting, piece: Piece, function: Callable[[Piece], Any]) -> Any:
         name, is_stateful = setting.name, piece.state is None
         if is_stateful and setting.optimizers and self._updating is None:
             with framework.variable_scope(self._model):
@@ -197,7 +198,7 @@ class Sizer:
         while True:
             undo = snapshot(self._model) if is_stateful else lambda: None
             try:
-                result = piece.call(function())
+                result = piece.call(function(piece))
             except Exception as error:
                 has_written = self._updating is not None and bool(self._updating.numpy())
                 if not framework.trial.is_out_of_memory(error) or has_written:
