@@ -61,21 +61,23 @@ def in_batch_negatives(_: Any, vectors: Any) -> Any:
     return ops.logsumexp(scores, 1) - 10 * ops.sum(queries * rests, 1)
 
 
-def recall(rows: np.ndarray, way: str, seed: int, epochs: int = 8) -> float:
-    """How often the right rest is among the 10 nearest of all unseen ones."""
+def recall(rows: np.ndarray, way: str, seed: int, epochs: int = 6) -> list[float]:
+    """How often the right rest is the nearest of all unseen ones, and among the 10 nearest."""
     keras.utils.set_random_seed(seed)
     model, seen = two_towers(), rows[UNSEEN:]
-    model.compile(keras.optimizers.SGD(3.0, 0.9), in_batch_negatives)
+    model.compile(keras.optimizers.Adam(0.01), in_batch_negatives)
     if way != "the large batch":
         fo.split_batches(model, MICRO_BATCH, whole_batch_loss=way == "whole_batch_loss")
     model.fit(seen, np.zeros(len(seen)), BATCH, epochs=epochs, verbose=0)
     queries, rests = model.predict(rows[:UNSEEN], UNSEEN, verbose=0).transpose(1, 0, 2)
     scores = queries @ rests.T
-    return float(np.mean((scores > scores.diagonal()[:, None]).sum(1) < 10))
+    ranks = (scores > scores.diagonal()[:, None]).sum(1)
+    return [float(np.mean(ranks < first)) for first in (1, 10)]
 
 
 if __name__ == "__main__":
     pairs = data()
     for name in WAYS:
-        results = [recall(pairs, name, seed) for seed in range(3)]
-        print(f"{name}: recall at 10 is {np.mean(results):.3f} ± {np.std(results):.3f}", flush=True)
+        results = np.transpose([recall(pairs, name, seed) for seed in range(3)])
+        at_1, at_10 = (f"{row.mean():.3f} ± {row.std():.3f}" for row in results)
+        print(f"{name}: recall at 1 is {at_1}, and at 10 {at_10}", flush=True)

@@ -7,6 +7,7 @@ import keras
 import less_memory
 import numpy as np
 import pytest
+import retrieval
 import text
 from gradients import gradients
 from support import assert_same_training, flat
@@ -52,3 +53,11 @@ def test_all_four_savings_combine():
     model = less_memory.train(["accumulate", "remat", "mixed", "lora"], 8, 4)
     assert model.optimizer.iterations.numpy() == 1
     assert all(w.numpy().any() for w in model.trainable_weights if w.name == "lora_kernel_b")
+
+
+@pytest.mark.backends("jax")
+def test_retrieval_needs_the_whole_batch_s_negatives():
+    rows = retrieval.data()
+    large, plain, whole = (retrieval.recall(rows, way, 0, epochs=3)[0] for way in retrieval.WAYS)
+    assert whole == pytest.approx(large, abs=0.005)
+    assert plain < large - 0.03

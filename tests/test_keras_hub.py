@@ -64,7 +64,11 @@ def test_the_manual_s_route_resumes_inside_a_window(tmp_path, monkeypatch):
     assert not isinstance(keras.saving.load_model("task.keras").optimizer, fo.Accumulating)
 
 
-@pytest.mark.parametrize("options", [{}, {"lora": True}], ids=str)
-def test_a_split_task_equals_its_large_batch(options):
-    small, _ = assert_as_unsplit(lambda o: task(o, **options), LINES, None, 12, 5)
+@pytest.mark.parametrize(
+    ("lora", "size", "whole"),
+    [(False, 5, False), (True, 5, False), (True, 5, True), (False, "auto", False)],
+)
+def test_a_split_task_equals_its_large_batch(lora, size, whole):
+    split = {"whole_batch_loss": whole}
+    small, _ = assert_as_unsplit(lambda o: task(o, lora=lora), LINES, None, 12, size, split=split)
     assert fo.verify(small, LINES[:8]).exact
