@@ -135,6 +135,33 @@ def test_a_batch_that_runs_out_of_memory_is_done_again_in_halves(mode, whole):
     assert small.train_step.seam.splitter.size == 5
 
 
+class CountsRows(layers.Layer):
+    def build(self, shape):
+        self.rows = self.add_weight((), "zeros", trainable=False)
+
+    def call(self, x, training=False):
+        if training:
+            self.rows.assign_add(float(x.shape[0]))
+        return x
+
+
+@pytest.mark.backends("tensorflow", "torch")
+def test_state_that_advanced_before_the_failure_is_put_back():
+    def loss(y, y_pred):
+        if failures:
+            raise failures.pop()
+        return contrastive(y, y_pred)
+
+    failures, counter = [], CountsRows()
+    model = keras.Sequential([keras.Input((5,)), counter, layers.Dense(2)])
+    compiled(model, keras.optimizers.SGD(), loss, "eager")
+    split = fo.split_batches(model, "auto", whole_batch_loss=True)
+    model.train_on_batch(X[:20], Y[:20])
+    failures.append(out_of_memory())
+    model.train_on_batch(X[:20], Y[:20])
+    assert (split.micro_batch_size, float(counter.rows.numpy())) == (10, 40)
+
+
 @pytest.mark.backends("jax")
 def test_a_size_that_the_compiler_refuses_is_halved():
     class Picky(layers.Layer):
