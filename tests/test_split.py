@@ -386,7 +386,6 @@ def test_it_lasts_through_compile_until_none_and_is_in_no_file(tmp_path):
     assert contents[0] == contents[1]
 
 
-@pytest.mark.backends("tensorflow", "jax")
 @pytest.mark.parametrize("call", ["train_on_batch", "test_on_batch", "predict_on_batch"])
 def test_another_size_is_used_at_once(call):
     model = compiled(mlp(middle=[Probe()]), "sgd", "mse", FAST_MODE)
@@ -408,6 +407,7 @@ def test_a_new_compile_with_the_same_shapes_is_traced_anew(entrance):
         assert_same_training(fit(ours, X, Y, 9), fit(large, X, Y, 9), start)
 
 
+@pytest.mark.backends("tensorflow", "jax")
 def test_the_model_is_traced_as_often_for_many_micro_batches_as_for_few():
     traces = []
     for rows in (9, 41):

@@ -143,7 +143,7 @@ class Noisy(keras.Model):
 
     def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
         self.seen.assign(ops.stop_gradient(y_pred))
-        return ops.sum(y_pred * y)
+        return ops.sum(ops.multiply(y_pred, y))
 
 
 @modes
