@@ -24,8 +24,9 @@ def sentences(rows: int) -> list[str]:
     lines = set()
     for module in map(importlib.import_module, MODULES.split()):
         for _, member in inspect.getmembers(module):
-            if getattr(member, "__module__", None) == module.__name__:
-                lines.update(line.strip() for line in (member.__doc__ or "").splitlines())
+            is_own = getattr(member, "__module__", None) == module.__name__
+            if is_own and isinstance(member.__doc__, str):
+                lines.update(line.strip() for line in member.__doc__.splitlines())
     usable = sorted(line for line in lines if len(line) > 1 and line.isascii())
     return [usable[i] for i in np.random.default_rng(0).choice(len(usable), rows, replace=False)]
 

@@ -188,7 +188,11 @@ def require_of_keras(**compile_options):
     """Skip where older Keras on torch cannot train like this with its own optimizer."""
     if BACKEND == "torch" and KERAS < (3, 16):
         try:
-            fit(mlp("sgd", **compile_options), *regression(8), 4, 1)
+            plain, compiled = (
+                flat(fit(mlp("sgd", **options), *regression(8), 4, 2))
+                for options in ({}, compile_options)
+            )
+            np.testing.assert_allclose(compiled, plain, atol=1e-5)
         except Exception as error:
             pytest.skip(f"stock SGD fails too: {error!r:.80}")
 

@@ -5,6 +5,7 @@ import math
 import os
 import subprocess
 import sys
+import warnings
 
 import keras
 import numpy as np
@@ -104,7 +105,12 @@ def test_the_search_leaves_no_trace(mode, whole, caplog):
         split = fo.split_batches(model, size, whole_batch_loss=whole)
         assert split.micro_batch_size == (None if size == "auto" else 16)
         data = ((X[i : i + 16], Y[i : i + 16]) for i in (0, 16))
-        history = model.fit(data, verbose=0, shuffle=False, validation_data=(X[:9], Y[:9])).history
+        with warnings.catch_warnings():
+            if size != "auto":  # which may be traced without knowing that no batch is cut
+                warnings.filterwarnings("ignore", "BatchNormalization normalises")
+            history = model.fit(
+                data, verbose=0, shuffle=False, validation_data=(X[:9], Y[:9])
+            ).history
         assert split.micro_batch_size == 16
         results.append(
             [

@@ -151,7 +151,7 @@ class OwnStep(Subclassed):
                 loss = self.own_loss(x, y)
             gradients = tape.gradient(loss, variables)
         self.optimizer.apply(gradients, variables)
-        return {}
+        return {"loss": ops.zeros(())}
 
 
 def test_with_a_count_a_step_need_not_call_the_loss():

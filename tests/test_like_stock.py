@@ -139,7 +139,7 @@ def test_a_model_with_its_own_optimizer_hears_of_its_open_window(tmp_path):
         def train_step(self, data):
             variables = self.trainable_variables
             self.own.apply([ops.ones(v.shape) for v in variables], variables)
-            return {}
+            return {"loss": ops.zeros(())}
 
     model = Owner([keras.Input((5,)), layers.Dense(2)])
     model.compile(loss="mse")
