@@ -1,6 +1,7 @@
 """What XLA makes of a step: no array of the model's size is copied, or written in vain."""
 
 import re
+from importlib.metadata import version
 
 import keras
 import pytest
@@ -42,20 +43,9 @@ def model_sized_operations(hlo):
     return [name for name in operations if name not in ("parameter", "get-tuple-element")]
 
 
-def copies_in_a_bare_branch():
-    """TensorFlow 2.19 and 2.20 list a copy for a variable that a skipped branch leaves alone."""
-    if BACKEND == "jax":
-        return 0
-    import tensorflow as tf
-
-    variable = tf.Variable(tf.ones(SHAPE))
-
-    def add():
-        variable.assign_add(tf.ones(SHAPE))
-
-    step = tf.function(lambda due: tf.cond(due, add, lambda: None), jit_compile=True)
-    hlo = step.experimental_get_compiler_ir(tf.constant(True))(stage="optimized_hlo")
-    return model_sized_operations(hlo).count("copy")
+def lists_copies_in_a_skipped_branch():
+    """Older TensorFlow does, in any `tf.cond`, for each variable that the other branch writes."""
+    return BACKEND == "tensorflow" and version("tensorflow").startswith(("2.19.", "2.20."))
 
 
 @pytest.mark.parametrize("weighed", [False, True])
@@ -65,6 +55,7 @@ def copies_in_a_bare_branch():
 )
 def test_each_array_of_the_state_is_written_once_and_never_copied(rule, options, written, weighed):
     operations = model_sized_operations(optimized_hlo(ours(rule, 4, **options), weighed))
-    copies = copies_in_a_bare_branch() * (written - 1) * VARIABLES  # all but the buffer are gated
+    gated = (written - 1) * VARIABLES  # all but the buffers
+    copies = gated if lists_copies_in_a_skipped_branch() else 0
     assert operations.count("copy") == copies
     assert len(operations) - copies == written * VARIABLES, operations
