@@ -41,13 +41,36 @@ def divide_in_place(sums: list[Tensor], divisor: float) -> None:
         torch._foreach_div_(sums, divisor)
 
 
+def _step(optimizer: Any, rate: Tensor) -> Tensor:
+    return optimizer.iterations.value.to(rate.dtype) + 1
+
+
+def _average_squares(averages: list[Tensor], terms: list[Tensor], decay: float) -> None:
+    torch._foreach_mul_(averages, decay)
+    torch._foreach_addcmul_(averages, terms, terms, 1 - decay)
+
+
+def _descend(
+    weights: list[Tensor], steps: list[Tensor], divisors: list[Tensor] | None, rate: Tensor
+) -> None:
+    """`weights -= rate * steps / divisors`."""
+    if rate.is_cpu:
+        factor = -float(rate)
+    else:  # to read the rate would wait for the device
+        steps, factor = torch._foreach_mul(steps, rate), -1.0
+    if divisors is None:
+        torch._foreach_add_(weights, steps, alpha=factor)
+    else:
+        torch._foreach_addcdiv_(weights, steps, divisors, factor)
+
+
 def _adam(
     optimizer: Any, sums: list[Tensor], variables: list[Variable], rate: Any, divisor: float
 ) -> None:
     # Keras adds epsilon before the bias correction and torch after it. So the correction goes
     # into the rate, and the kernel gets a step so late that its own correction is 1.
     beta_1, beta_2 = optimizer.beta_1, optimizer.beta_2
-    step = optimizer.iterations.value.to(rate.dtype) + 1
+    step = _step(optimizer, rate)
     rate = rate * torch.sqrt(1 - beta_2**step) / (1 - beta_1**step)
     late = torch.full((), 1e30, device=rate.device)
     scale = None if divisor == 1 else torch.full((), divisor, device=rate.device)
@@ -97,8 +120,7 @@ def _rmsprop(
     kinds += ["momentums"] if momentum else []
     for weights, grads, v, *state in _groups(optimizer, sums, variables, *kinds):
         divide_in_place(grads, divisor)
-        torch._foreach_mul_(v, rho)
-        torch._foreach_addcmul_(v, grads, grads, 1 - rho)
+        _average_squares(v, grads, rho)
         scales = torch._foreach_add(v, optimizer.epsilon)
         if optimizer.centered:
             torch._foreach_lerp_(state[0], grads, 1 - rho)
@@ -113,7 +135,84 @@ def _rmsprop(
             torch._foreach_addcmul_(weights, grads, scales, -1)
 
 
+def _adagrad(
+    optimizer: Any, sums: list[Tensor], variables: list[Variable], rate: Any, divisor: float
+) -> None:
+    # torch's fused kernel adds epsilon after the root, and Keras under it.
+    for weights, grads, squares in _groups(optimizer, sums, variables, "accumulators"):
+        divide_in_place(grads, divisor)
+        torch._foreach_addcmul_(squares, grads, grads)
+        roots = torch._foreach_add(squares, optimizer.epsilon)
+        torch._foreach_sqrt_(roots)
+        _descend(weights, grads, roots, rate)
+
+
+def _adadelta(
+    optimizer: Any, sums: list[Tensor], variables: list[Variable], rate: Any, divisor: float
+) -> None:
+    kinds, rho = ("accumulated_grads", "accumulated_delta_vars"), optimizer.rho
+    for weights, grads, squares, moves in _groups(optimizer, sums, variables, *kinds):
+        divide_in_place(grads, divisor)
+        _average_squares(squares, grads, rho)
+        steps = torch._foreach_add(moves, optimizer.epsilon)
+        torch._foreach_div_(steps, torch._foreach_add(squares, optimizer.epsilon))
+        torch._foreach_sqrt_(steps)
+        torch._foreach_mul_(steps, grads)
+        _average_squares(moves, steps, rho)
+        _descend(weights, steps, None, rate)
+
+
+def _adamax(
+    optimizer: Any, sums: list[Tensor], variables: list[Variable], rate: Any, divisor: float
+) -> None:
+    rate = rate / (1 - optimizer.beta_1 ** _step(optimizer, rate))
+    for weights, grads, m, u in _groups(optimizer, sums, variables, "m", "u"):
+        divide_in_place(grads, divisor)
+        torch._foreach_lerp_(m, grads, 1 - optimizer.beta_1)
+        torch._foreach_mul_(u, optimizer.beta_2)
+        torch._foreach_maximum_(u, torch._foreach_abs(grads))
+        _descend(weights, m, torch._foreach_add(u, optimizer.epsilon), rate)
+
+
+def _nadam(
+    optimizer: Any, sums: list[Tensor], variables: list[Variable], rate: Any, divisor: float
+) -> None:
+    beta_1, beta_2, step = optimizer.beta_1, optimizer.beta_2, _step(optimizer, rate)
+    now, following = (beta_1 * (1 - 0.5 * 0.96**t) for t in (step, step + 1))
+    product = slots(optimizer, "u_product")
+    product.assign(product.value * now)
+    # The root's bias correction goes into these two and into epsilon, which saves a pass.
+    root = torch.sqrt(1 - beta_2**step)
+    for_m = rate * root * following / (1 - product.value * following)
+    for_gradient = rate * root * (1 - now) / (1 - product.value)
+    epsilon = optimizer.epsilon * root
+    for weights, grads, m, v in _groups(optimizer, sums, variables, "momentums", "velocities"):
+        divide_in_place(grads, divisor)
+        torch._foreach_lerp_(m, grads, 1 - beta_1)
+        _average_squares(v, grads, beta_2)
+        roots = torch._foreach_sqrt(v)
+        torch._foreach_add_(roots, epsilon, alpha=1)
+        _descend(weights, m, roots, for_m)
+        _descend(weights, grads, roots, for_gradient)
+
+
+def _lion(
+    optimizer: Any, sums: list[Tensor], variables: list[Variable], rate: Any, divisor: float
+) -> None:
+    for weights, grads, m in _groups(optimizer, sums, variables, "momentums"):
+        divide_in_place(grads, divisor)
+        signs = torch._foreach_lerp(m, grads, 1 - optimizer.beta_1)
+        torch._foreach_sign_(signs)
+        _descend(weights, signs, None, rate)
+        torch._foreach_lerp_(m, grads, 1 - optimizer.beta_2)
+
+
 _KERNELS = {
+    keras.optimizers.Adadelta: _adadelta,
+    keras.optimizers.Adagrad: _adagrad,
+    keras.optimizers.Adamax: _adamax,
+    keras.optimizers.Lion: _lion,
+    keras.optimizers.Nadam: _nadam,
     keras.optimizers.Adam: _adam,
     keras.optimizers.AdamW: _adam,
     keras.optimizers.SGD: _sgd,
