@@ -15,10 +15,13 @@ from .timing import Row
 BACKENDS = ("tensorflow", "jax", "torch")
 # Each suite's module, and the back ends that it runs on.
 SUITES = {
+    "tax": ("tax", BACKENDS),
+    "real_tax": ("tax", BACKENDS),
+    "peak": ("memory", BACKENDS),
+    "first_fit": ("first_fit", ("tensorflow",)),
     "window": ("window", BACKENDS),
     "scaling": ("window", BACKENDS),
     "family": ("window", BACKENDS),
-    "fit": ("fit", BACKENDS),
     "embedding": ("embedding", ("tensorflow",)),
     "activations": ("memory", BACKENDS),
     "state": ("memory", BACKENDS),
@@ -51,7 +54,7 @@ def _table(rows: list[Row]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
-        "suites", nargs="*", default=["window"], help=f"all, or {', '.join(SUITES)}"
+        "suites", nargs="*", default=["tax"], help=f"all, or {', '.join(SUITES)}"
     )
     parser.add_argument("--backend", choices=BACKENDS, action="append", help="by default, all")
     parser.add_argument("--json", type=Path, help="write the rows to this file too")

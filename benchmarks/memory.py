@@ -2,6 +2,7 @@
 
 import math
 import multiprocessing
+import os
 import resource
 import sys
 import time
@@ -36,6 +37,46 @@ def activations() -> Iterator[Row]:
     rows = [apart(_recipe, case.split()) for case in cases]
     for row in rows:
         yield row | {"of batch 256": row["peak MB"] / rows[0]["peak MB"]}
+
+
+def _peak(way: str, mode: str) -> Row:
+    import keras
+    import numpy as np
+
+    import fused_optimizers as fo
+
+    def fit(width: int) -> int:
+        dense = [keras.layers.Dense(width, "tanh") for _ in range(24)]
+        model = keras.Sequential([keras.Input((width,)), *dense])
+        optimizer, rows = {
+            "built-in": (keras.optimizers.Adam(gradient_accumulation_steps=4), 2),
+            "Accumulated(k)": (fo.AdamAccumulated(4), 2),
+            "split": (fo.AdamAccumulated(1), 8),
+            "split, stock Adam": (keras.optimizers.Adam(), 8),
+        }[way]
+        model.compile(optimizer, "mse", jit_compile=mode in ("xla", "jit"))
+        if way.startswith("split"):
+            fo.split_batches(model, 2)
+        x = np.random.default_rng(0).standard_normal((24, width), "float32")
+        model.fit(x, x, rows, verbose=0)
+        return int(model.count_params())
+
+    fit(8)  # loads the compiler
+    before = peak_megabytes()
+    megabytes = 4e-6 * fit(2048)
+    return {way: (peak_megabytes() - before) / megabytes}
+
+
+def peak() -> Iterator[Row]:
+    """The peak of `fit` in copies of the weights: Adam, 101M weights, 4 micro-batches of 2 rows."""
+    from .contenders import MODES
+
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = "131072"  # so that glibc gives back what is freed
+    for mode in MODES:
+        row: Row = {"mode": mode}
+        for way in ("built-in", "Accumulated(k)", "split", "split, stock Adam"):
+            row |= apart(_peak, way, mode)
+        yield row
 
 
 def _large_model(rule: str, kind: str) -> Row:

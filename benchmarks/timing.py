@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 Row = dict[str, Any]
@@ -14,12 +15,17 @@ def seconds(action: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def medians(actions: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
-    """Median milliseconds per call. The actions take turns, so that drift hits all alike."""
-    for action in actions.values():
-        action()  # compiles
-    times: dict[str, list[float]] = {name: [] for name in actions}
+def in_turns(timers: dict[str, Callable[[], float]], rounds: int) -> dict[str, float]:
+    """Median milliseconds. The timers, which return seconds, take turns, so drift hits all alike."""
+    for timer in timers.values():
+        timer()  # compiles
+    times: dict[str, list[float]] = {name: [] for name in timers}
     for _ in range(rounds):
-        for name, action in actions.items():
-            times[name].append(seconds(action))
+        for name, timer in timers.items():
+            times[name].append(timer())
     return {name: 1000 * statistics.median(values) for name, values in times.items()}
+
+
+def medians(actions: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+    """`in_turns`, for whole calls."""
+    return in_turns({name: partial(seconds, action) for name, action in actions.items()}, rounds)

@@ -1,0 +1,72 @@
+"""The tax: the time of `fit` on micro-batches over that of stock Adam on the large batch."""
+
+import time
+from collections.abc import Callable, Iterator
+
+import keras
+
+import fused_optimizers as fo
+
+from . import loops
+from .contenders import BACKEND, MODES
+from .timing import Row, in_turns, seconds
+from .workloads import DISTILGPT2, LOSS, SMALL, Workload
+
+WAYS = ("large batch", "built-in", "Accumulated(k)", "split", "floor")
+
+
+class _Clock(keras.callbacks.Callback):
+    """From the first step to the last. Starting and ending a `fit` can take as long as a step."""
+
+    async_safe = True
+
+    def on_train_batch_begin(self, batch: int, logs: object = None) -> None:
+        if batch == 0:
+            self.start = time.perf_counter()
+
+    def on_epoch_end(self, epoch: int, logs: object = None) -> None:
+        keras.ops.convert_to_numpy(self.model.trainable_variables[-1])
+        self.seconds = time.perf_counter() - self.start
+
+
+def timer(work: Workload, way: str, mode: str, updates: int) -> Callable[[], float]:
+    """A function that makes this many updates, and returns the seconds for one."""
+    model, (x, y) = work.model(), work.data(updates)
+    if way in ("floor", "by hand"):
+        update = loops.floor(model, mode) if way == "floor" else loops.torch_loop(model)
+        xs, ys = (array.reshape(updates, work.k, work.rows, -1) for array in (x, y))
+        return lambda: seconds(lambda: list(map(update, xs, ys))) / updates
+    optimizer, rows = {
+        "large batch": (keras.optimizers.Adam(), work.k * work.rows),
+        "built-in": (keras.optimizers.Adam(gradient_accumulation_steps=work.k), work.rows),
+        "Accumulated(k)": (fo.AdamAccumulated(work.k), work.rows),
+        "split": (fo.AdamAccumulated(1), work.k * work.rows),
+    }[way]
+    model.compile(optimizer, LOSS, jit_compile=mode in ("xla", "jit"))
+    if way == "split":
+        fo.split_batches(model, work.rows)
+
+    def run() -> float:
+        model.fit(x, y, rows, verbose=0, shuffle=False, callbacks=[clock := _Clock()])
+        return clock.seconds / updates
+
+    return run
+
+
+def _rows(work: Workload, updates: int, rounds: int) -> Iterator[Row]:
+    ways = WAYS + ("by hand",) * (BACKEND == "torch")
+    for mode in MODES:
+        ms = in_turns({way: timer(work, way, mode, updates) for way in ways}, rounds)
+        row = {"work": work.name, "mode": mode, "large batch ms": ms["large batch"]}
+        row |= {way: ms[way] / ms["large batch"] for way in ways[1:]}
+        yield row | {f"split / {way}": ms["split"] / ms[way] for way in ways[4:]}
+
+
+def tax() -> Iterator[Row]:
+    """An update's time over the large batch's, with tiny micro-batches."""
+    return _rows(SMALL, updates=3, rounds=9)
+
+
+def real_tax() -> Iterator[Row]:
+    """An update's time over the large batch's, for a model of distilgpt2's shape."""
+    return _rows(DISTILGPT2, updates=1, rounds=3)

@@ -1,0 +1,57 @@
+"""Language models of given sizes, with random weights and random tokens."""
+
+from dataclasses import dataclass
+
+import keras
+import numpy as np
+from keras import layers
+
+
+@dataclass
+class Workload:
+    name: str
+    blocks: int
+    width: int
+    vocabulary: int
+    # A micro-batch, and how many of them make an update.
+    rows: int
+    tokens: int
+    k: int
+    # Whether the embedding is also the output's kernel, as in GPT-2.
+    is_tied: bool = False
+
+    def model(self) -> keras.Model:
+        keras.utils.set_random_seed(0)
+        width, tokens = self.width, keras.Input((self.tokens,), dtype="int32")
+        table = _Table(self.vocabulary, width)
+        hidden = table(tokens)
+        for _ in range(self.blocks):
+            normed = layers.LayerNormalization()(hidden)
+            attention = layers.MultiHeadAttention(width // 64, 64)
+            hidden += attention(normed, normed, use_causal_mask=True)
+            wide = layers.Dense(4 * width, "gelu")(layers.LayerNormalization()(hidden))
+            hidden += layers.Dense(width)(wide)
+        if self.is_tied:
+            return keras.Model(tokens, table(hidden, reverse=True))
+        return keras.Model(tokens, layers.Dense(self.vocabulary)(hidden))
+
+    def data(self, updates: int) -> tuple[np.ndarray, np.ndarray]:
+        shape = (updates * self.k * self.rows, self.tokens + 1)
+        tokens = np.random.default_rng(0).integers(0, self.vocabulary, shape, "int32")
+        return tokens[:, :-1], tokens[:, 1:]
+
+
+class _Table(layers.Layer):
+    def __init__(self, vocabulary: int, width: int) -> None:
+        super().__init__()
+        self.table = self.add_weight((vocabulary, width), "uniform")
+
+    def call(self, x: keras.KerasTensor, reverse: bool = False) -> keras.KerasTensor:
+        if reverse:
+            return keras.ops.matmul(x, keras.ops.transpose(self.table))
+        return keras.ops.take(self.table, x, axis=0)
+
+
+LOSS = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+SMALL = Workload("15M weights, 8 x (2 x 32)", 4, 512, 2000, rows=2, tokens=32, k=8)
+DISTILGPT2 = Workload("distilgpt2, 4 x (4 x 128)", 6, 768, 50257, 4, 128, k=4, is_tied=True)
