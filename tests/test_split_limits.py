@@ -151,26 +151,30 @@ def test_a_step_of_its_own_needs_one_accumulating_optimizer():
 
 @pytest.mark.backends("tensorflow", "torch")
 @pytest.mark.parametrize("mode", sorted({"eager", FAST_MODE}))
-@pytest.mark.parametrize("ours", [False, True])
-def test_a_batch_that_fails_changes_nothing_and_can_be_tried_again(ours, mode):
-    optimizer = fo.SGDAccumulated(1, **SETTINGS) if ours else keras.optimizers.SGD(**SETTINGS)
+@pytest.mark.parametrize("k", [None, 1, 3])
+def test_a_batch_that_fails_changes_nothing_and_can_be_tried_again(k, mode):
+    optimizer = fo.SGDAccumulated(k, **SETTINGS) if k else keras.optimizers.SGD(**SETTINGS)
     small, large = (
         compiled(mlp(), optimizer, checked_mse, mode),
         mlp(keras.optimizers.SGD(**SETTINGS)),
     )
     start = large.get_weights()
     fo.split_batches(small, 4)
+
+    def state():  # the buffers of an empty window mean nothing
+        is_open = k and int(optimizer.pending_steps)
+        own = [v for v in optimizer.variables if is_open or not v.name.endswith("_buffer")]
+        return [v.numpy().copy() for v in (*small.weights, *own)]
+
     for place in (0, 5, 9):
-        for model in (small, large):
-            model.train_on_batch(X[:10], Y[:10])
-        before, y = (
-            [v.numpy().copy() for v in (*small.weights, *optimizer.variables)],
-            Y[:10].copy(),
-        )
+        small.train_on_batch(X[:10], Y[:10])
+        before, y = state(), Y[:10].copy()
         y[place] = 99
         with pytest.raises(Exception, match="bad row"):
             small.train_on_batch(X[:10], y)
-        assert_identical([v.numpy() for v in (*small.weights, *optimizer.variables)], before)
+        assert_identical(state(), before)
+    for _ in range(3 // (k or 1)):
+        large.train_on_batch(X[:10], Y[:10])
     assert_same_training(small.get_weights(), large.get_weights(), start)
 
 

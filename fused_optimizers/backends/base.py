@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,6 +14,7 @@ from ..protocols import Optimizer, Tensor, Variable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Action = Callable[[], None]
+Repeater = Callable[[Callable[..., None], Sequence[Any], Sequence[Variable]], None]
 
 
 class Replicas:
@@ -79,6 +81,14 @@ class Backend:
 
     def unshare(self, variables: Iterable[Variable]) -> None:
         """Give each variable an array of its own, if an assignment does not copy."""
+
+    def repeater(self) -> Repeater:
+        """A function of `(action, tensors, variables)` that runs `action(*tensors)`.
+
+        It may reuse the trace of an earlier call with the same shapes. So the actions must differ
+        in nothing but these tensors and variables.
+        """
+        return lambda action, tensors, _: action(*tensors)
 
     # Failure
 
@@ -160,11 +170,16 @@ class Backend:
         A `scale` of `None` is 1. Stale buffers and gradients of scale zero may hold NaN, so
         they are left out by selection: NaN survives a multiplication by zero.
         """
-        for buffer, gradient in zip(buffers, gradients, strict=True):
+
+        def fold(buffer: Variable, gradient: Tensor | None = None) -> None:
             total = ops.where(first, 0.0, buffer.value)
             if gradient is not None:
                 total += self.scaled(ops.cast(gradient, buffer.dtype), scale)
             buffer.assign(total)
+
+        repeat = self.repeater()
+        for buffer, gradient in zip(buffers, gradients, strict=True):
+            repeat(partial(fold, buffer), [] if gradient is None else [gradient], [buffer])
 
     def scaled(self, gradient: Tensor, scale: Tensor | None) -> Tensor:
         if scale is None:

@@ -8,10 +8,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 from tensorflow import Tensor
+from tensorflow.compiler.tf2xla.python import xla
 
 from ..protocols import Optimizer, Variable
 from ..shadowing import shadowed
-from .base import Action, Backend, Function, Replicas
+from .base import Action, Backend, Function, Repeater, Replicas
+from .tensorflow_stencils import Stencils
 
 _STRATEGIES = (
     tf.distribute.MirroredStrategy,
@@ -63,9 +65,9 @@ def _branch(
         if_false()
 
 
-def _add_scaled(variable: Variable, scale: Tensor, term: Tensor) -> None:
-    """`variable += scale * term`, with the only kernel that does it in place."""
-    alpha = tf.cast(-scale, variable.dtype)
+def _subtract_scaled(variable: Variable, scale: Tensor, term: Tensor) -> None:
+    """`variable -= scale * term`, with the only kernel that does it in place."""
+    alpha = tf.cast(scale, variable.dtype)
     tf.raw_ops.ResourceApplyGradientDescent(var=variable.handle, alpha=alpha, delta=term)
 
 
@@ -145,6 +147,10 @@ class TensorFlowBackend(Backend):
 
     def beside(self, variable: Variable) -> AbstractContextManager[Any]:
         return tf.distribute.get_strategy().extended.colocate_vars_with(_native(variable))
+
+    def repeater(self) -> Repeater:
+        is_plain = _under_xla() and not tf.distribute.has_strategy()
+        return Stencils() if is_plain else super().repeater()
 
     def is_atomic(self) -> bool:
         return _under_xla()
@@ -242,7 +248,7 @@ class TensorFlowBackend(Backend):
             self._fold_in_place(dense, scale, first)
         if others:
             # A table is cleared once per window. After that, a micro-batch costs by its rows.
-            _branch(first, lambda: self._clear([buffer for buffer, _ in others]))
+            _branch(first, lambda: self._clear([buffer for buffer, _ in others], first))
             for buffer, rows in others:
                 if rows is not None:
                     values = self.scaled(tf.cast(rows.values, buffer.dtype), scale)
@@ -250,9 +256,13 @@ class TensorFlowBackend(Backend):
                         resource=buffer.handle, indices=rows.indices, updates=values
                     )
 
-    def _clear(self, buffers: Sequence[Variable]) -> None:
+    def _clear(self, buffers: Sequence[Variable], first: Tensor) -> None:
+        # Of a constant zero, a graph would keep a full copy for each buffer, for good.
+        zero = tf.cast(tf.logical_not(first), "float32")
         for buffer in buffers:
-            buffer.assign(tf.zeros(buffer.shape, buffer.dtype))
+            with self.after(self.progress()):  # one at a time, since each is a new array
+                value = tf.fill(buffer.shape, tf.cast(zero, buffer.dtype))
+                tf.raw_ops.AssignVariableOp(resource=buffer.handle, value=value)
 
     def _fold_in_place(
         self, pairs: list[tuple[Variable, Tensor]], scale: Tensor | None, first: Tensor
@@ -263,25 +273,22 @@ class TensorFlowBackend(Backend):
             for buffer, gradient in pairs:
                 gradient = tf.cast(gradient, buffer.dtype)
                 if scale is not None:
-                    gradient *= tf.cast(scale, buffer.dtype)
+                    gradient = tf.raw_ops.MulNoNan(x=gradient, y=tf.cast(scale, buffer.dtype))
                 tf.raw_ops.AssignVariableOp(resource=buffer.handle, value=gradient)
 
         def add() -> None:
+            negative = None if scale is None else -scale
             for buffer, gradient in pairs:
                 gradient = tf.cast(gradient, buffer.dtype)
                 if scale is None:
                     tf.raw_ops.AssignAddVariableOp(resource=buffer.handle, value=gradient)
                 else:
-                    _add_scaled(buffer, scale, gradient)
+                    _subtract_scaled(buffer, negative, gradient)
 
         # Spliced, so that each gradient is folded and freed as soon as it exists. A branch that
         # waits for all of them costs one more copy of the model at the peak.
-        _branch(
-            True if scale is None else scale > 0,
-            lambda: _branch(first, overwrite, add, splice=True),
-            lambda: _branch(first, lambda: self._clear([buffer for buffer, _ in pairs])),
-            splice=True,
-        )
+        counts = True if scale is None else scale > 0
+        _branch(first, overwrite, lambda: _branch(counts, add, splice=True), splice=True)
 
     def blend(
         self,
@@ -300,13 +307,20 @@ class TensorFlowBackend(Backend):
                 gradient = tf.cast(gradient, moment.dtype)
                 if decays:
                     moment.assign(moment.value * tf.cast(kept, moment.dtype))
-                _add_scaled(moment, scale, tf.square(gradient) if squared else gradient)
+                _subtract_scaled(moment, -scale, tf.square(gradient) if squared else gradient)
 
         decays = tf.reduce_any(tf.stack(keep) != 1)
         _branch(decays, lambda: add(True), lambda: add(False), splice=True)  # as in the fold
 
     def when(self, condition: Tensor, action: Action, writes: Sequence[Variable]) -> None:
         _branch(condition, action)
+
+    def unstack(self, flags: Tensor) -> list[Tensor]:
+        if not _under_xla():
+            return list(tf.unstack(flags))
+        # XLA compiles each distinct kernel, and a constant index would make them all distinct.
+        places = xla.optimization_barrier(*map(tf.constant, range(flags.shape[0])))
+        return list(xla.optimization_barrier(*(tf.gather(flags, place) for place in places)))
 
     def guard(self, condition: Tensor, action: Action, assigner: Optimizer | None) -> None:
         if assigner is None or not _under_xla():

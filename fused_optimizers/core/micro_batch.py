@@ -10,6 +10,12 @@ from ..backends import backend
 from ..protocols import Tensor, Variable
 
 _LARGEST_WEIGHT = float(np.finfo("float32").max)
+# Stands for a gradient that a `Loan` has put into its buffer.
+IN_BUFFER: Tensor = object()
+
+
+def is_tensor(gradient: Tensor | None) -> bool:
+    return gradient is not None and gradient is not IN_BUFFER
 
 
 def name_of(variable: Variable) -> str:
@@ -31,11 +37,11 @@ def checked_gradients(
             f"Received: {len(gradients)} gradients for {len(variables)} variables"
         )
     tensors = [
-        None if gradient is None else backend.gradient(gradient, variable)
+        backend.gradient(gradient, variable) if is_tensor(gradient) else gradient
         for gradient, variable in zip(gradients, variables, strict=True)
     ]
     for gradient, variable in zip(tensors, variables, strict=True):
-        if gradient is not None and not _has_shape(gradient, tuple(variable.shape)):
+        if is_tensor(gradient) and not _has_shape(gradient, tuple(variable.shape)):
             raise ValueError(
                 f"{source} must give each variable a gradient of its own shape, and "
                 f"'{name_of(variable)}' has shape {tuple(variable.shape)}. "

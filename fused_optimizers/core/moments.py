@@ -133,7 +133,7 @@ class MomentWindow(Window):
     def _build_buffers(self, dtypes: list[str], share: dict[str, str]) -> None:
         self._rate = self.add_counter("window_rate", 0, self.dtype)
 
-    def _if_torn(self, pending: Tensor) -> Tensor:
+    def if_torn(self, pending: Tensor) -> Tensor:
         return mark(Fault.TORN_WEIGHTS, pending)
 
     def _weigh(

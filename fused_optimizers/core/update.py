@@ -14,7 +14,7 @@ from ..shadowing import shadowed
 from .arguments import GradientTransform
 from .ledger import Fault, mark
 from .micro_batch import checked_gradients, is_overwritten, name_of
-from .rules import Mixin, rule_of, updates_as_stock
+from .rules import Mixin, rule_of, treats_variables_alike, updates_as_stock
 from .window import Kept, Update, Window
 
 
@@ -39,11 +39,10 @@ class Updating(Mixin):
         if update.as_stock and not update.guards and self._window.has_buffer:
             update.kernel = backend.kernel(rule_of(type(self)))
         # Not an override, since a subclass's own `update_step` must be seen too.
-        step = {"update_step": partial(self._watched_step, self.update_step)}
-        step = step if update.guards or not update.as_stock else {}
+        step = partial(self._watched_step, self.update_step)
         can_fail_unwritten = self.gradient_transform is not None and replicas.count == 1
         writing = nullcontext() if can_fail_unwritten else self._writing(update, update.rate)
-        with writing, shadowed(self, _running=update, **step):
+        with writing, shadowed(self, _running=update, update_step=step):
             if self._is_plain_arithmetic(update):
                 state = update.variables + self.variables
                 backend.fused(lambda: replicas.each(self._apply_on_replica), state)
@@ -116,9 +115,12 @@ class Updating(Mixin):
             self._note_write()
             update.kernel(self, gradients, variables, rate, update.divisor)
         elif update and not self._window.has_buffer:
-            for position, variable in zip(update.positions, variables, strict=True):
-                self._guarded(variable, partial(self._window.step_from_moments, position, rate))
+            for position in update.positions:
+                step = partial(self._window.step_from_moments, position, rate)
+                self._guarded(step, update.guards.get(position))
         else:
+            if update and treats_variables_alike(type(self)):
+                update.repeat = backend.repeater()
             super()._backend_update_step(gradients, variables, rate)
         self._note_write()
 
@@ -186,15 +188,24 @@ class Updating(Mixin):
     def _watched_step(
         self, step: Callable[..., None], gradient: Tensor, variable: Variable, rate: Tensor
     ) -> None:
-        self._guarded(variable, lambda: step(gradient, variable, rate))
+        update, [position] = self._running, compat.positions(self, [variable])
+        assert update is not None
+
+        def guarded(gradient: Tensor, guard: Tensor | None = None) -> None:
+            self._guarded(lambda: step(gradient, variable, rate), guard)
+
+        tensors = [gradient, update.guards[position]] if position in update.guards else [gradient]
+        if update.repeat:
+            update.repeat(guarded, tensors, compat.slots_at(self, position))
+        else:
+            guarded(*tensors)
         self._note_write()  # a rule of another's may not use `assign`
 
-    def _guarded(self, variable: Variable, step: Callable[[], None]) -> None:
-        update, [position] = self._running, compat.positions(self, [variable])
-        if update and position in update.guards:
-            backend.guard(update.guards[position], step, self if update.as_stock else None)
-        else:
+    def _guarded(self, step: Callable[[], None], guard: Tensor | None) -> None:
+        if guard is None:
             step()
+        else:
+            backend.guard(guard, step, self if self._running and self._running.as_stock else None)
 
     def _remember(self, wanted: Callable[[Variable], bool]) -> Kept:
         guards, targets = self._running.guards if self._running else {}, self._window.targets

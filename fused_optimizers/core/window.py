@@ -11,10 +11,11 @@ from keras import ops
 
 from .. import compat
 from ..backends import backend
+from ..backends.base import Repeater
 from ..protocols import Optimizer, Tensor, Variable
 from .arguments import GradientTransform
 from .ledger import Fault, Ledger, mark
-from .micro_batch import is_overwritten, name_of
+from .micro_batch import IN_BUFFER, is_overwritten, name_of
 
 xp = backend.xp
 CLIPPING = ("clipnorm", "clipvalue", "global_clipnorm")
@@ -44,6 +45,8 @@ class Update:
     # A faster form of the rule, and the division of the gradients that is left to it.
     kernel: Callable[..., None] | None = None
     divisor: Tensor | float = 1.0
+    # What saves tracing the rule again for each variable.
+    repeat: Repeater | None = None
     # What a failure would leave behind: buffers divided in place, and weights half written.
     has_divided: bool = False
     has_written: bool = False
@@ -249,7 +252,7 @@ class Window:
             or (isinstance(weight, float) and np.dtype(self.dtype).type(weight) > 0)
         )
         first = pending == 0
-        with self.ledger.holding(self._if_torn(pending), others):
+        with self.ledger.holding(self.if_torn(pending), others):
             seen = xp.where(first, 0.0, backend.read(self.seen))
             weight, scale = self._weigh(gradients, weight, pending)
             self._fold_gradients(gradients, scale, first, seen)
@@ -259,7 +262,7 @@ class Window:
         sure = {i for i, given in enumerate(present) if given and surely_counts}
         return xp.where(pending < 0, pending, pending + 1), sure
 
-    def _if_torn(self, pending: Tensor) -> Tensor:
+    def if_torn(self, pending: Tensor) -> Tensor:
         torn = mark(Fault.TORN_WINDOW, pending)
         # An empty window is overwritten anyway, but another replica may have gone on.
         return torn if self.replicas.count > 1 else xp.where(pending == 0, 0, torn)
@@ -303,6 +306,8 @@ class Window:
     ) -> None:
         buffers, summed = [], []
         for i, (buffer, gradient) in enumerate(zip(self.buffers, gradients, strict=True)):
+            if gradient is IN_BUFFER:
+                continue
             if not is_overwritten(self.targets[i]):
                 buffers.append(buffer)
                 summed.append(gradient)

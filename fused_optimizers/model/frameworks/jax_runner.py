@@ -48,6 +48,9 @@ class JaxRunner(Runner):
     def cuts(self) -> bool:
         return bool(self.rows > self.size * self._devices)
 
+    def is_spread(self) -> bool:
+        return self._devices > 1
+
     # One call
 
     def _read(self, variables: Sequence[Variable]) -> list[Tensor]:

@@ -38,6 +38,12 @@ class Job(Protocol):
 
     def run(self, micro_batch: Any) -> Part: ...
 
+    def start(self, places: list[int]) -> dict[int, Tensor] | None:
+        """The sums with which a traced loop starts for these gradients; `None` for zeros."""
+
+    def take(self, part: Part) -> Part:
+        """The part, without the gradients that the job sums by itself."""
+
 
 def has_rows(leaf: Any) -> bool:
     return len(getattr(leaf, "shape", ())) > 0
@@ -59,6 +65,11 @@ def harmless(value: Tensor, counts: Any) -> Tensor:
     if counts is None:
         return value
     return ops.where(ops.logical_or(counts, ops.isfinite(value)), value, ops.zeros_like(value))
+
+
+def scaled(gradient: Tensor, scale: Any) -> Tensor:
+    gradient = ops.cast(gradient, wide_dtype(gradient))
+    return gradient * ops.cast(scale, gradient.dtype)
 
 
 def snapshot(model: Model) -> Callable[[], None]:
@@ -108,6 +119,10 @@ class Runner(ExitStack):
         """Whether a device may get more than one micro-batch."""
         return not isinstance(self.rows, int) or self.rows > self.size
 
+    def is_spread(self) -> bool:
+        """Whether other processes or devices hold sums of their own, to be joined by us."""
+        return self.ranks > 1
+
     # One call
 
     def arguments(self, batch: Any) -> tuple[Any, ...]:
@@ -125,6 +140,15 @@ class Runner(ExitStack):
         """Inside `call`, hold a value meant for a `Mean` metric. The result reads it afterwards."""
         value = ops.stop_gradient(value)
         return lambda: value
+
+    def streaming(
+        self, variables: Sequence[Variable], take: Callable[[int, Tensor], bool]
+    ) -> AbstractContextManager[Any]:
+        """A scope for `call`, in which `take` may get each gradient, with its place, at its birth.
+
+        One that it accepts is freed, and the step sees `None`. A graph needs no such help.
+        """
+        return nullcontext()
 
     def apply(self, optimizer: Any, gradients: list[Any], variables: Sequence[Variable]) -> None:
         optimizer.apply(gradients, variables)
@@ -159,7 +183,7 @@ class Runner(ExitStack):
         self.push(lambda failure, *_: undo() if failure else None)
         totals = Totals({}, {}, {})
         for micro_batch in self._micro_batches():
-            totals = self.add(totals, job.run(micro_batch))
+            totals = self.add(totals, job.take(job.run(micro_batch)))
         return totals
 
     def zeros(self, job: Job, like: Totals) -> Totals:
@@ -169,7 +193,9 @@ class Runner(ExitStack):
             return {i: ops.zeros(job.variables[i].shape, wide_dtype(g)) for i, g in parts.items()}
 
         numbers = {name: ops.zeros((), wide_dtype(x)) for name, x in like.numbers.items()}
-        return Totals(of_variables(like.gradients), of_variables(like.ranges), numbers)
+        sums = job.start(list(like.gradients))
+        sums = of_variables(like.gradients) if sums is None else sums
+        return Totals(sums, of_variables(like.ranges), numbers)
 
     def add(self, totals: Totals, part: Part) -> Totals:
         def merged(combine: Callable[..., Tensor], held: Any, new: Any) -> Any:
@@ -186,12 +212,11 @@ class Runner(ExitStack):
 
     def add_gradients(self, sums: dict[int, Tensor], part: Part) -> dict[int, Tensor]:
         """The new sum for each of the part's gradients. `sums` may be overwritten."""
-        terms = {i: self.scaled(g, part) for i, g in part.values.gradients.items()}
+        terms = {i: scaled(g, part.scale) for i, g in self.harmless_gradients(part).items()}
         return {i: sums[i] + term if i in sums else term for i, term in terms.items()}
 
-    def scaled(self, gradient: Tensor, part: Part) -> Tensor:
-        gradient = ops.cast(gradient, wide_dtype(gradient))
-        return harmless(gradient, part.counts) * ops.cast(part.scale, gradient.dtype)
+    def harmless_gradients(self, part: Part) -> dict[int, Tensor]:
+        return {i: harmless(g, part.counts) for i, g in part.values.gradients.items()}
 
     def across_ranks(
         self, totals: Totals, variables: Sequence[Variable], factor: Any, numbers: list[Any]

@@ -8,8 +8,9 @@ import keras
 import tensorflow as tf
 from tensorflow import Tensor
 
+from ...backends import backend
 from ...protocols import Model
-from .runner import Job, Part, Runner, Totals, has_rows
+from .runner import Job, Part, Runner, Totals, harmless, has_rows, scaled
 
 _UNEVEN = "split_batches_needs_the_same_first_dimension_in_each_array_of_a_batch"
 
@@ -18,6 +19,10 @@ def _length(leaf: Any) -> Any:
     if leaf.shape[0] is not None:
         return leaf.shape[0]
     return leaf.nrows(tf.int32) if isinstance(leaf, tf.RaggedTensor) else tf.shape(leaf)[0]
+
+
+def _is_rows(gradient: Any) -> bool:
+    return isinstance(gradient, tf.IndexedSlices)
 
 
 @contextmanager
@@ -91,7 +96,7 @@ class TensorFlowRunner(Runner):
         run = tf.function(job.run, autograph=False)
 
         def advance(i: Tensor, totals: Totals) -> tuple[Tensor, Totals]:
-            return i + 1, self.add(totals, run(self.micro_batch(i * size, size)))
+            return i + 1, self.add(totals, job.take(run(self.micro_batch(i * size, size))))
 
         with replicas_apart():  # this also builds what is still unbuilt, which a loop cannot
             part = run.get_concrete_function(self.micro_batch(0, size)).structured_outputs
@@ -99,21 +104,37 @@ class TensorFlowRunner(Runner):
         done, totals = tf.while_loop(lambda i, _: i < count, advance, start, parallel_iterations=1)
         if not isinstance(left, int) or left:
             with tf.control_dependencies([done]):
-                totals = self.add(totals, run(self.micro_batch(count * size, left)))
+                totals = self.add(totals, job.take(run(self.micro_batch(count * size, left))))
         return Totals(*totals)
 
     def add_gradients(self, sums: dict[int, Tensor], part: Part) -> dict[int, Tensor]:
-        gradients, results = part.values.gradients, {}
-        for i, gradient in gradients.items():
-            if not isinstance(gradient, tf.IndexedSlices):
-                term = self.scaled(gradient, part)
+        results = {}
+        for i, gradient in self.harmless_gradients(part).items():
+            if not _is_rows(gradient):
+                term = scaled(gradient, part.scale)
                 results[i] = sums[i] + term if i in sums else term
                 continue
-            rows = self.scaled(gradient.values, part)
+            rows = scaled(gradient.values, part.scale)
             table = sums[i] if i in sums else tf.zeros(gradient.dense_shape, rows.dtype)
             results[i] = tf.tensor_scatter_nd_add(table, gradient.indices[:, None], rows)
         return {
             i: tf.ensure_shape(x, sums[i].shape) if i in sums else x for i, x in results.items()
+        }
+
+    def harmless_gradients(self, part: Part) -> dict[int, Tensor]:
+        gradients = part.values.gradients
+        if part.counts is None or not gradients:
+            return gradients
+        values = {i: g.values if _is_rows(g) else g for i, g in gradients.items()}
+
+        def cleaned() -> dict[int, Tensor]:
+            return {i: harmless(x, part.counts) for i, x in values.items()}
+
+        # Only XLA makes the selection for free. Elsewhere it takes three passes.
+        values = cleaned() if backend.is_atomic() else tf.cond(part.counts, lambda: values, cleaned)
+        return {
+            i: tf.IndexedSlices(values[i], g.indices, g.dense_shape) if _is_rows(g) else values[i]
+            for i, g in gradients.items()
         }
 
     def map(self, predict: Callable[[Any], Any]) -> Any:

@@ -1,7 +1,8 @@
 """Micro-batches on torch: sums in place, and one all-reduce for the ranks."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -41,12 +42,33 @@ class TorchRunner(Runner):
     def alone(self) -> AbstractContextManager[Any]:
         return nullcontext() if self._group is None else compat.apart_from_other_ranks(self.model)
 
+    def call(self, arguments: tuple[Any, ...]) -> Any:
+        result = super().call(arguments)
+        if torch.is_grad_enabled():  # the part is then the gradients' only holder
+            self.model.zero_grad()
+        return result
+
+    def streaming(
+        self, variables: Sequence[Variable], take: Callable[[int, Tensor], bool]
+    ) -> AbstractContextManager[Any]:
+        def offer(place: int, weight: Tensor) -> None:
+            if weight.grad is not None and take(place, weight.grad):
+                weight.grad = None
+
+        hooks = ExitStack()
+        for place, weight in enumerate(map(compat.stored_value, variables)):
+            if weight.requires_grad:
+                hook = weight.register_post_accumulate_grad_hook(partial(offer, place))
+                hooks.callback(hook.remove)
+        return hooks
+
     def add_gradients(self, sums: dict[int, Tensor], part: Part) -> dict[int, Tensor]:
-        scale, gradients = float(part.scale), part.values.gradients
-        if part.counts is not None and not part.counts:
-            gradients = {i: g.nan_to_num(0.0, 0.0, 0.0) for i, g in gradients.items()}
-        self.model.zero_grad()
-        return add_in_place(sums, gradients, scale)
+        return add_in_place(sums, self.harmless_gradients(part), float(part.scale))
+
+    def harmless_gradients(self, part: Part) -> dict[int, Tensor]:
+        if part.counts is None or part.counts:
+            return part.values.gradients
+        return {i: g.nan_to_num(0.0, 0.0, 0.0) for i, g in part.values.gradients.items()}
 
     def across_ranks(
         self, totals: Totals, variables: Sequence[Variable], factor: Any, numbers: list[Any]

@@ -10,6 +10,9 @@ from keras import ops
 
 from ... import compat
 from ...backends import backend
+from ...core.loan import Loan
+from ...core.micro_batch import IN_BUFFER, is_tensor
+from ...optimizers.accumulating import Accumulating
 from ...optimizers.conversion import find_all
 from ...protocols import Tensor, Variable
 from .. import logs
@@ -48,11 +51,21 @@ class Batch:
     def run(self, micro_batch: Any) -> Part:
         return MicroStep(self._runner, self._rules, self._sheet, micro_batch).run()
 
+    def start(self, places: list[int]) -> dict[int, Tensor] | None:
+        return None
+
+    def take(self, part: Part) -> Part:
+        return part
+
     def finish(self) -> Any:
         """Run the whole batch, and return its logs."""
-        totals = self._runner.fold(self)
-        with backend.after(*keras.tree.flatten(totals)):  # a failure must stop all that follows
+        totals = self._fold()
+        # A failure must stop all that follows.
+        with backend.after(*keras.tree.flatten(totals), backend.progress()):
             return self._close(totals)
+
+    def _fold(self) -> Totals:
+        return self._runner.fold(self)
 
     def _close(self, totals: Totals) -> Any:
         numbers, sheet = totals.numbers, self._sheet
@@ -79,7 +92,7 @@ class Batch:
 
 
 class TrainingBatch(Batch):
-    """A `train_step`. The optimizer gets the batch's gradient in one call, as it does unsplit."""
+    """A `train_step`. The optimizer is called once for the batch, as it is unsplit."""
 
     def __init__(self, runner: Runner, rules: Rules) -> None:
         super().__init__(runner, rules)
@@ -102,11 +115,61 @@ class TrainingBatch(Batch):
                 self._opens_window, is_first_to_count = window.emptiness()
                 ranks = runner.ranks if runner.ranks > 1 and self._is_one_of_several else 1
                 self._due = ops.cast(is_first_to_count, "float32") / ranks
+        self._borrows = self._may_borrow()
+        self._loan: Loan | None = None
+        self._is_in_place = self._borrows
+
+    def _may_borrow(self) -> bool:
+        """Whether the optimizer's buffers can be the sum, which saves a copy of the model."""
+        optimizer, kind = self._optimizer, type(self._optimizer)
+        return (
+            isinstance(optimizer, Accumulating)
+            # Others' code must get the gradients themselves.
+            and kind.apply is Accumulating.apply
+            and kind.stateless_apply is Accumulating.stateless_apply
+            and (optimizer.reduction == "mean" or self._rules.counter.sums)
+            and not self._runner.is_spread()
+            and Loan.is_safe(optimizer._window, optimizer._state.chosen_steps)
+        )
 
     def run(self, micro_batch: Any) -> Part:
+        take = self.take if self._borrows else None
         return TrainingMicroStep(
-            self._runner, self._rules, self._sheet, micro_batch, self._optimizer, self._due
+            self._runner, self._rules, self._sheet, micro_batch, self._optimizer, self._due, take
         ).run()
+
+    @property
+    def _unit(self) -> float:
+        return self._sheet.unit or 1.0
+
+    def _open_loan(self) -> Loan:
+        """The variables are known only once the step has run, or has been traced."""
+        if self._loan is None:
+            self._optimizer.build(self.variables)
+            self._loan = self._lending.enter_context(Loan(self._windows[0], self.variables))
+        return self._loan
+
+    def start(self, places: list[int]) -> dict[int, Tensor] | None:
+        if not (self._borrows and places):
+            return None
+        if backend.is_atomic():
+            self._is_in_place = False
+            return self._open_loan().borrow(places, self._unit)
+        self._open_loan().clear(places)
+        return {}
+
+    def take(self, part: Part) -> Part:
+        if not (self._is_in_place and part.values.gradients):
+            return part
+        self._open_loan().add(self._runner.harmless_gradients(part), part.scale * self._unit)
+        return part._replace(values=part.values._replace(gradients={}))
+
+    def _fold(self) -> Totals:
+        with ExitStack() as self._lending:
+            totals = super()._fold()
+            if self._loan:
+                self._loan.give_back(totals.gradients, self._unit)
+        return totals
 
     def _close(self, totals: Totals) -> Any:
         if self.variables:
@@ -114,7 +177,11 @@ class TrainingBatch(Batch):
         return super()._close(totals)
 
     def _update(self, totals: Totals) -> None:
-        gradients, weight = self._mean_gradients(totals)
+        if self._loan:
+            gradients = dict.fromkeys(self._loan.places, IN_BUFFER) | totals.ranges
+            weight = self._weight(totals)
+        else:
+            gradients, weight = self._mean_gradients(totals)
         if isinstance(self._optimizer, keras.optimizers.LossScaleOptimizer):
             gradients = self._overflowing_as_unsplit(gradients, set(totals.ranges))
         with ExitStack() as stack:
@@ -122,19 +189,23 @@ class TrainingBatch(Batch):
                 source = partial(self._window_weight, weight, window.replicas.count)
                 stack.enter_context(window.weighed_by(source, not self._rules.is_weighed))
             ordered = [
-                ops.cast(gradients[i], variable.dtype) if i in gradients else None
+                ops.cast(gradient, variable.dtype) if is_tensor(gradient) else gradient
                 for i, variable in enumerate(self.variables)
+                for gradient in [gradients.get(i)]
             ]
             self._runner.apply(self._optimizer, ordered, self.variables)
 
+    def _weight(self, totals: Totals) -> Any:
+        return totals.numbers["weight" if self._rules.is_weighed else "divisor"]
+
     def _mean_gradients(self, totals: Totals) -> tuple[dict[int, Tensor], Any]:
         """The batch's gradients and weight, over all processes."""
-        runner, divisor = self._runner, self._divisor(totals)
-        weight = totals.numbers["weight" if self._rules.is_weighed else "divisor"]
+        runner, divisor = self._runner, self._divisor(totals) / self._unit
+        weight = self._weight(totals)
         gradients = totals.gradients | totals.ranges
         if runner.ranks > 1 and self._is_one_of_several:
             gradients, (total, weight) = runner.across_ranks(
-                totals, self.variables, 1.0, [divisor, weight]
+                totals, self.variables, self._unit, [self._divisor(totals), weight]
             )
             divisor = 1.0 if self._rules.counter.sums else total
         elif runner.ranks > 1:
@@ -147,7 +218,8 @@ class TrainingBatch(Batch):
     def _window_weight(self, weight: Any, replicas: int) -> Any:
         if self._rules.counter.sums or self._windows[0].optimizer.reduction == "sum":
             return None
-        return ops.where(self._is_one_of_several, ops.cast(weight, "float32"), 1 / replicas)
+        weight = ops.cast(weight, "float32")
+        return weight if self._loan else ops.where(self._is_one_of_several, weight, 1 / replicas)
 
     def _overflowing_as_unsplit(self, gradients: dict[int, Tensor], kept: set[int]) -> Any:
         """Unsplit, a float16 layer's gradient is summed in float16, and the loss scale follows."""

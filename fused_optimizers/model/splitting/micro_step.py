@@ -44,6 +44,9 @@ class Sheet:
     logs: Any = None
     results: dict[int, tuple[Callable[[], Any], str | None]] = field(default_factory=dict)
     variables: list[Variable] = field(default_factory=list)
+    # Gradients are summed in multiples of this: the first micro-batch's factor, if that is a
+    # constant. For all that are like it, a compiler is then left with a plain addition.
+    unit: float | None = None
 
     def name_for(self, tracker: Any, repeat: int = 0) -> str:
         names = (name for name, known in self.trackers.items() if known is tracker)
@@ -72,25 +75,25 @@ class MicroStep(Step):
         with self.begin(self._rules.is_own):
             self._read_logs(self._runner.call(self._arguments))
             weighed = {name: read() for name, read in self._weighed.items()}
-            weight, counts = self._checked_weight()
-        scale = weight if counts is None else ops.where(counts, weight, _NEXT_TO_NOTHING)
+            weight, scale, counts = self._weighing
         numbers = {"weight": weight, "divisor": scale} | self._numbers
         for name, value in weighed.items():
             value = harmless(_widened(value), counts)
             numbers[name] = value * ops.cast(scale, value.dtype)
-        return self._part({name: _widened(x) for name, x in numbers.items()}, scale, counts)
+        return self._part({name: _widened(x) for name, x in numbers.items()})
 
-    def _part(self, numbers: dict[str, Tensor], scale: Any, counts: Any) -> Part:
-        return Part(Totals({}, {}, numbers), scale, counts)
+    def _part(self, numbers: dict[str, Tensor]) -> Part:
+        return Part(Totals({}, {}, numbers), *self._weighing[1:])
 
-    def _checked_weight(self) -> tuple[Any, Any]:
-        """The weight, and whether it is positive; `None` if it surely is."""
+    @cached_property
+    def _weighing(self) -> tuple[Any, Any, Any]:
+        """The weight; what it counts; and whether it is positive, or `None` if it surely is."""
         weight = 1.0 if self._counter.sums else checked_weight(self.weight())
         if isinstance(weight, float) and weight > 0:
-            return weight, None
+            return weight, weight, None
         weight = ops.cast(weight, "float32")
         counts = ops.isfinite(weight) & (weight > 0)
-        return ops.where(counts, weight, 0.0), counts
+        return ops.where(counts, weight, 0.0), ops.where(counts, weight, _NEXT_TO_NOTHING), counts
 
     def _hook(self) -> None:
         super()._hook()
@@ -168,11 +171,21 @@ class TrainingMicroStep(MicroStep):
     _gradients: list[Tensor | None] | None = None
 
     def __init__(
-        self, runner: Runner, rules: Rules, sheet: Sheet, micro_batch: Any, optimizer: Any, due: Any
+        self,
+        runner: Runner,
+        rules: Rules,
+        sheet: Sheet,
+        micro_batch: Any,
+        optimizer: Any,
+        due: Any,
+        take: Callable[[Part], Part] | None,
     ) -> None:
-        """`due` is the part of the regularizers that this batch must hold, if the loss sums."""
+        """`due` is the part of the regularizers that this batch must hold, if the loss sums.
+
+        `take` is given if it sums all gradients, and may have them one by one.
+        """
         super().__init__(runner, rules, sheet, micro_batch)
-        self._optimizer, self._due = optimizer, due
+        self._optimizer, self._due, self._take = optimizer, due, take
 
     def _hook(self) -> None:
         super()._hook()
@@ -185,6 +198,17 @@ class TrainingMicroStep(MicroStep):
             self.enter_context(wrapped(self._optimizer, "scale_loss", self._scale_loss))
         if self._runner.cuts():
             self.enter_context(self._rules.notices.of_batch_norm(self._model))
+        if self._take and not self._rules.is_own:  # which may look at its gradients first
+            self._sheet.variables = self._model.trainable_weights
+            self.enter_context(self._runner.streaming(self._sheet.variables, self._take_early))
+
+    def _take_early(self, place: int, gradient: Tensor) -> bool:
+        variable = self._sheet.variables[place]
+        if not self._take or not self._has_weight or is_overwritten(variable):
+            return False
+        gradients = {place: backend.gradient(gradient, variable)}
+        self._take(Part(Totals(gradients, {}, {}), *self._factor))
+        return True
 
     def _share_of_regularizers(self) -> Any:
         return ops.cast(self._share, "float32") * self._due
@@ -233,7 +257,7 @@ class TrainingMicroStep(MicroStep):
             "on the whole batch."
         )
 
-    def _part(self, numbers: dict[str, Tensor], scale: Any, counts: Any) -> Part:
+    def _part(self, numbers: dict[str, Tensor]) -> Part:
         if self._gradients is None and self._rules.is_own:
             raise limits.refusal("its `train_step` did not call the optimizer's `apply`.")
         totals = Totals({}, {}, numbers)
@@ -243,10 +267,18 @@ class TrainingMicroStep(MicroStep):
                     totals.ranges if is_overwritten(self._sheet.variables[i]) else totals.gradients
                 )
                 kind[i] = gradient
+        self._gradients = None
+        return Part(totals, *self._factor)
+
+    @cached_property
+    def _factor(self) -> tuple[Any, Any]:
+        """A part's `scale` and `counts`."""
+        _, scale, counts = self._weighing
         if "_damping" in vars(self):
             scale = _float32(scale) / _float32(self._damping)
-        self._gradients = None
-        return Part(totals, scale, counts)
+        if self._sheet.unit is None:
+            self._sheet.unit = max(scale, 1.0) if isinstance(scale, float) else 1.0
+        return scale / self._sheet.unit, counts
 
 
 def _widened(value: Any) -> Tensor:
