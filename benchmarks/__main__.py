@@ -53,9 +53,7 @@ def _table(rows: list[Row]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument(
-        "suites", nargs="*", default=["tax"], help=f"all, or {', '.join(SUITES)}"
-    )
+    parser.add_argument("suites", nargs="*", default=["tax"], help=f"all, or {', '.join(SUITES)}")
     parser.add_argument("--backend", choices=BACKENDS, action="append", help="by default, all")
     parser.add_argument("--json", type=Path, help="write the rows to this file too")
     arguments = parser.parse_args()

@@ -16,7 +16,7 @@ def seconds(action: Callable[[], object]) -> float:
 
 
 def in_turns(timers: dict[str, Callable[[], float]], rounds: int) -> dict[str, float]:
-    """Median milliseconds. The timers, which return seconds, take turns, so drift hits all alike."""
+    """Median milliseconds. The timers return seconds, and take turns so that drift hits all."""
     for timer in timers.values():
         timer()  # compiles
     times: dict[str, list[float]] = {name: [] for name in timers}

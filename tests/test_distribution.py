@@ -11,6 +11,7 @@ import keras
 import numpy as np
 import pytest
 import ranks
+from noise import estimates, linear_windows
 from support import (
     ROOT,
     Loop,
@@ -21,6 +22,7 @@ from support import (
     fit,
     mean_of,
     mlp,
+    regression,
     stock,
 )
 
@@ -149,3 +151,14 @@ def test_a_whole_batch_loss_and_a_size_that_one_rank_halves(results, case, size)
     unsplit = list(np.load(results / f"{case}-None-0.npz").values())
     start = [*mlp().get_weights(), *unsplit[4:]]
     assert_ranks_equal(results, f"{case}-{size}", unsplit, start)
+
+
+@pytest.mark.backends("torch")
+@pytest.mark.keras_since(3, 16)
+@pytest.mark.parametrize("k", [1, 2])
+@pytest.mark.parametrize("reduction", ranks.REDUCTIONS)
+def test_the_noise_scale_of_split_batches_on_ranks(results, reduction, k):
+    _, expected = estimates(linear_windows(*regression(40), [3, 2, 3, 2] * k))
+    for rank in (0, 1):
+        actual = np.load(results / f"noise-{reduction}-{k}-{rank}.npz")["arr_0"]
+        assert actual == pytest.approx(expected, rel=1e-4)

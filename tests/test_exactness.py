@@ -368,3 +368,15 @@ def test_stateless_calls_leave_their_arguments_and_the_optimizer_alone():
     assert_identical(loop.optimizer.get_weights() + loop.weights, before + loop.start)
     reference = Loop(stock("Adam", learning_rate=0.1)).run([mean_of([arrays(1), arrays(2)])])
     assert_same_training(values(weights), reference.weights, reference.start)
+
+
+@pytest.mark.backends("tensorflow")
+@pytest.mark.parametrize("rule", RULES)
+def test_variables_of_one_shape_keep_their_own_state_and_guard(rule):
+    shapes = [(4, 3), (3,), (4, 3), (4, 3), (3,)]
+    batches = [arrays(seed, shapes) for seed in range(1, 7)]
+    for gradients in batches[1:4]:  # the second window gives it none
+        gradients[2] = None
+    for gradients in batches[1:]:
+        gradients[3] = None
+    compare(rule, 2, RULES[rule], "graph", batches, arrays(0, shapes))

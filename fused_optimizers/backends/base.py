@@ -158,6 +158,13 @@ class Backend:
     def all_finite(self, gradients: Sequence[Tensor]) -> Tensor:
         return ops.all(ops.stack([ops.all(ops.isfinite(g)) for g in gradients]))
 
+    def squares(self, gradients: Sequence[Tensor]) -> Tensor:
+        """The squared norm of each gradient, as a float32 vector on the device."""
+        return ops.stack(list(map(self.square, gradients))) if gradients else ops.zeros((0,))
+
+    def square(self, gradient: Tensor) -> Tensor:
+        return ops.sum(ops.square(ops.cast(gradient, "float32")))
+
     def fold(
         self,
         buffers: Sequence[Variable],

@@ -232,6 +232,15 @@ class TensorFlowBackend(Backend):
             [g.values if isinstance(g, tf.IndexedSlices) else g for g in gradients]
         )
 
+    def square(self, gradient: Tensor) -> Tensor:
+        if isinstance(gradient, tf.IndexedSlices):  # `tf.unique` has no static shape for XLA
+            order = tf.argsort(gradient.indices)
+            rows = tf.gather(gradient.indices, order)
+            groups = tf.cumsum(tf.cast(tf.not_equal(rows, tf.roll(rows, 1, 0)), tf.int32))
+            values = tf.cast(tf.gather(gradient.values, order), tf.float32)
+            gradient = tf.math.unsorted_segment_sum(values, groups, tf.size(rows) + 1)
+        return 2 * tf.nn.l2_loss(tf.cast(gradient, tf.float32))
+
     def fold(
         self,
         buffers: Sequence[Variable],

@@ -20,6 +20,7 @@ class OptionsBesideWeightDecay(TypedDict, total=False):
     name: str | None
     reduction: Literal["mean", "sum"]
     skip_nonfinite: bool
+    track_statistics: bool
     gradient_transform: GradientTransform | None
     buffer: bool
     lr: LearningRate
@@ -111,7 +112,8 @@ _RANGES_OF_RULE = {
     "ScheduleFreeAdamW": {"beta_1": ("in (0, 1]", lambda value: 0 < value <= 1)},
 }
 _NEVER_NONE = ("beta_1", "beta_2", "adam_beta_1", "adam_beta_2", "rho", "momentum")
-_FLAGS = ("amsgrad", "nesterov", "centered", "use_ema", "skip_nonfinite", "buffer")
+_FLAGS: tuple[str, ...] = ("amsgrad", "nesterov", "centered", "use_ema")
+_FLAGS += ("skip_nonfinite", "track_statistics", "buffer")
 
 
 def check_values(arguments: dict[str, Any], rule: str = "") -> None:

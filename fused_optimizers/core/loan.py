@@ -25,7 +25,7 @@ class Loan(ExitStack):
         self.places: set[int] = set()
         self.enter_context(window.replicas.lock)
         pending = window.ledger.open()
-        self._is_empty = pending == 0
+        self._is_empty: Any = pending == 0
         self.push(lambda failure, *_: None if failure else window.ledger.record(pending))
         self.enter_context(window.ledger.holding(window.if_torn(pending)))
 

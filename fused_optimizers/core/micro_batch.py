@@ -11,7 +11,7 @@ from ..protocols import Tensor, Variable
 
 _LARGEST_WEIGHT = float(np.finfo("float32").max)
 # Stands for a gradient that a `Loan` has put into its buffer.
-IN_BUFFER: Tensor = object()
+IN_BUFFER: Any = object()
 
 
 def is_tensor(gradient: Tensor | None) -> bool:

@@ -104,6 +104,9 @@ class MomentWindow(Window):
     def gradients(self) -> NoReturn:
         raise _refusal("`accumulated_gradients`", _NEEDS_MEAN)
 
+    def track_statistics(self) -> NoReturn:
+        raise _refusal("`track_statistics`", _NEEDS_MEAN, "Leave it out")
+
     def expect_weights(self) -> NoReturn:
         raise _refusal("`weight=` or `weigh_batches`", "every share of the window is fixed at 1/k")
 
@@ -130,7 +133,7 @@ class MomentWindow(Window):
 
     # The fold and the update
 
-    def _build_buffers(self, dtypes: list[str], share: dict[str, str]) -> None:
+    def _build_buffers(self, dtypes: list[str]) -> None:
         self._rate = self.add_counter("window_rate", 0, self.dtype)
 
     def if_torn(self, pending: Tensor) -> Tensor:

@@ -42,12 +42,18 @@ class Updating(Mixin):
         step = partial(self._watched_step, self.update_step)
         can_fail_unwritten = self.gradient_transform is not None and replicas.count == 1
         writing = nullcontext() if can_fail_unwritten else self._writing(update, update.rate)
+
+        def run() -> None:
+            replicas.each(self._apply_on_replica)
+            if self._window.statistics:
+                with backend.after(backend.progress()):
+                    self._window.statistics.close(update)
+
         with writing, shadowed(self, _running=update, update_step=step):
             if self._is_plain_arithmetic(update):
-                state = update.variables + self.variables
-                backend.fused(lambda: replicas.each(self._apply_on_replica), state)
+                backend.fused(run, update.variables + self.variables)
             else:
-                replicas.each(self._apply_on_replica)
+                run()
 
     def _decayed_rate(self) -> Any:
         if not self._rate_decay:
@@ -74,6 +80,8 @@ class Updating(Mixin):
 
     def _backend_apply_gradients(self, gradients: list[Tensor], variables: list[Variable]) -> None:
         """Clipping, weight decay, the rule and EMA."""
+        if (update := self._running) and self._window.statistics:
+            update.square = ops.sum(backend.squares(gradients)) / update.divisor / update.divisor
         writing: AbstractContextManager[Any] = nullcontext()
         if self.gradient_transform is not None:
             gradients = self._transformed(self.gradient_transform, gradients, variables)

@@ -16,6 +16,7 @@ from ..protocols import Optimizer, Tensor, Variable
 from .arguments import GradientTransform
 from .ledger import Fault, Ledger, mark
 from .micro_batch import IN_BUFFER, is_overwritten, name_of
+from .statistics import Statistics
 
 xp = backend.xp
 CLIPPING = ("clipnorm", "clipvalue", "global_clipnorm")
@@ -47,6 +48,8 @@ class Update:
     divisor: Tensor | float = 1.0
     # What saves tracing the rule again for each variable.
     repeat: Repeater | None = None
+    # With statistics: the gradient's squared norm.
+    square: Any = None
     # What a failure would leave behind: buffers divided in place, and weights half written.
     has_divided: bool = False
     has_written: bool = False
@@ -81,7 +84,11 @@ class Window:
     def __init__(self, optimizer: Owner, steps: int) -> None:
         self.optimizer = optimizer
         self.replicas = backend.replicas(optimizer)
+        # Each replica holds its own share, and a read from outside the replicas gives the sum.
+        shared = {"synchronization": "on_read", "aggregation": "sum"}
+        self.share = shared if self.replicas.count > 1 else {}
         self.variables: list[Variable] = []
+        self.statistics: Statistics | None = None
         self.steps = self.add_counter("accumulation_steps", steps)
         self.pending = self.add_counter("pending_steps", 0)
         self.skipped = self.add_counter("skipped_steps", 0)
@@ -93,10 +100,18 @@ class Window:
         self._weight_sources: dict[int, Callable[[], Any]] = {}
         self._positive_sources: set[int] = set()
 
+    def add_state(self, name: str, value: Any, dtype: str = "float32", **options: Any) -> Variable:
+        return self._add(
+            name, keras.initializers.Constant(value), np.shape(value), dtype, **options
+        )
+
     def add_counter(self, name: str, value: Any, dtype: str = "int", **options: Any) -> Variable:
+        """State that steers the window, which torch keeps on the host."""
         with backend.counter_scope():
-            initializer = keras.initializers.Constant(value)
-            return self._add(name, initializer, options.pop("shape", ()), dtype, **options)
+            return self.add_state(name, value, dtype, **options)
+
+    def track_statistics(self) -> None:
+        self.statistics = Statistics(self)
 
     def _add(self, name: str, initializer: Any, shape: Any, dtype: str, **options: Any) -> Variable:
         with keras.name_scope(self.optimizer.name, caller=self.optimizer):
@@ -131,22 +146,21 @@ class Window:
     def build(self, variables: Sequence[Variable]) -> None:
         self.targets, self.buffers = list(variables), []
         wide = ["float64" if variable.dtype == "float64" else "float32" for variable in variables]
-        # Each replica holds its own share, and a read from outside the replicas gives the sum.
-        share = {"synchronization": "on_read", "aggregation": "sum"}
-        share = share if self.replicas.count > 1 else {}
         self.dtype = "float64" if "float64" in wide else "float32"
-        self.weight = self.add_counter("window_weight", 0, self.dtype, **share)
+        self.weight = self.add_counter("window_weight", 0, self.dtype, **self.share)
         # For each variable, how many micro-batches of positive weight gave it a gradient.
-        self.seen = self.add_counter("gradient_counts", 0, "float32", shape=[len(wide)], **share)
-        self._build_buffers(wide, share)
+        self.seen = self.add_counter(
+            "gradient_counts", np.zeros(len(wide)), "float32", **self.share
+        )
+        self._build_buffers(wide)
 
-    def _build_buffers(self, dtypes: list[str], share: dict[str, str]) -> None:
+    def _build_buffers(self, dtypes: list[str]) -> None:
         for variable, dtype in zip(self.targets, dtypes, strict=True):
             name = name_of(variable).replace("/", "_").replace(":", "_") + "_buffer"
             layout = compat.layout_of(variable)
             with backend.beside(variable):
-                buffer = self._add(name, "zeros", variable.shape, dtype, layout=layout, **share)
-            self.buffers.append(buffer)
+                options = {"layout": layout, **self.share}
+                self.buffers.append(self._add(name, "zeros", variable.shape, dtype, **options))
 
     # What the optimizer's calls do
 
@@ -254,7 +268,12 @@ class Window:
         first = pending == 0
         with self.ledger.holding(self.if_torn(pending), others):
             seen = xp.where(first, 0.0, backend.read(self.seen))
-            weight, scale = self._weigh(gradients, weight, pending)
+            is_weighed, (weight, scale) = (
+                weight is not None,
+                self._weigh(gradients, weight, pending),
+            )
+            if self.statistics:
+                self.statistics.fold(gradients, weight, scale, is_weighed, first)
             self._fold_gradients(gradients, scale, first, seen)
             counted = backend.cast(present, "float32") * backend.cast(weight > 0, "float32")
             backend.write(self.seen, seen + counted)
@@ -326,6 +345,7 @@ class Window:
         # The buffers are only read inside the branch: as its outputs, XLA would copy them.
         own = set(map(id, self.variables))
         writes = self.targets + [v for v in self.optimizer.variables if id(v) not in own]
+        writes += [self.statistics.estimates] if self.statistics else []
 
         def update_if(condition: Tensor) -> None:
             backend.when(condition, lambda: self._update(count, sure), writes)

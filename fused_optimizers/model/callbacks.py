@@ -16,12 +16,27 @@ from ..warnings import AccumulationWarning
 Logs = dict[str, Any] | None
 
 
+def as_list(optimizers: Any) -> list[Any] | None:
+    if isinstance(optimizers, keras.optimizers.Optimizer):
+        return [optimizers]
+    return None if optimizers is None else list(optimizers)
+
+
+def calling_list(callback: keras.callbacks.Callback) -> Any:
+    """The `CallbackList` that calls `callback`, if any. Keras tells it nothing of the others."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        caller: Any = frame.f_locals.get("self")
+        if caller is not callback:
+            is_list = isinstance(caller, keras.callbacks.CallbackList)
+            return caller if is_list and callback in caller.callbacks else None
+    return None
+
+
 class _WindowCallback(keras.callbacks.Callback):
     def __init__(self, optimizers: Sequence[Any] | None = None) -> None:
         super().__init__()
-        if isinstance(optimizers, keras.optimizers.Optimizer):
-            optimizers = [optimizers]
-        self._given = None if optimizers is None else list(optimizers)
+        self._given = as_list(optimizers)
 
     def _optimizers(self) -> list[Accumulating]:
         model = self.model  # on JAX, this brings the state back from the compiled step
@@ -63,10 +78,7 @@ class FlushAtEpochEnd(_WindowCallback):
 
     def set_params(self, params: dict[str, Any]) -> None:
         super().set_params(params)
-        # Keras tells a callback nothing of the others, but the caller is their list.
-        frame = inspect.currentframe()
-        caller = frame.f_back.f_locals.get("self") if frame and frame.f_back else None
-        if isinstance(caller, keras.callbacks.CallbackList):
+        if caller := calling_list(self):
             self._list, self._may_be_late = caller, caller.callbacks[0] is not self
 
     def on_train_begin(self, logs: Logs = None) -> None:

@@ -16,6 +16,7 @@ from ..core.advice import Advice
 from ..core.micro_batch import checked_gradients, checked_weight
 from ..core.moments import MomentWindow
 from ..core.rules import rule_of, stock_rules
+from ..core.statistics import Statistics
 from ..core.update import Updating
 from ..core.window import Update, Window
 from ..protocols import Optimizer, Tensor, Variable
@@ -58,6 +59,7 @@ class Accumulating(Updating):
         reduction: `"mean"`, or `"sum"` for a loss that sums over its rows.
         skip_nonfinite: Give weight zero to a micro-batch with NaN or inf in any gradient, and
             count it in `skipped_steps`.
+        track_statistics: Keep `gradient_norm` and `noise_scale`. It changes no weight.
         gradient_transform: A function from `(gradients, variables)` to gradients. It runs once
             per update, before clipping.
         buffer: If `False`, fold into the optimizer's moments and keep no gradient buffer. That
@@ -84,6 +86,7 @@ class Accumulating(Updating):
         *args: Any,
         reduction: str = "mean",
         skip_nonfinite: bool = False,
+        track_statistics: bool = False,
         gradient_transform: arguments.GradientTransform | None = None,
         buffer: bool = True,
         gradient_accumulation_steps: int | None = None,
@@ -108,6 +111,7 @@ class Accumulating(Updating):
                 kwargs["epsilon"] = keras.config.epsilon()
             arguments.check_values(kwargs, rule.__name__)
         arguments.check_values({"decay": decay, "skip_nonfinite": skip_nonfinite, "buffer": buffer})
+        arguments.check_values({"track_statistics": track_statistics})
         arguments.check_window_options(reduction, gradient_transform)
 
         super().__init__(*args, **kwargs)
@@ -119,7 +123,7 @@ class Accumulating(Updating):
         self._window = (Window if buffer else MomentWindow)(self, steps)
         self._advice = Advice(self._window, was_weighed)
         compat.require_hooks(self, self._window.replicas.count)
-        self._state = State(self, self._window, steps)
+        self._state = State(self, self._window, steps, bool(track_statistics))
 
     @_call
     def build(self, variables: Iterable[Variable]) -> None:
@@ -259,9 +263,10 @@ class Accumulating(Updating):
 
     @property
     def variables(self) -> list[Variable]:
+        variables: list[Variable] = super().variables
         if not self.built:
-            warn_of_state_tree(self)
-        return super().variables
+            warn_of_state_tree(self, variables)
+        return self._state.listed(variables) if self.track_statistics else variables
 
     @property
     def pending_steps(self) -> Tensor:
@@ -273,6 +278,35 @@ class Accumulating(Updating):
     def skipped_steps(self) -> Tensor:
         """The number of micro-batches dropped as not finite, as a scalar tensor."""
         return backend.snapshot(self._window.skipped)
+
+    @property
+    def track_statistics(self) -> bool:
+        return "_state" in vars(self) and self._window.statistics is not None
+
+    @property
+    def gradient_norm(self) -> Tensor:
+        """The global norm of the last update's gradient, before any transform and clipping.
+
+        A scalar tensor, which is NaN before the first update. It needs `track_statistics=True`.
+        """
+        return self._statistics("gradient_norm").gradient_norm()
+
+    @property
+    def noise_scale(self) -> Tensor:
+        """The batch size beyond which a larger one helps little (arXiv 1812.06162).
+
+        A scalar tensor, averaged over about 50 updates. It counts rows or tokens if micro-batches
+        are weighed or split, and otherwise micro-batches. It is NaN until a window has held two,
+        and infinite while the noise hides the signal. It needs `track_statistics=True`.
+        """
+        return self._statistics("noise_scale").noise_scale()
+
+    def _statistics(self, name: str) -> Statistics:
+        if self._window.statistics is None:
+            raise AttributeError(
+                f"`{name}` is kept only by an optimizer that was made with `track_statistics=True`."
+            )
+        return self._window.statistics
 
     @property
     def accumulated_gradients(self) -> list[Tensor]:
@@ -296,8 +330,9 @@ class Accumulating(Updating):
 
     def __dir__(self) -> list[str]:
         # Saving reads every attribute that is listed, and these two pass over the whole model.
-        costly = ("accumulated_gradients", compat.AVERAGES)
-        return [name for name in super().__dir__() if name not in costly]
+        hidden = ["accumulated_gradients", compat.AVERAGES]
+        hidden += [] if self.track_statistics else ["gradient_norm", "noise_scale"]
+        return [name for name in super().__dir__() if name not in hidden]
 
     # Stateless forms. Each returns (trainable_variables, optimizer_variables), as Keras's does.
 
@@ -411,6 +446,7 @@ class Accumulating(Updating):
         )
         optional = {
             "decay": self._rate_decay,
+            "track_statistics": self.track_statistics,
             "weight_decay_exclusions": self._exclusions.get_config(),
             "weighed": self._advice.expects_weights,
         }

@@ -14,6 +14,8 @@ VERSION = 1
 _MARK = 0xACC000
 # Settings that change what the arrays mean. Their order is part of the format.
 _FEATURES = ("use_ema", "amsgrad", "momentum", "centered", "buffer=False")
+# One more bit says that the arrays of `track_statistics` follow the header.
+STATISTICS = 1 << len(_FEATURES)
 
 
 def _rule_id(name: str) -> int:
@@ -35,14 +37,27 @@ class Header(NamedTuple):
         features = sum(1 << bit for bit, is_used in enumerate(used) if is_used)
         return cls(_MARK + VERSION, _rule_id(rule.__name__), features)
 
-    @classmethod
-    def find(cls, arrays: Sequence[np.ndarray]) -> Self | None:
-        """The header among the leading scalars; `None` for a stock optimizer's state."""
+    @staticmethod
+    def position(arrays: Sequence[np.ndarray]) -> int | None:
+        """Where it starts among the leading scalars; `None` for a stock optimizer's state."""
         for position, array in enumerate(arrays[:-2]):
             if position and array.shape == () and _MARK < array < _MARK + 0x1000:
-                fields = arrays[position : position + 3]
-                return cls(*(int(field) if field.shape == () else -1 for field in fields))
+                return position
         return None
+
+    @classmethod
+    def find(cls, arrays: Sequence[np.ndarray]) -> Self | None:
+        if (position := cls.position(arrays)) is None:
+            return None
+        fields = arrays[position : position + 3]
+        return cls(*(int(field) if field.shape == () else -1 for field in fields))
+
+    @property
+    def has_statistics(self) -> bool:
+        return bool(self.features & STATISTICS)
+
+    def with_statistics(self, has_them: bool) -> Self:
+        return self._replace(features=self.features & ~STATISTICS | STATISTICS * has_them)
 
     @property
     def version(self) -> int:

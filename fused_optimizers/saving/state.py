@@ -11,6 +11,7 @@ import numpy as np
 
 from .. import compat
 from ..core.rules import rule_of, stock_rules
+from ..core.statistics import BLANK
 from ..core.window import Window
 from ..protocols import Optimizer, Variable
 from ..warnings import AccumulationWarning
@@ -33,10 +34,11 @@ def _array(value: Any) -> np.ndarray:
     return value if isinstance(value, np.ndarray) else np.array(keras.ops.convert_to_numpy(value))
 
 
-def warn_of_state_tree(optimizer: Optimizer) -> None:
+def warn_of_state_tree(optimizer: Optimizer, listed: list[Variable]) -> None:
     """`set_state_tree` fills the variables that an unbuilt optimizer lists, and drops the rest."""
     tree = compat.locals_of_caller("set_state_tree", 8).get("state_tree", {})
-    if any(np.ndim(leaf) for leaf in keras.tree.flatten(tree.get("optimizer_variables"))):
+    saved = keras.tree.flatten(tree.get("optimizer_variables"))
+    if sum(np.ndim(leaf) > 0 for leaf in saved) > sum(len(v.shape) > 0 for v in listed):
         warnings.warn(
             f"'{optimizer.name}' is not built, so `set_state_tree` drops its moments and its open "
             "window. Call `model.optimizer.build(model.trainable_variables)`, and set the tree "
@@ -47,12 +49,14 @@ def warn_of_state_tree(optimizer: Optimizer) -> None:
 
 
 class State:
-    def __init__(self, optimizer: Optimizer, window: Window, steps: int) -> None:
+    def __init__(self, optimizer: Optimizer, window: Window, steps: int, tracks: bool) -> None:
         self._optimizer = optimizer
         self._window = window
-        self._header = Header.of(optimizer, window.has_buffer)
+        self._header = Header.of(optimizer, window.has_buffer).with_statistics(tracks)
         for name, value in self._header._asdict().items():
             window.add_counter(name, value)
+        if tracks:
+            window.track_statistics()
         self._own_scalars = len(window.variables)
         self._waiting: _Waiting | None = None
         # The k that the user asked for. The variable may hold a checkpoint's by now, since
@@ -64,6 +68,24 @@ class State:
         for variable in waiting.scalars if waiting else self._optimizer.variables:
             yield np.array(variable.numpy())
         yield from waiting.rest if waiting else ()
+
+    def listed(self, variables: list[Variable]) -> list[Variable]:
+        """`variables`, but without the statistics for a wrapper that loads a file without them.
+
+        `LossScaleOptimizer` counts our arrays with its own, and would give up its loss scale.
+        """
+        loading, statistics = (
+            compat.locals_of_caller("load_own_variables", 6),
+            self._window.statistics,
+        )
+        if loading.get("self", self._optimizer) is self._optimizer or statistics is None:
+            return variables
+        store = loading["store"]
+        small = (store[str(position)] for position in range(len(store.keys())))
+        header = Header.find([_array(x) if x.shape == () else BLANK[1] for x in small])
+        if header is None or header.has_statistics:
+            return variables
+        return stock.without(variables, statistics.variables)
 
     def require_nothing_waiting(self, call: str) -> None:
         if self._waiting:
@@ -113,6 +135,7 @@ class State:
     def _take(self, arrays: list[np.ndarray], from_file: bool) -> None:
         header = Header.find(arrays)
         self._check_header(header)
+        arrays = self._with_statistics_as_here(arrays)
         variables = self._variables_for(arrays)
         if not self._optimizer.built:
             count = len(variables)
@@ -136,6 +159,21 @@ class State:
         self._assign(assignments)
         if header is None and not self._optimizer.built:
             self._window.pending.assign(0)
+        if header is None and self._window.statistics:
+            self._assign(list(zip(self._window.statistics.variables, BLANK, strict=True)))
+
+    def _with_statistics_as_here(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
+        """They change no weight, so a state may gain or lose them."""
+        position, header, tracks = (
+            Header.position(arrays),
+            Header.find(arrays),
+            self._header.has_statistics,
+        )
+        if position is None or header is None or header.has_statistics == tracks:
+            return arrays
+        head = [*arrays[: position + 2], np.array(self._header.features)]
+        rest = arrays[position + 3 :]
+        return head + ([*map(np.asarray, BLANK), *rest] if tracks else rest[len(BLANK) :])
 
     def _variables_for(self, arrays: list[np.ndarray]) -> list[Variable]:
         if Header.find(arrays) is None:
@@ -191,7 +229,10 @@ class State:
                 f"format version {VERSION}",
                 f"the newer format version {header.version}. Upgrade fused_optimizers",
             )
-        if header is not None and header != self._header:
+        if (
+            header is not None
+            and header.with_statistics(self._header.has_statistics) != self._header
+        ):
             raise self._misfit(f"the state of {self._header.describe()}", header.describe())
 
     def _check_writer(self, name: str | None) -> None:

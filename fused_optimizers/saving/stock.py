@@ -15,14 +15,14 @@ from ..protocols import Optimizer, Variable
 from ..warnings import AccumulationWarning
 
 
-def _without(variables: Sequence[Variable], unwanted: Sequence[Any]) -> list[Variable]:
+def without(variables: Sequence[Variable], unwanted: Sequence[Any]) -> list[Variable]:
     ids = set(map(id, unwanted))
     return [variable for variable in variables if id(variable) not in ids]
 
 
 def stock_variables(optimizer: Optimizer, window: Window) -> list[Variable]:
     """The part of an accumulating optimizer's state that its stock class has too."""
-    return _without(optimizer.variables, window.variables)
+    return without(optimizer.variables, window.variables)
 
 
 def _copy(sources: Sequence[Variable], targets: Sequence[Variable]) -> None:
@@ -39,7 +39,7 @@ def from_stock(source: Optimizer, optimizer: Optimizer, window: Window) -> None:
     optimizer.build(compat.model_variables(source))
     steps = source.gradient_accumulation_steps
     counter, sums = compat.builtin_window(source) if steps else (None, [])
-    _copy(_without(source.variables, sums), stock_variables(optimizer, window))
+    _copy(without(source.variables, sums), stock_variables(optimizer, window))
     if steps and counter is not None:
         if isinstance(compat.rate_source(source), LearningRateSchedule):
             warnings.warn(
@@ -118,7 +118,7 @@ def to_stock(window: Window, decay: float, stock_config: Callable[[], dict[str, 
                 f"Put the decay into your own schedule. Received: decay={decay}"
             )
         schedule = InverseTimeDecay(config["learning_rate"], 1, decay)
-        config["learning_rate"], sources = schedule, _without(sources, [rate])
+        config["learning_rate"], sources = schedule, without(sources, [rate])
     if optimizer.gradient_transform is not None or optimizer.skip_nonfinite:
         warnings.warn(
             "The stock optimizer has no `gradient_transform` and no `skip_nonfinite`, so it "

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 from keras import distribution
+from noise import assert_statistics, linear, linear_windows
 from splitting import Probe, assert_as_unsplit, contrastive
 from support import (
     assert_same_training,
@@ -146,3 +147,14 @@ def test_each_device_draws_its_own_masks_when_split():
         model.fit(np.ones((8, 200)), np.ones((8, 1)), 8, verbose=0)
     # Each weight is now the number of the 8 rows that kept its input.
     assert {1, 2, 3, 4, 5, 6} <= set(model.get_weights()[0].round().ravel())
+
+
+@pytest.mark.parametrize("splits", [False, True])
+def test_statistics(splits):
+    with on(2).scope():
+        optimizer = fo.SGDAccumulated(1 if splits else 2, 0.0, track_statistics=True)
+        (model := linear()).compile(optimizer, "mse")
+        fo.split_batches(model, 3) if splits else fo.weigh_batches(model)
+        fit(model, X[:40], Y[:40], 10, 1)
+    sizes = [3, 2, 3, 2] if splits else [10, 10]
+    assert_statistics(optimizer, linear_windows(X[:40], Y[:40], sizes))

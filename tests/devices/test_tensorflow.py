@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import support
 import tensorflow as tf
+from noise import assert_statistics, linear, linear_windows
 from splitting import SETTINGS, assert_as_unsplit, contrastive
 from support import RULES, Loop, arrays, assert_identical, assert_same_training
 
@@ -266,3 +267,24 @@ def test_split_batches_names_a_synchronized_layer(whole):
     fo.split_batches(model, 2, whole_batch_loss=whole)
     with pytest.raises(ValueError, match="`synchronized` BatchNormalization"):
         support.fit(model, *support.regression(16), 16)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_statistics_count_each_replica_s_share_as_a_part(compiled):
+    shares = [([g + 2 for g in arrays(seed)], w) for seed, w in enumerate([1, 5, 0, 2, 3, 1, 4, 4])]
+    loop = Replicated(lambda: fo.AdamAccumulated(2, track_statistics=True), compiled=compiled)
+    for first in range(0, 8, 2):
+        loop.apply(shares[first : first + 2])
+    loop.finish()
+    windows = [[(w, g) for g, w in shares[first : first + 4]] for first in (0, 4)]
+    assert_statistics(loop.optimizer, windows)
+
+
+@pytest.mark.parametrize("k", [1, 2])
+def test_statistics_under_split_batches(k):
+    x, y = support.regression(40)
+    with mirrored(2, None).scope():
+        (model := linear()).compile(fo.SGDAccumulated(k, 0.0, track_statistics=True), "mse")
+    fo.split_batches(model, 3)
+    support.fit(model, x, y, 10, 1)
+    assert_statistics(model.optimizer, linear_windows(x, y, [3, 2, 3, 2] * k))

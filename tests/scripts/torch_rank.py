@@ -1,5 +1,6 @@
 """One of two ranks: the DistributedDataParallel recipe, `fit`, and sharded weights."""
 
+import itertools
 import sys
 from datetime import timedelta
 from pathlib import Path
@@ -11,6 +12,7 @@ import pytest
 import ranks
 import torch
 import torch_ddp
+from noise import linear
 from splitting import contrastive
 from support import KERAS, Loop, arrays, fit, mlp, regression
 from test_auto import Cramped
@@ -79,6 +81,13 @@ if KERAS >= (3, 16):  # before, Keras knows nothing of ranks
         fo.split_batches(model, 2, whole_batch_loss=True)
         save(f"{reduction}-whole", fit(model, own(ranks.TOKENS, 3), own(ranks.TAGS, 3), 3))
     distributed.all_reduce = all_reduce
+
+    for reduction, k in itertools.product(ranks.REDUCTIONS, (1, 2)):
+        optimizer = fo.SGDAccumulated(k, 0.0, reduction=reduction, track_statistics=True)
+        (model := linear()).compile(optimizer, keras.losses.MeanSquaredError(reduction))
+        fo.split_batches(model, 3)
+        fit(model, *(own(rows, 5) for rows in regression(40)), 5, 1)
+        save(f"noise-{reduction}-{k}", [float(optimizer.noise_scale)])
 
     x, y = (own(rows, 10) for rows in regression(40))
     for size in (None, 3):

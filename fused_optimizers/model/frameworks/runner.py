@@ -17,7 +17,7 @@ class Totals(NamedTuple):
     gradients: dict[int, Any]
     # The "gradients" of float8 scales: new ranges, of which the widest counts.
     ranges: dict[int, Any]
-    # Scalars that add up as they are.
+    # Small tensors that add up as they are.
     numbers: dict[str, Tensor]
 
 
@@ -192,7 +192,9 @@ class Runner(ExitStack):
         def of_variables(parts: dict[int, Tensor]) -> dict[int, Tensor]:
             return {i: ops.zeros(job.variables[i].shape, wide_dtype(g)) for i, g in parts.items()}
 
-        numbers = {name: ops.zeros((), wide_dtype(x)) for name, x in like.numbers.items()}
+        numbers = {
+            name: ops.zeros(tuple(x.shape), wide_dtype(x)) for name, x in like.numbers.items()
+        }
         sums = job.start(list(like.gradients))
         sums = of_variables(like.gradients) if sums is None else sums
         return Totals(sums, of_variables(like.ranges), numbers)
@@ -223,3 +225,6 @@ class Runner(ExitStack):
     ) -> tuple[dict[int, Tensor], list[Any]]:
         """The sums over all processes of `factor` times the gradients, and of `numbers`."""
         raise NotImplementedError
+
+    def summed_over_ranks(self, values: list[Tensor]) -> list[Tensor]:
+        return values

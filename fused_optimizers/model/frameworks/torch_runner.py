@@ -87,3 +87,11 @@ class TorchRunner(Runner):
         torch.distributed.all_reduce(flat, group=self._group)
         given = (i for i, count in enumerate(present.tolist()) if count)
         return {i: parts[i].view(variables[i].shape) for i in given}, sums.tolist()
+
+    def summed_over_ranks(self, values: list[Tensor]) -> list[Tensor]:
+        if self._group is None:
+            return values
+        flat = torch.cat([value.ravel() for value in values])
+        torch.distributed.all_reduce(flat, group=self._group)
+        parts = flat.split([value.numel() for value in values])
+        return [part.view_as(value) for part, value in zip(parts, values, strict=True)]

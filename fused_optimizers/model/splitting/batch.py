@@ -12,6 +12,7 @@ from ... import compat
 from ...backends import backend
 from ...core.loan import Loan
 from ...core.micro_batch import IN_BUFFER, is_tensor
+from ...core.statistics import Parts
 from ...optimizers.accumulating import Accumulating
 from ...optimizers.conversion import find_all
 from ...protocols import Tensor, Variable
@@ -110,7 +111,8 @@ class TrainingBatch(Batch):
         self._due: Any = 1.0
         if self._windows:
             window = self._windows[0]
-            self._is_one_of_several = rules.is_weighed or backend.read(window.steps) > 1
+            steps, pending = backend.read(window.steps), backend.read(window.pending)
+            self._is_one_of_several = rules.is_weighed or (steps > 1) | (pending > 0)
             if rules.counter.sums:
                 self._opens_window, is_first_to_count = window.emptiness()
                 ranks = runner.ranks if runner.ranks > 1 and self._is_one_of_several else 1
@@ -135,7 +137,14 @@ class TrainingBatch(Batch):
     def run(self, micro_batch: Any) -> Part:
         take = self.take if self._borrows else None
         return TrainingMicroStep(
-            self._runner, self._rules, self._sheet, micro_batch, self._optimizer, self._due, take
+            self._runner,
+            self._rules,
+            self._sheet,
+            micro_batch,
+            self._optimizer,
+            self._due,
+            take,
+            any(window.statistics for window in self._windows),
         ).run()
 
     @property
@@ -188,12 +197,26 @@ class TrainingBatch(Batch):
             for window in self._windows:
                 source = partial(self._window_weight, weight, window.replicas.count)
                 stack.enter_context(window.weighed_by(source, not self._rules.is_weighed))
+                if window.statistics and "squares" in totals.numbers:
+                    parts = self._parts(totals.numbers, window.replicas.count)
+                    stack.enter_context(window.statistics.made_of(parts))
             ordered = [
                 ops.cast(gradient, variable.dtype) if is_tensor(gradient) else gradient
                 for i, variable in enumerate(self.variables)
                 for gradient in [gradients.get(i)]
             ]
             self._runner.apply(self._optimizer, ordered, self.variables)
+
+    def _parts(self, numbers: dict[str, Tensor], replicas: int) -> Parts:
+        runner, sums = self._runner, self._rules.counter.sums
+        tally = [numbers[name] for name in ("squares", "parts", "weight of parts")]
+        squares, count, weight = runner.summed_over_ranks(tally)
+        # Keras divides a replica's mean loss by their number, and averages torch's ranks.
+        factor = (1 if sums else replicas) / self._optimizer.scale_loss(ops.ones((), "float32"))
+        basis = weight / (runner.ranks if runner.ranks > 1 and not self._is_one_of_several else 1)
+        return Parts(
+            self.variables, squares * factor * factor, count, weight, basis if sums else None
+        )
 
     def _weight(self, totals: Totals) -> Any:
         return totals.numbers["weight" if self._rules.is_weighed else "divisor"]

@@ -179,13 +179,16 @@ class TrainingMicroStep(MicroStep):
         optimizer: Any,
         due: Any,
         take: Callable[[Part], Part] | None,
+        tracks: bool,
     ) -> None:
         """`due` is the part of the regularizers that this batch must hold, if the loss sums.
 
-        `take` is given if it sums all gradients, and may have them one by one.
+        `take` is given if it sums all gradients, and may have them one by one. If the optimizer
+        `tracks` statistics, the part's numbers hold what those need.
         """
         super().__init__(runner, rules, sheet, micro_batch)
         self._optimizer, self._due, self._take = optimizer, due, take
+        self._tracks, self._squares = tracks, dict[int, Tensor]()
 
     def _hook(self) -> None:
         super()._hook()
@@ -207,6 +210,7 @@ class TrainingMicroStep(MicroStep):
         if not self._take or not self._has_weight or is_overwritten(variable):
             return False
         gradients = {place: backend.gradient(gradient, variable)}
+        self._measure(gradients)
         self._take(Part(Totals(gradients, {}, {}), *self._factor))
         return True
 
@@ -268,7 +272,28 @@ class TrainingMicroStep(MicroStep):
                 )
                 kind[i] = gradient
         self._gradients = None
+        self._measure(totals.gradients)
+        if self._squares:
+            numbers.update(self._for_statistics())
         return Part(totals, *self._factor)
+
+    def _measure(self, gradients: dict[int, Tensor]) -> None:
+        if self._tracks and gradients:
+            squares = ops.unstack(backend.squares(list(gradients.values())))
+            self._squares.update(zip(gradients, squares, strict=True))
+
+    def _for_statistics(self) -> dict[str, Tensor]:
+        """A summed loss has no weight, so its gradient counts as the sum of one for each row."""
+        (scale, _), zero = self._factor, ops.zeros(())
+        rows = self._runner.rows_in(self._arguments[-1])
+        weight = _float32(rows if self._counter.sums else self._weighing[0])
+        factor = ops.divide_no_nan(ops.square(_float32(scale) * (self._sheet.unit or 1.0)), weight)
+        squares = ops.stack([self._squares.get(i, zero) for i in range(len(self._sheet.variables))])
+        return {
+            "squares": ops.where(weight > 0, squares * factor, 0.0),
+            "parts": _float32(weight > 0),
+            "weight of parts": weight,
+        }
 
     @cached_property
     def _factor(self) -> tuple[Any, Any]:

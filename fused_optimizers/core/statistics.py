@@ -1,0 +1,120 @@
+"""`track_statistics`: the gradient's norm, and the noise scale of McCandlish et al.
+
+A window's n parts have gradients g with weights w, of total weight W and mean G. Then
+S = (sum(w |g|^2) - W |G|^2) / (n - 1) estimates the noise of one unit of weight without bias,
+and |G|^2 - S / W the signal. Their quotient is biased, so each is averaged over updates first.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from keras import ops
+
+from .. import compat
+from ..backends import backend
+from ..protocols import Tensor, Variable
+from .micro_batch import is_overwritten
+
+if TYPE_CHECKING:
+    from .window import Update, Window
+
+xp = backend.xp
+# What the averages keep at each update. They start at 0 together, which cancels in the quotient.
+DECAY = 0.98
+# The starting values of `Statistics.variables`. No NaN, at which JAX's debugging would stop. A
+# norm of -1 is none, and so negative a count keeps a window of unknown parts from an estimate.
+BLANK = (np.float32(0), np.array([-1e9, 0, 0], "float32"), np.array([-1, 0, 0], "float32"))
+
+
+class Parts(NamedTuple):
+    """The micro-batches behind one call of the optimizer, as a split batch has seen them."""
+
+    variables: Sequence[Variable]
+    # For each variable, sum(w |g|^2), without loss scaling.
+    squares: Tensor
+    count: Any
+    weight: Any
+    # What the call's gradient must be divided by to be their mean; `None` if it is the mean.
+    basis: Any
+
+
+class Statistics:
+    def __init__(self, window: "Window") -> None:
+        self._window, self._sources = window, dict[int, Parts]()
+        # Of the open window: sum(w |g|^2); and n, W, and the buffers' divisor that gives G. As
+        # with the buffers, each replica has a share, and a window's first fold overwrites it.
+        self._squares = window.add_state("window_squares", BLANK[0], **window.share)
+        self._tally = window.add_counter("window_tally", BLANK[1], "float32", **window.share)
+        # The last norm, and the averages of noise and signal.
+        self.estimates = window.add_state("gradient_statistics", BLANK[2])
+        self.variables = [self._squares, self._tally, self.estimates]
+
+    @contextmanager
+    def made_of(self, parts: Parts) -> Iterator[None]:
+        caller = self._window.replicas.current()
+        self._sources[caller] = parts
+        try:
+            yield
+        finally:
+            del self._sources[caller]
+
+    def fold(
+        self,
+        gradients: list[Tensor | None],
+        weight: Tensor,
+        scale: Tensor | None,
+        is_weighed: bool,
+        first: Tensor,
+    ) -> None:
+        """Count a call that adds `scale * gradients` to the buffers, and `weight` to the window."""
+        window = self._window
+        parts, counts = self._sources.get(window.replicas.current()), weight > 0
+        # A summed loss gives every replica the weight 1, and together they are one micro-batch.
+        is_whole = window.optimizer.reduction == "sum" and not is_weighed
+        weight = backend.cast(weight, "float32") / (window.replicas.count if is_whole else 1)
+        if parts:
+            squares = self._own_share(parts)
+            tally = [parts.count, parts.weight, weight if parts.basis is None else parts.basis]
+        else:
+            pairs = zip(gradients, window.targets, strict=True)
+            given = [g for g, v in pairs if g is not None and not is_overwritten(v)]
+            factor = backend.cast(1 if scale is None else scale, "float32")
+            factor /= window.optimizer.loss_scale_factor or 1
+            factor *= factor / xp.where(counts, weight, 1.0)
+            squares, tally = ops.sum(backend.squares(given)) * factor, [1, weight, weight]
+        added = xp.where(counts, xp.stack([backend.cast(x, "float32") for x in tally]), 0.0)
+        backend.write(self._tally, xp.where(first, 0.0, backend.read(self._tally)) + added)
+        held = ops.where(first, 0.0, self._squares.value)
+        self._squares.assign(held + ops.where(counts, squares, 0.0))
+
+    def _own_share(self, parts: Parts) -> Tensor:
+        """A `MultiOptimizer` has divided the variables among several windows."""
+        optimizer = self._window.optimizer
+        own = {compat.variable_key(optimizer, variable) for variable in self._window.targets}
+        mask = [compat.variable_key(optimizer, variable) in own for variable in parts.variables]
+        return ops.sum(
+            parts.squares if all(mask) else ops.where(np.array(mask), parts.squares, 0.0)
+        )
+
+    def close(self, update: "Update") -> None:
+        """After an update, and outside the replicas."""
+        count, weight, basis = (backend.read(self._tally)[i] for i in range(3))
+        to_mean = backend.cast(update.weight, "float32") / basis
+        of_mean = update.square * (to_mean * to_mean)
+        noise = (self._squares.value - of_mean * weight) / xp.maximum(count - 1, 1.0)
+        new = ops.stack([noise, of_mean - noise / weight])
+        is_sound = ops.logical_and(count > 1.5, ops.all(ops.isfinite(new)))
+        old = ops.convert_to_tensor(self.estimates.value)[1:]
+        averages = ops.where(is_sound, DECAY * old + (1 - DECAY) * new, old)
+        self.estimates.assign(ops.concatenate([ops.sqrt(update.square)[None], averages]))
+
+    def gradient_norm(self) -> Tensor:
+        norm = backend.snapshot(self.estimates)[0]
+        return ops.where(norm < 0, np.nan, norm)
+
+    def noise_scale(self) -> Tensor:
+        """A signal that is lost in the noise may come out below zero, which gives infinity."""
+        _, noise, signal = ops.unstack(backend.snapshot(self.estimates))
+        return ops.divide(ops.maximum(noise, 0.0), ops.maximum(signal, 0.0))

@@ -1,0 +1,106 @@
+"""A split batch is summed in the optimizer's buffers, with no other copy of the model."""
+
+import gc
+import weakref
+
+import keras
+import numpy as np
+import pytest
+from splitting import SETTINGS, assert_as_unsplit, compiled, modes
+from support import FAST_MODE, assert_same_training, fit, mlp, regression
+
+import fused_optimizers as fo
+
+X, Y = regression(24)
+WIDTH, DEPTH = 512, 12
+MODEL_BYTES = 4 * WIDTH * WIDTH * DEPTH
+ROWS = np.ones((8, WIDTH), "float32")
+
+
+def deep(mode=FAST_MODE):
+    dense = [keras.layers.Dense(WIDTH, use_bias=False) for _ in range(DEPTH)]
+    model = keras.Sequential([keras.Input((WIDTH,)), *dense])
+    fo.split_batches(compiled(model, fo.SGDAccumulated(1), "mse", mode), 2)
+    return model
+
+
+@pytest.mark.backends("jax")
+def test_the_compiler_plans_no_second_sum():
+    import jax
+
+    model = deep()
+    model.train_on_batch(ROWS, ROWS)
+    groups = (model.trainable_variables, [], model.optimizer.variables, model.metrics_variables)
+    state = tuple([v.value for v in group] for group in groups)
+    step = jax.jit(lambda *given: model.train_step(*given), donate_argnums=0)
+    plan = step.lower(state, (ROWS, ROWS)).compile().memory_analysis()
+    assert plan.temp_size_in_bytes < 0.5 * MODEL_BYTES
+
+
+@pytest.mark.backends("torch")
+def test_each_gradient_is_freed_before_the_next_is_made():
+    model, born, alive = deep(), [], []
+
+    def watch(weight):
+        alive.append(sum(gradient() is not None for gradient in born))
+        born.append(weakref.ref(weight.grad))
+
+    for variable in model.trainable_variables:
+        variable.value.register_post_accumulate_grad_hook(watch)
+    model.train_on_batch(ROWS, ROWS)
+    assert alive == [0] * 4 * DEPTH
+
+
+@pytest.mark.backends("tensorflow")
+@pytest.mark.parametrize("masked", [False, True])
+def test_a_graph_holds_the_weights_and_the_buffers_and_little_else(masked):
+    import tensorflow as tf
+
+    gc.collect()
+    tf.config.experimental.reset_memory_stats("CPU:0")
+    before, model = tf.config.experimental.get_memory_info("CPU:0")["current"], deep()
+    if masked:
+        fo.split_batches(model, 2, count=lambda x, *_: keras.ops.sum(x))
+    fit(model, ROWS, ROWS, 8)
+    if not (peak := tf.config.experimental.get_memory_info("CPU:0")["peak"]):
+        pytest.skip("without oneDNN, TensorFlow does not count a CPU's memory")
+    assert 2 * MODEL_BYTES <= peak - before < 2.75 * MODEL_BYTES
+
+
+@modes
+def test_what_an_earlier_batch_left_in_the_buffers_is_not_counted(mode):
+    def make(optimizer):
+        model = compiled(mlp(), optimizer, "mse", mode)
+        optimizer.build(model.trainable_variables)
+        for variable in optimizer.variables:
+            if variable.name.endswith("_buffer"):
+                variable.assign(np.full(variable.shape, np.nan, "float32"))
+        return model
+
+    assert_as_unsplit(make, X, Y, 12, 5, fo.SGDAccumulated(1, **SETTINGS))
+
+
+@modes
+def test_k_may_change_after_the_trace_and_inside_a_window(mode):
+    small = compiled(mlp(), optimizer := fo.SGDAccumulated(1, **SETTINGS), "mse", mode)
+    large = mlp(keras.optimizers.SGD(**SETTINGS))
+    start = large.get_weights()
+    fo.split_batches(small, 4)
+    for k, first, last in [(1, 0, 10), (3, 0, 10), (3, 10, 13), (1, 13, 23), (1, 0, 10)]:
+        optimizer.accumulation_steps = k
+        small.train_on_batch(X[first:last], Y[first:last])
+    for last in (10, 23, 10):
+        large.train_on_batch(X[:last], Y[:last])
+    assert_same_training(small.get_weights(), large.get_weights(), start)
+
+
+@modes
+def test_a_subclass_with_its_own_apply_gets_the_gradients(mode):
+    class Doubling(fo.SGDAccumulated):
+        def apply(self, grads, *rest, **options):
+            super().apply([2 * g for g in grads], *rest, **options)
+
+    def make(optimizer):
+        return compiled(mlp(), optimizer, "mse", mode)
+
+    assert_as_unsplit(make, X, Y, 12, 5, Doubling(1, 0.05), keras.optimizers.SGD(0.1))
