@@ -22,6 +22,7 @@ SUITES = {
     "window": ("window", BACKENDS),
     "scaling": ("window", BACKENDS),
     "family": ("window", BACKENDS),
+    "statistics": ("window", BACKENDS),
     "embedding": ("embedding", ("tensorflow",)),
     "activations": ("memory", BACKENDS),
     "state": ("memory", BACKENDS),

@@ -109,3 +109,19 @@ def family() -> Iterator[Row]:
         for rule in stock_rules():
             if rule not in MOMENTS:
                 yield measure(rule, rule, MEDIUM, mode, rounds=3 if rule == "Muon" else 7)
+
+
+def statistics() -> Iterator[Row]:
+    """What `track_statistics` adds to Adam's window of optimizer calls: k=8, 25M weights."""
+    random = np.random.default_rng(0)
+    start, *given = ([random.standard_normal(s, "float32") for s in LARGE] for _ in range(3))
+    gradients = [list(map(keras.ops.convert_to_tensor, each)) for each in given]
+    for mode in MODES:
+        actions = {}
+        for name in ("off", "on"):
+            optimizer = fused_optimizers.AdamAccumulated(8, track_statistics=name == "on")
+            actions[name] = partial(
+                contenders.from_keras(optimizer, start, mode).window, gradients, 8
+            )
+        ms = medians(actions, 15)
+        yield {"mode": mode, "off ms": ms["off"], "on / off": ms["on"] / ms["off"]}

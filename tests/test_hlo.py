@@ -51,7 +51,8 @@ def lists_copies_in_a_skipped_branch():
 @pytest.mark.parametrize("weighed", [False, True])
 @pytest.mark.parametrize(
     ("rule", "options", "written"),
-    [("Adam", {}, 4), ("SGD", {"momentum": 0.9}, 3)],  # the weights, the buffer and the moments
+    # The weights, the buffer and the moments.
+    [("Adam", {}, 4), ("SGD", {"momentum": 0.9}, 3), ("Adam", {"track_statistics": True}, 4)],
 )
 def test_each_array_of_the_state_is_written_once_and_never_copied(rule, options, written, weighed):
     operations = model_sized_operations(optimized_hlo(ours(rule, 4, **options), weighed))

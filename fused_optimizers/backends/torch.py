@@ -105,16 +105,18 @@ class TorchBackend(Backend):
         return np.bool_(finite.item())
 
     def squares(self, gradients: Sequence[Tensor]) -> Tensor:
-        if not gradients or gradients[0].is_cpu or any(hasattr(g, "to_local") for g in gradients):
+        if not gradients:
             return super().squares(gradients)
-        dtype = torch.float64 if any(g.dtype == torch.float64 for g in gradients) else torch.float32
-        return torch.stack(torch._foreach_norm(gradients, 2, dtype)).square().float()
+        with torch.no_grad():
+            if gradients[0].is_cpu or any(hasattr(g, "to_local") for g in gradients):
+                return torch.stack(list(map(self.square, gradients)))
+            norms = torch._foreach_norm([g.float() for g in gradients])
+            return torch.stack(norms).square()
 
     def square(self, gradient: Tensor) -> Tensor:
-        gradient = gradient.detach().float()
         if hasattr(gradient, "to_local"):
-            return gradient.square().sum().full_tensor()
-        return torch.dot(flat := gradient.ravel(), flat)
+            return gradient.float().square().sum().full_tensor()
+        return torch.dot(flat := gradient.float().ravel(), flat)
 
     def fold(
         self,

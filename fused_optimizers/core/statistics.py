@@ -40,6 +40,13 @@ class Parts(NamedTuple):
     basis: Any
 
 
+def _square(gradients: Sequence[Tensor | None], variables: Sequence[Variable]) -> Tensor:
+    pairs = zip(gradients, variables, strict=True)
+    return ops.sum(
+        backend.squares([g for g, v in pairs if g is not None and not is_overwritten(v)])
+    )
+
+
 class Statistics:
     def __init__(self, window: "Window") -> None:
         self._window, self._sources = window, dict[int, Parts]()
@@ -78,12 +85,10 @@ class Statistics:
             squares = self._own_share(parts)
             tally = [parts.count, parts.weight, weight if parts.basis is None else parts.basis]
         else:
-            pairs = zip(gradients, window.targets, strict=True)
-            given = [g for g, v in pairs if g is not None and not is_overwritten(v)]
             factor = backend.cast(1 if scale is None else scale, "float32")
             factor /= window.optimizer.loss_scale_factor or 1
             factor *= factor / xp.where(counts, weight, 1.0)
-            squares, tally = ops.sum(backend.squares(given)) * factor, [1, weight, weight]
+            squares, tally = _square(gradients, window.targets) * factor, [1, weight, weight]
         added = xp.where(counts, xp.stack([backend.cast(x, "float32") for x in tally]), 0.0)
         backend.write(self._tally, xp.where(first, 0.0, backend.read(self._tally)) + added)
         held = ops.where(first, 0.0, self._squares.value)
@@ -98,17 +103,21 @@ class Statistics:
             parts.squares if all(mask) else ops.where(np.array(mask), parts.squares, 0.0)
         )
 
+    def measure(self, update: "Update", sums: list[Tensor]) -> None:
+        """On a replica. Given the means instead, XLA would write out their squares."""
+        update.square = _square(sums, update.variables)
+
     def close(self, update: "Update") -> None:
         """After an update, and outside the replicas."""
         count, weight, basis = (backend.read(self._tally)[i] for i in range(3))
-        to_mean = backend.cast(update.weight, "float32") / basis
-        of_mean = update.square * (to_mean * to_mean)
+        length = ops.sqrt(update.square) / (self._window.optimizer.loss_scale_factor or 1)
+        norm, of_mean = length / backend.cast(update.weight, "float32"), ops.square(length / basis)
         noise = (self._squares.value - of_mean * weight) / xp.maximum(count - 1, 1.0)
         new = ops.stack([noise, of_mean - noise / weight])
         is_sound = ops.logical_and(count > 1.5, ops.all(ops.isfinite(new)))
         old = ops.convert_to_tensor(self.estimates.value)[1:]
         averages = ops.where(is_sound, DECAY * old + (1 - DECAY) * new, old)
-        self.estimates.assign(ops.concatenate([ops.sqrt(update.square)[None], averages]))
+        self.estimates.assign(ops.concatenate([norm[None], averages]))
 
     def gradient_norm(self) -> Tensor:
         norm = backend.snapshot(self.estimates)[0]

@@ -80,8 +80,6 @@ class Updating(Mixin):
 
     def _backend_apply_gradients(self, gradients: list[Tensor], variables: list[Variable]) -> None:
         """Clipping, weight decay, the rule and EMA."""
-        if (update := self._running) and self._window.statistics:
-            update.square = ops.sum(backend.squares(gradients)) / update.divisor / update.divisor
         writing: AbstractContextManager[Any] = nullcontext()
         if self.gradient_transform is not None:
             gradients = self._transformed(self.gradient_transform, gradients, variables)

@@ -48,7 +48,7 @@ class Update:
     divisor: Tensor | float = 1.0
     # What saves tracing the rule again for each variable.
     repeat: Repeater | None = None
-    # With statistics: the gradient's squared norm.
+    # With statistics: the squared norm of the sums.
     square: Any = None
     # What a failure would leave behind: buffers divided in place, and weights half written.
     has_divided: bool = False
@@ -387,6 +387,8 @@ class Window:
         """On a replica: the gradients of the update's variables, over all replicas."""
         buffers = [self.buffers[i] for i in update.positions]
         sums, divisor = self.replicas.total(backend.values(buffers)), update.weight
+        if self.statistics:
+            self.statistics.measure(update, sums)
         dtypes = [(b.dtype, v.dtype) for b, v in zip(buffers, update.variables, strict=True)]
         # Others' code must not get hold of the buffers, which a second try needs.
         in_place = update.as_stock and self.optimizer.gradient_transform is None
