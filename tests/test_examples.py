@@ -5,6 +5,7 @@ import fine_tuning
 import gan
 import keras
 import less_memory
+import noise_scale
 import numpy as np
 import pytest
 import retrieval
@@ -61,3 +62,11 @@ def test_retrieval_needs_the_whole_batch_s_negatives():
     large, plain, whole = (retrieval.recall(rows, way, 0, epochs=3)[0] for way in retrieval.WAYS)
     assert whole == pytest.approx(large, abs=0.005)
     assert plain < large - 0.03
+
+
+@pytest.mark.backends("jax")
+def test_a_k_that_follows_the_noise_scale():
+    logs = noise_scale.train(None, stages=2)
+    k = 2 ** round(np.log2(logs["noise_scale"][0]))
+    assert k > 2 and logs["updates"] == [256, 256 + 512 // k]
+    assert logs["val_loss"][1] < logs["val_loss"][0]

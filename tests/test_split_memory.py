@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import keras
 import numpy as np
@@ -104,3 +105,24 @@ def test_a_subclass_with_its_own_apply_gets_the_gradients(mode):
         return compiled(mlp(), optimizer, "mse", mode)
 
     assert_as_unsplit(make, X, Y, 12, 5, Doubling(1, 0.05), keras.optimizers.SGD(0.1))
+
+
+@modes
+def test_a_model_of_which_only_a_part_is_built(mode):
+    def make(optimizer):
+        model = keras.Sequential([mlp().layers[0], keras.layers.Dense(2, None, True, "ones")])
+        return compiled(model, optimizer, "mse", mode)
+
+    small, large = make(fo.SGDAccumulated(1, 0.1)), make(keras.optimizers.SGD(0.1))
+    fo.split_batches(small, 5)
+    assert_same_training(fit(small, X, Y, 12), fit(large, X, Y, 12), mlp().get_weights())
+
+
+@pytest.mark.backends("torch")
+def test_the_backward_pass_may_run_in_another_thread_as_on_an_accelerator(monkeypatch):
+    import torch
+
+    backward = torch.Tensor.backward
+    with ThreadPoolExecutor(1) as pool:
+        monkeypatch.setattr(torch.Tensor, "backward", lambda x: pool.submit(backward, x).result())
+        assert_as_unsplit(mlp, X, Y, 12, 5, fo.SGDAccumulated(1, **SETTINGS))

@@ -86,3 +86,18 @@ def test_a_stock_optimizer_on_split_batches():
     fo.split_batches(model := mlp(keras.optimizers.SGD(0.25)), 4)
     logs = history(model, UpdateLogger(), rows=20)
     assert (logs["updates"], logs["learning_rate"]) == ([2, 4], [0.25, 0.25])
+
+
+def test_without_a_reader_no_batch_waits_for_the_optimizer(tmp_path):
+    reads = []
+    model = mlp(fo.SGDAccumulated(5, lambda: reads.append(1) or 0.1))
+    history(model)
+    before = len(reads)
+    history(model)
+    plain, before = len(reads) - before, len(reads)
+    history(
+        model,
+        UpdateLogger(),
+        keras.callbacks.ModelCheckpoint(tmp_path / "a.weights.h5", save_weights_only=True),
+    )
+    assert len(reads) - before == plain + 2

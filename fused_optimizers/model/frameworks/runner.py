@@ -96,6 +96,8 @@ class Runner(ExitStack):
 
     # The processes whose gradients `across_ranks` sums.
     ranks = 1
+    # Whether it has `streaming`. A graph needs no such help.
+    streams = False
 
     def __init__(
         self, model: Model, step: Callable[..., Any], arguments: tuple[Any, ...], size: int
@@ -146,9 +148,9 @@ class Runner(ExitStack):
     ) -> AbstractContextManager[Any]:
         """A scope for `call`, in which `take` may get each gradient, with its place, at its birth.
 
-        One that it accepts is freed, and the step sees `None`. A graph needs no such help.
+        One that it accepts is freed, and the step sees `None`.
         """
-        return nullcontext()
+        raise NotImplementedError
 
     def apply(self, optimizer: Any, gradients: list[Any], variables: Sequence[Variable]) -> None:
         optimizer.apply(gradients, variables)

@@ -25,6 +25,8 @@ def add_in_place(
 
 
 class TorchRunner(Runner):
+    streams = True
+
     def __init__(
         self, model: Model, step: Callable[..., Any], arguments: tuple[Any, ...], size: int
     ) -> None:

@@ -13,12 +13,12 @@ from ...backends import backend
 from ...core.loan import Loan
 from ...core.micro_batch import IN_BUFFER, is_tensor
 from ...core.statistics import Parts
-from ...optimizers.accumulating import Accumulating
 from ...optimizers.conversion import find_all
 from ...protocols import Tensor, Variable
 from .. import logs
 from ..frameworks.runner import Part, Runner, Totals
 from . import limits
+from .borrowing import Borrower, may_borrow
 from .micro_step import MicroStep, Rules, Sheet, TrainingMicroStep
 
 _LARGEST_HALF = float(np.finfo("float16").max)
@@ -117,68 +117,38 @@ class TrainingBatch(Batch):
                 self._opens_window, is_first_to_count = window.emptiness()
                 ranks = runner.ranks if runner.ranks > 1 and self._is_one_of_several else 1
                 self._due = ops.cast(is_first_to_count, "float32") / ranks
-        self._borrows = self._may_borrow()
-        self._loan: Loan | None = None
-        self._is_in_place = self._borrows
-
-    def _may_borrow(self) -> bool:
-        """Whether the optimizer's buffers can be the sum, which saves a copy of the model."""
-        optimizer, kind = self._optimizer, type(self._optimizer)
-        return (
-            isinstance(optimizer, Accumulating)
-            # Others' code must get the gradients themselves.
-            and kind.apply is Accumulating.apply
-            and kind.stateless_apply is Accumulating.stateless_apply
-            and (optimizer.reduction == "mean" or self._rules.counter.sums)
-            and not self._runner.is_spread()
-            and Loan.is_safe(optimizer._window, optimizer._state.chosen_steps)
-        )
+        self._borrower: Borrower | None = None
+        if may_borrow(self._optimizer, runner, rules.counter.sums):
+            self._borrower = Borrower(self._optimizer, runner, self._sheet)
 
     def run(self, micro_batch: Any) -> Part:
-        take = self.take if self._borrows else None
-        return TrainingMicroStep(
-            self._runner,
-            self._rules,
-            self._sheet,
-            micro_batch,
-            self._optimizer,
-            self._due,
-            take,
-            any(window.statistics for window in self._windows),
-        ).run()
-
-    @property
-    def _unit(self) -> float:
-        return self._sheet.unit or 1.0
-
-    def _open_loan(self) -> Loan:
-        """The variables are known only once the step has run, or has been traced."""
-        if self._loan is None:
-            self._optimizer.build(self.variables)
-            self._loan = self._lending.enter_context(Loan(self._windows[0], self.variables))
-        return self._loan
+        runner, rules, borrower = self._runner, self._rules, self._borrower
+        step = TrainingMicroStep(
+            runner, rules, self._sheet, micro_batch, self._optimizer, self._due
+        )
+        step.tracks = any(window.statistics for window in self._windows)
+        # A step of the model's own may look at its gradients first.
+        if borrower and not rules.is_own and borrower.expect_a_stream():
+            step.take = borrower.take
+        return step.run()
 
     def start(self, places: list[int]) -> dict[int, Tensor] | None:
-        if not (self._borrows and places):
-            return None
-        if backend.is_atomic():
-            self._is_in_place = False
-            return self._open_loan().borrow(places, self._unit)
-        self._open_loan().clear(places)
-        return {}
+        return self._borrower.start(places) if self._borrower else None
 
     def take(self, part: Part) -> Part:
-        if not (self._is_in_place and part.values.gradients):
-            return part
-        self._open_loan().add(self._runner.harmless_gradients(part), part.scale * self._unit)
-        return part._replace(values=part.values._replace(gradients={}))
+        return self._borrower.take(part) if self._borrower else part
 
     def _fold(self) -> Totals:
-        with ExitStack() as self._lending:
+        if self._borrower is None:
+            return super()._fold()
+        with self._borrower:
             totals = super()._fold()
-            if self._loan:
-                self._loan.give_back(totals.gradients, self._unit)
+            self._borrower.finish(totals.gradients)
         return totals
+
+    @property
+    def _loan(self) -> Loan | None:
+        return self._borrower.loan if self._borrower else None
 
     def _close(self, totals: Totals) -> Any:
         if self.variables:
@@ -223,12 +193,12 @@ class TrainingBatch(Batch):
 
     def _mean_gradients(self, totals: Totals) -> tuple[dict[int, Tensor], Any]:
         """The batch's gradients and weight, over all processes."""
-        runner, divisor = self._runner, self._divisor(totals) / self._unit
+        runner, divisor = self._runner, self._divisor(totals) / self._sheet.unit
         weight = self._weight(totals)
         gradients = totals.gradients | totals.ranges
         if runner.ranks > 1 and self._is_one_of_several:
             gradients, (total, weight) = runner.across_ranks(
-                totals, self.variables, self._unit, [self._divisor(totals), weight]
+                totals, self.variables, self._sheet.unit, [self._divisor(totals), weight]
             )
             divisor = 1.0 if self._rules.counter.sums else total
         elif runner.ranks > 1:

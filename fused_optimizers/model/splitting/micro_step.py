@@ -46,7 +46,8 @@ class Sheet:
     variables: list[Variable] = field(default_factory=list)
     # Gradients are summed in multiples of this: the first micro-batch's factor, if that is a
     # constant. For all that are like it, a compiler is then left with a plain addition.
-    unit: float | None = None
+    unit: float = 1.0
+    has_unit: bool = False
 
     def name_for(self, tracker: Any, repeat: int = 0) -> str:
         names = (name for name, known in self.trackers.items() if known is tracker)
@@ -170,25 +171,18 @@ class TrainingMicroStep(MicroStep):
     training = True
     _gradients: list[Tensor | None] | None = None
 
-    def __init__(
-        self,
-        runner: Runner,
-        rules: Rules,
-        sheet: Sheet,
-        micro_batch: Any,
-        optimizer: Any,
-        due: Any,
-        take: Callable[[Part], Part] | None,
-        tracks: bool,
-    ) -> None:
-        """`due` is the part of the regularizers that this batch must hold, if the loss sums.
+    # What takes each gradient during the backward pass, if anything does.
+    take: Callable[[Part], Part] | None = None
+    # Whether the part's numbers must hold what `track_statistics` needs.
+    tracks = False
 
-        `take` is given if it sums all gradients, and may have them one by one. If the optimizer
-        `tracks` statistics, the part's numbers hold what those need.
-        """
+    def __init__(
+        self, runner: Runner, rules: Rules, sheet: Sheet, micro_batch: Any, optimizer: Any, due: Any
+    ) -> None:
+        """`due` is the part of the regularizers that this batch must hold, if the loss sums."""
         super().__init__(runner, rules, sheet, micro_batch)
-        self._optimizer, self._due, self._take = optimizer, due, take
-        self._tracks, self._squares = tracks, dict[int, Tensor]()
+        self._optimizer, self._due = optimizer, due
+        self._squares: dict[int, Tensor] = {}
 
     def _hook(self) -> None:
         super()._hook()
@@ -201,17 +195,17 @@ class TrainingMicroStep(MicroStep):
             self.enter_context(wrapped(self._optimizer, "scale_loss", self._scale_loss))
         if self._runner.cuts():
             self.enter_context(self._rules.notices.of_batch_norm(self._model))
-        if self._take and not self._rules.is_own:  # which may look at its gradients first
-            self._sheet.variables = self._model.trainable_weights
+        if self.take:
             self.enter_context(self._runner.streaming(self._sheet.variables, self._take_early))
 
+    @backend.untraced
     def _take_early(self, place: int, gradient: Tensor) -> bool:
         variable = self._sheet.variables[place]
-        if not self._take or not self._has_weight or is_overwritten(variable):
+        if not self.take or not self._has_weight or is_overwritten(variable):
             return False
         gradients = {place: backend.gradient(gradient, variable)}
         self._measure(gradients)
-        self._take(Part(Totals(gradients, {}, {}), *self._factor))
+        self.take(Part(Totals(gradients, {}, {}), *self._factor))
         return True
 
     def _share_of_regularizers(self) -> Any:
@@ -278,7 +272,7 @@ class TrainingMicroStep(MicroStep):
         return Part(totals, *self._factor)
 
     def _measure(self, gradients: dict[int, Tensor]) -> None:
-        if self._tracks and gradients:
+        if self.tracks and gradients:
             squares = ops.unstack(backend.squares(list(gradients.values())))
             self._squares.update(zip(gradients, squares, strict=True))
 
@@ -287,7 +281,7 @@ class TrainingMicroStep(MicroStep):
         (scale, _), zero = self._factor, ops.zeros(())
         rows = self._runner.rows_in(self._arguments[-1])
         weight = _float32(rows if self._counter.sums else self._weighing[0])
-        factor = ops.divide_no_nan(ops.square(_float32(scale) * (self._sheet.unit or 1.0)), weight)
+        factor = ops.divide_no_nan(ops.square(_float32(scale) * self._sheet.unit), weight)
         squares = ops.stack([self._squares.get(i, zero) for i in range(len(self._sheet.variables))])
         return {
             "squares": ops.where(weight > 0, squares * factor, 0.0),
@@ -301,7 +295,8 @@ class TrainingMicroStep(MicroStep):
         _, scale, counts = self._weighing
         if "_damping" in vars(self):
             scale = _float32(scale) / _float32(self._damping)
-        if self._sheet.unit is None:
+        if not self._sheet.has_unit:
+            self._sheet.has_unit = True
             self._sheet.unit = max(scale, 1.0) if isinstance(scale, float) else 1.0
         return scale / self._sheet.unit, counts
 
