@@ -69,4 +69,4 @@ def tax() -> Iterator[Row]:
 
 def real_tax() -> Iterator[Row]:
     """An update's time over the large batch's, for a model of distilgpt2's shape."""
-    return _rows(DISTILGPT2, updates=1, rounds=3)
+    return _rows(DISTILGPT2, updates=1, rounds=2)
