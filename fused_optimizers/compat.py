@@ -626,3 +626,70 @@ def draws_noise(layer: Any) -> bool:
 @_serves(_VERIFYING)
 def takes_training(layer: Any) -> bool:
     return bool(layer._call_has_training_arg)
+
+
+# The command
+
+_COMMANDING = "the command"
+# What `compile` makes of a loss function. It takes that function's keywords, and saves them.
+loss_from_function = _imported(_COMMANDING, "losses.losses", "LossFunctionWrapper")
+
+
+@_serves(_COMMANDING)
+def find_direction(callback: Any, model: Model) -> None:
+    """Raise now what a callback would at an epoch's end, if it cannot tell min from max."""
+    if getattr(callback, "monitor_op", ...) is None:  # in 3.10, only EarlyStopping waits so long
+        twin = copy(callback)
+        twin.set_model(model)
+        twin._set_monitor_op()
+
+
+class FitLoop:
+    """The loop of the `fit` that is calling a callback. Keras cannot begin an epoch half-way.
+
+    An epoch is an iterator of executions: tuples of step numbers, of which the first is the
+    execution's first step, and lastly the batches' iterator. Only a step takes batches from that.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._epochs, self._callbacks = self._local("epoch_iterator"), self._local("callbacks")
+        kind: Any = type(self._epochs)
+        _require_use(_COMMANDING, kind, "_enumerate_iterator")
+        self.epoch: Callable[[], Iterator[Any]] = self._epochs._enumerate_iterator
+
+    @staticmethod
+    def _local(name: str) -> Any:
+        variables = locals_of_caller("fit", 20)
+        return variables[name] if name in variables else gone(_COMMANDING, f"fit's {name}")
+
+    def run_instead(self, epoch: Callable[[], Iterator[Any]]) -> None:
+        self._epochs._enumerate_iterator = epoch
+
+    def ending_with_the_data(self) -> AbstractContextManager[None]:
+        """Takes a `StopIteration` for the end of the data, and learns the epoch's length."""
+        return self._epochs.catch_stop_iteration()
+
+    def take(self, batches: Iterator[Any]) -> list[Any]:
+        """What one execution takes from `batches`."""
+        if keras.backend.backend() == "jax":
+            return next_execution(self._model, batches)[0]
+        return list(islice(batches, self._model.steps_per_execution))
+
+    def settled_logs(self) -> Any:
+        """The last step's logs, once every callback has had them."""
+        dispatch_in_order(self._callbacks)()
+        return self._local("logs")
+
+    @contextmanager
+    def idling(self, logs: Any) -> Iterator[None]:
+        """Make a step give `logs` and do nothing else. An epoch without a step would have none."""
+
+        def step(first: Any = None, *_: Any) -> Any:
+            return (logs, first) if keras.backend.backend() == "jax" else logs
+
+        with (
+            shadowed(self._model, train_function=step),
+            shadowed(self._callbacks, on_train_batch_begin=step, on_train_batch_end=step),
+        ):
+            yield

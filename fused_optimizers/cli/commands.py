@@ -1,49 +1,23 @@
 """`check` and `train`, once Keras is loaded."""
 
+import errno
 import sys
 import warnings
 from pathlib import Path
 from typing import Any
 
-import keras
-
-from .. import compat
-from ..model.loss_terms import rows_of
-from ..model.verification import Report, verify
 from ..warnings import AccumulationWarning
-from . import sources
-from .errors import ConfigError, blaming
-from .output import MODEL, PLOT, Output
+from . import data, loggers, preflight, sources
+from .errors import ConfigError, WriteError
+from .output import MODEL, PLOT, History, Output, cause_of
 from .preparation import Prepared
 from .resuming import Checkpointer
-from .summary import describe
+from .signals import Stop
+from .summary import bytes_in, describe
 
 
-def _try_first_batch(prepared: Prepared) -> Report | None:
-    """Verify the model on a batch that fits in memory, cut into smaller micro-batches."""
-    model = prepared.model
-    if type(model).train_step is not keras.Model.train_step:
-        return None
-    with blaming("data", "the first batch does not go through the model and its loss"):
-        x, y, sample_weight = prepared.data.sample(max(prepared.run.fit.batch_size, 4))
-        rows = int(rows_of(x))
-        steps = min(prepared.optimizer.accumulation_steps, max(rows // 2, 2), rows)
-        size = rows - rows % steps  # equal parts, so that no cause is of our own making
-        x, y, sample_weight = keras.tree.map_structure(
-            lambda column: None if column is None else column[:size], (x, y, sample_weight)
-        )
-        report = verify(model, x, y, steps, sample_weight)
-    with blaming("compile", "the metrics do not fit the model and the data"):
-        compat.build_for(model, (x, y, sample_weight))
-    if report._weighing_error:
-        raise ConfigError(
-            "fit.weigh_batches", f"{report._weighing_error} Or set this key to false."
-        )
-    return report
-
-
-def check(prepared: Prepared) -> None:
-    report = _try_first_batch(prepared)
+def check(prepared: Prepared, output: Output) -> None:
+    report = preflight.run(prepared, output.folder)
     print(describe(prepared))
     print(report or "The model has its own train_step, so its exactness was not checked.")
 
@@ -54,43 +28,57 @@ def _resolved(prepared: Prepared, folder: Path) -> tuple[dict[str, Any], dict[st
     settings = dict(config)
     del settings["output_dir"]
     for key in ("model", "data", "output_dir"):
-        if key != "output_dir":
-            settings[key] = sources.identity(config[key], folder)
-        if not sources.is_function(config[key]):
-            config[key] = str(sources.located(config[key], folder))
+        if isinstance(config[key], str) and not sources.is_function(config[key]):
+            config[key] = str(path := sources.located(config[key], folder))
+            if key in settings:
+                settings[key] = sources.identity(path)
     return config, settings
 
 
-def train(prepared: Prepared, folder: Path, output: Output, resume: bool) -> None:
-    report = _try_first_batch(prepared)
-    config, settings = _resolved(prepared, folder)
-    checkpointer = Checkpointer(prepared, output, settings)
+def train(prepared: Prepared, folder: Path, output: Output, resume: bool, stop: Stop) -> None:
+    report = preflight.run(prepared, output.folder)
+    output.require_space(bytes_in([*prepared.model.variables, *prepared.optimizer.variables]))
+    checkpointer = Checkpointer(prepared, output, stop, *_resolved(prepared, folder))
     plan = describe(prepared)
-    saved = output.read_checkpoint() if resume else None
-    changes = checkpointer.resume(*saved) if saved else []
-    done = len(checkpointer.history)
+    changes = checkpointer.resume() if resume else None
     print(plan)
     if report and not report.exact:
         print(report)
-    if saved:
-        print("; ".join([f"Resuming after epoch {done}", *changes]) + ".")
-        output.clear((MODEL, PLOT))
-    else:
-        print("There is no checkpoint, so the run starts from the beginning.\n" * resume, end="")
-        output.clear()
-        checkpointer.save([])
-    del saved
-    output.write_config(config)
+    if changes is not None:
+        print("; ".join([f"Resuming {checkpointer.place()}", *changes]) + ".")
+    elif resume:
+        print("There is no checkpoint, so the run starts from the beginning.")
     sys.stdout.flush()
 
+    loggers.continue_files(prepared.callbacks, len(checkpointer.history))
+    try:
+        _run_epochs(prepared, checkpointer)
+    except MemoryError as error:
+        if prepared.run.fit.micro_batch_size != "auto":
+            raise
+        raise ConfigError("fit.micro_batch_size", str(error)) from error
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise WriteError(f"a callback cannot write its file: {cause_of(error)}") from error
+    with output.writing(MODEL) as path:
+        prepared.model.save(path)
+    print(f"Wrote {output.folder / MODEL}")
+    checkpointer.write_records()
+    _plot(checkpointer.history, output)
+
+
+def _run_epochs(prepared: Prepared, checkpointer: Checkpointer) -> None:
     fit = prepared.run.fit
-    first = fit.epochs if checkpointer.stopped else done
+    first = fit.epochs if checkpointer.stopped else len(checkpointer.history)
     with warnings.catch_warnings():
-        if first == fit.epochs:  # only the end of `fit` is left to do
+        if first == fit.epochs or checkpointer.position.step:  # it may have no update left to make
             warnings.filterwarnings("ignore", "Training ended without", AccumulationWarning)
-        prepared.model.fit(
-            prepared.data.training,
-            validation_data=prepared.data.validation,
+        if prepared.data.steps is None:  # that is how Keras learns the epoch's length
+            warnings.filterwarnings("ignore", "Your input ran out")
+        data.train_on(
+            prepared.model,
+            prepared.data,
             initial_epoch=first,
             epochs=fit.epochs,
             shuffle=fit.shuffle and prepared.data.keras_shuffles,
@@ -101,8 +89,14 @@ def train(prepared: Prepared, folder: Path, output: Output, resume: bool) -> Non
             callbacks=[*prepared.callbacks, checkpointer],
             verbose=(1 if sys.stdout.isatty() else 2) if fit.verbose is None else fit.verbose,
         )
-    output.write_history(checkpointer.history)
-    output.write_plot(checkpointer.history)
-    with output.writing(MODEL) as path:
-        prepared.model.save(path)
-    print(f"Wrote {output.folder / MODEL}")
+
+
+def _plot(history: History, output: Output) -> None:
+    """The run has succeeded, whatever becomes of its picture."""
+    try:
+        from .plot import draw
+
+        with output.writing(PLOT) as path:
+            draw(history, path)
+    except Exception as error:
+        warnings.warn(f"{PLOT} was not drawn: {error}", stacklevel=1)

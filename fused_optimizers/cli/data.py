@@ -1,46 +1,30 @@
 """The training and validation data, in the form that `fit` takes."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
 
-from . import arrays
+from ..protocols import Model
+from . import arrays, sources
+from .batches import ArrayBatches, Mapped, map_columns
+from .calls import Resolved
 from .errors import ConfigError, blaming
-from .schema import Run
+from .schema import Call, Run
 
-
-class ArrayBatches(keras.utils.PyDataset):
-    """Arrays in an order that depends on the seed and the epoch alone, so that a run can resume."""
-
-    def __init__(self, columns: tuple[Any, ...], batch_size: int, seed: int | None) -> None:
-        super().__init__()
-        self.rows = len(arrays.leaves(columns)[0])
-        self._columns, self._batch_size, self._seed = columns, batch_size, seed
-        self.set_epoch(0)
-
-    def set_epoch(self, epoch: int) -> None:
-        if self._seed is None:
-            self._order = np.arange(self.rows)
-        else:
-            self._order = np.random.default_rng([self._seed, epoch]).permutation(self.rows)
-
-    def __len__(self) -> int:
-        return -(-self.rows // self._batch_size)
-
-    def __getitem__(self, index: int) -> Any:
-        return self.take(self._order[index * self._batch_size : (index + 1) * self._batch_size])
-
-    def take(self, rows: Any) -> Any:
-        return keras.tree.map_structure(lambda column: column[rows], self._columns)
+# x, y and sample_weight
+Batch = tuple[Any, Any, Any]
+_AUTOTUNE = -1
 
 
 @dataclass
 class Data:
     training: Any
     validation: Any
-    # Micro-batches in an epoch, if that is known.
+    # Batches in an epoch, if that is known.
     steps: int | None
 
     @property
@@ -49,46 +33,143 @@ class Data:
         is_ours = isinstance(self.training, ArrayBatches)
         return isinstance(self.training, keras.utils.PyDataset) and not is_ours
 
-    def sample(self, rows: int) -> tuple[Any, Any, Any]:
-        """The first rows of arrays, or the first batch of a dataset."""
+    def sample(self, rows: int) -> Batch:
+        """The first rows of arrays, or those of a dataset's first batch."""
         if isinstance(self.training, ArrayBatches):
-            batch = self.training.take(slice(rows))
-        elif isinstance(self.training, keras.utils.PyDataset):
-            batch = self.training[0]
-        else:
-            batch = next(self.training.as_numpy_iterator())
-        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(batch)
-        return x, y, sample_weight
+            with blaming("data", "the first rows cannot be read"):
+                return _unpacked(self.training.take(np.arange(min(rows, self.training.rows))))
+        return first_rows(self._first_batch, rows)
+
+    @cached_property
+    def _first_batch(self) -> Batch:
+        return first_batch(self.training)
+
+
+def _unpacked(batch: Any) -> Batch:
+    x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(batch)
+    return x, y, sample_weight
+
+
+def first_batch(dataset: Any) -> Batch:
+    with blaming("data", "the first batch cannot be read"):
+        if isinstance(dataset, keras.utils.PyDataset):
+            batch = dataset[0]
+        elif (batch := next(dataset.as_numpy_iterator(), None)) is None:
+            raise ConfigError("data", "the dataset has no batches.")
+        if not all(np.ndim(leaf) for leaf in keras.tree.flatten(batch) if leaf is not None):
+            raise ConfigError("data", "the dataset must be batched.")
+        return _unpacked(batch)
+
+
+def first_rows(batch: Batch, rows: int) -> Batch:
+    return map_columns(lambda column: column[:rows], batch)
+
+
+def preprocessed(model: Model, batch: Any) -> Any:
+    """A KerasHub task runs its preprocessor outside its `call`."""
+    preprocess = getattr(model, "preprocess_samples", None)
+    return preprocess(*_unpacked(batch)) if preprocess else batch
+
+
+def as_model_takes(model: Model, batch: Batch) -> Batch:
+    def tensor(column: Any) -> Any:
+        is_text = isinstance(column, np.ndarray) and column.dtype.kind in "OSU"
+        if is_text and keras.backend.backend() != "tensorflow":
+            raise ValueError(
+                f"{keras.backend.backend()} has no tensors of text. Use a KerasHub task with its "
+                "preprocessor, tokenize in the data function, or set backend: tensorflow."
+            )
+        return keras.ops.convert_to_tensor(column, "string" if is_text else None)
+
+    return map_columns(tensor, _unpacked(preprocessed(model, batch)))
+
+
+def train_on(model: Model, data: Data, **arguments: Any) -> None:
+    """`model.fit`. A KerasHub task's own takes no `PyDataset`, so its work is done here."""
+    if not hasattr(model, "preprocess_samples"):
+        model.fit(data.training, validation_data=data.validation, **arguments)
+        return
+
+    def ready(dataset: Any) -> Any:
+        if isinstance(dataset, keras.utils.PyDataset):
+            return Mapped(dataset, lambda batch: preprocessed(model, batch))
+        return dataset.map(model.preprocess_samples, _AUTOTUNE).prefetch(_AUTOTUNE)
+
+    validation = None if data.validation is None else ready(data.validation)
+    keras.Model.fit(model, ready(data.training), validation_data=validation, **arguments)
 
 
 def _is_dataset(value: Any) -> bool:
     return isinstance(value, keras.utils.PyDataset) or hasattr(value, "as_numpy_iterator")
 
 
-def from_function(result: Any, origin: str) -> dict[str, Any]:
-    """What a data function returned, under the names that an .npz file has."""
-    parts = list(result) if isinstance(result, tuple | list) else [result]
+def from_function(source: str | Call, folder: Path, batch_size: int) -> dict[str, Any]:
+    """What the data function returns, under the names that an .npz file has."""
+    if isinstance(source, str):
+        load = sources.function("data", source, folder)
+        with blaming("data", f"{source} failed"):
+            result = load(batch_size)
+        return _named(result, source)
+    call = Resolved("data", source, folder)
+    if "batch_size" in call.arguments:
+        raise ConfigError("data.arguments.batch_size", "fit.batch_size sets this. Leave it out.")
+    supplied = {"batch_size": batch_size} if call.takes("batch_size") else {}
+    found = _named(call(**supplied), source.function)
+    if _is_dataset(found["x"]) and not supplied:
+        raise ConfigError("data", f"{source.function} makes a dataset, so it must take batch_size.")
+    return found
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether this is a list of texts or numbers, or of such lists: an array, not a structure."""
+    if not isinstance(value, list) or not value:
+        return False
+    return np.isscalar(value[0]) or _is_plain(value[0])
+
+
+def _as_arrays(value: Any) -> Any:
+    """Without a copy of what is an array already. A structure's lists become tuples."""
+    if _is_plain(value):
+        return np.array(value, object if isinstance(value[0], str | bytes) else None)
+    if isinstance(value, dict):
+        return {name: _as_arrays(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return tuple(map(_as_arrays, value))
+    return keras.ops.convert_to_numpy(value) if keras.ops.is_tensor(value) else np.asarray(value)
+
+
+def _named(result: Any, origin: str) -> dict[str, Any]:
+    is_several = isinstance(result, tuple | list) and not (result and np.isscalar(result[0]))
+    parts = list(result) if is_several else [result]
+    is_arrays = all(
+        part is None or isinstance(part, list | dict) or hasattr(part, "shape") for part in parts
+    )
     if isinstance(result, dict):
         found = arrays.named(result, origin)
     elif parts and _is_dataset(parts[0]) and len(parts) <= 2:
         found = arrays.named(dict(zip(("x", "x_val"), parts, strict=False)), origin)
-    elif len(parts) in (2, 3) and not any(isinstance(part, tuple) for part in parts):
+    elif result is not None and 1 <= len(parts) <= 3 and is_arrays:
         found = arrays.named(dict(zip(arrays.TRAINING, parts, strict=False)), origin)
     else:
         raise ConfigError(
             "data",
-            f"{origin} must return (x, y), (x, y, sample_weight), a dict with the names of an "
+            f"{origin} must return x, (x, y), (x, y, sample_weight), a dict with the names of an "
             ".npz file, a tf.data.Dataset, a PyDataset, or a pair of datasets for training and "
             f"validation; found {type(result).__name__}.",
         )
-    if _is_dataset(found["x"]):
-        if set(found) - {"x", "x_val"} or not _is_dataset(found.get("x_val", found["x"])):
+    if any(map(_is_dataset, found.values())):
+        if set(found) - {"x", "x_val"} or not all(map(_is_dataset, found.values())):
             raise ConfigError("data", f"{origin} mixes datasets and arrays.")
         return found
     with blaming("data"):
-        found = dict(keras.tree.map_structure(keras.ops.convert_to_numpy, found))
+        found = _as_arrays(found)
     arrays.check(found, origin)
     return found
+
+
+def step_rows(run: Run, replicas: int, size: int | None = None) -> int:
+    """The rows of one step over all replicas. A batch that is split is the large batch already."""
+    return (size or run.fit.batch_size) * (1 if run.fit.micro_batch_size else replicas)
 
 
 def prepare(found: dict[str, Any], run: Run, replicas: int) -> Data:
@@ -98,8 +179,7 @@ def prepare(found: dict[str, Any], run: Run, replicas: int) -> Data:
     if fit.steps_per_epoch:
         raise ConfigError("fit.steps_per_epoch", "an epoch of array data is all of its rows.")
     training, validation = (
-        tuple(_in_floatx(found[name]) for name in group if name in found)
-        for group in (arrays.TRAINING, arrays.VALIDATION)
+        _columns(found, group) for group in (arrays.TRAINING, arrays.VALIDATION)
     )
     if fit.validation_split:
         rows = len(arrays.leaves(training)[0])
@@ -107,10 +187,10 @@ def prepare(found: dict[str, Any], run: Run, replicas: int) -> Data:
         if validation or not 0 < kept < rows:
             reason = "the data has 'x_val' already" if validation else "it leaves a part empty"
             raise ConfigError("fit.validation_split", f"cannot be used: {reason}.")
-        validation = keras.tree.map_structure(lambda column: column[kept:], training)
-        training = keras.tree.map_structure(lambda column: column[:kept], training)
-    batches = ArrayBatches(training, fit.batch_size * replicas, run.seed if fit.shuffle else None)
-    size = (fit.validation_batch_size or fit.batch_size) * replicas
+        validation = map_columns(lambda column: column[kept:], training)
+        training = map_columns(lambda column: column[:kept], training)
+    batches = ArrayBatches(training, step_rows(run, replicas), run.seed if fit.shuffle else None)
+    size = step_rows(run, replicas, fit.validation_batch_size)
     checks = ArrayBatches(validation, size, None) if validation else None
     for part in filter(None, (batches, checks)):
         if part.rows % replicas and keras.backend.backend() == "jax":
@@ -122,25 +202,31 @@ def prepare(found: dict[str, Any], run: Run, replicas: int) -> Data:
     return Data(batches, checks, len(batches))
 
 
-def _in_floatx(column: Any) -> Any:
-    """As `fit` casts arrays."""
-    return keras.tree.map_structure(
-        lambda a: a.astype(keras.config.floatx()) if a.dtype == "float64" else a, column
-    )
+def _columns(found: dict[str, Any], names: tuple[str, ...]) -> tuple[Any, ...]:
+    """By position, so that a sample weight is never taken for a missing target."""
+    columns = [found.get(name) for name in names]
+    while columns and columns[-1] is None:
+        columns.pop()
+    return tuple(columns)
 
 
 def _from_datasets(found: dict[str, Any], run: Run) -> Data:
     for name in ("validation_split", "validation_batch_size"):
         if getattr(run.fit, name):
             raise ConfigError(f"fit.{name}", "this applies to arrays, and the data is a dataset.")
-    training = found["x"]
-    if isinstance(training, keras.utils.PyDataset):
-        with blaming("data"):
-            steps = -1 if training.num_batches is None else training.num_batches
-    else:
-        steps = int(training.cardinality())  # -1 if it has no end, -2 if it cannot tell
+    steps = _length(found["x"])
     if steps == -1 and not run.fit.steps_per_epoch:
         raise ConfigError("fit.steps_per_epoch", "this key is required for a dataset with no end.")
+    if "x_val" in found and _length(found["x_val"]) == -1 and not run.fit.validation_steps:
+        raise ConfigError("fit.validation_steps", "this key is required for a dataset with no end.")
     return Data(
-        training, found.get("x_val"), run.fit.steps_per_epoch or (steps if steps > 0 else None)
+        found["x"], found.get("x_val"), run.fit.steps_per_epoch or (steps if steps > 0 else None)
     )
+
+
+def _length(dataset: Any) -> int:
+    """In batches: -1 if it has no end, and -2 if it cannot tell."""
+    if not isinstance(dataset, keras.utils.PyDataset):
+        return int(dataset.cardinality())
+    with blaming("data"):
+        return -1 if dataset.num_batches is None else dataset.num_batches

@@ -1,7 +1,7 @@
-"""The error that ends the command with status 2."""
+"""The errors that end the command with one message."""
 
 import difflib
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 
 
@@ -12,6 +12,10 @@ class ConfigError(Exception):
         super().__init__(f"{key}: {message}" if key else message)
 
 
+class WriteError(Exception):
+    """The run's files cannot be written, as on a full disk."""
+
+
 def nearest(name: object, valid: Iterable[str]) -> str:
     """A sentence that names the valid name most like `name`."""
     by_lower = {option.lower(): option for option in sorted(valid)}
@@ -19,14 +23,20 @@ def nearest(name: object, valid: Iterable[str]) -> str:
     return f"The nearest valid name is '{by_lower[match[0]]}'." if match else ""
 
 
-def pick(key: str, name: str, valid: Iterable[str], kind: str) -> str:
+def matching(name: str, valid: Iterable[str]) -> str | None:
     """The one of `valid` that `name` is, in any letter case and with or without underscores."""
     options = sorted(valid)
     for fold in (str, str.lower, lambda text: text.lower().replace("_", "")):
         for option in options:
             if fold(option) == fold(name.strip()):
                 return option
-    raise ConfigError(key, f"unknown {kind} {name!r}. {nearest(name, options)}".strip())
+    return None
+
+
+def pick(key: str, name: str, valid: Collection[str], kind: str) -> str:
+    if (found := matching(name, valid)) is None:
+        raise ConfigError(key, f"unknown {kind} {name!r}. {nearest(name, valid)}".strip())
+    return found
 
 
 @contextmanager
@@ -34,7 +44,7 @@ def blaming(key: str, doing: str = "") -> Iterator[None]:
     """Report whatever goes wrong with the user's files, code or values as a fault at `key`."""
     try:
         yield
-    except ConfigError:
+    except (ConfigError, WriteError):
         raise
     except Exception as error:
         # Keras appends the whole config or the layer's arguments, which buries the cause.

@@ -2,19 +2,18 @@
 
 import argparse
 import json
-import os
-import signal
 import sys
 import warnings
 from collections.abc import Sequence
+from contextlib import ExitStack, chdir
 from pathlib import Path
-from types import FrameType
 from typing import Any
 
 from .. import __version__
-from . import arrays, devices, reading, schema, sources
-from .errors import ConfigError
+from . import arrays, calls, devices, reading, schema, sources
+from .errors import ConfigError, WriteError
 from .output import Output
+from .signals import Stop
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -42,37 +41,34 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _run(arguments: argparse.Namespace) -> None:
+def _run(arguments: argparse.Namespace, stop: Stop, held: ExitStack) -> None:
     content = reading.read(arguments.config)
     for setting in arguments.set:
         reading.override(content, setting)
     run = schema.validate(content, schema.Run)
     folder = arguments.config.absolute().parent
     inputs, data = [arguments.config.resolve()], None
-    if not sources.is_function(run.model):
+    if isinstance(run.model, str) and not sources.is_function(run.model):
         inputs.append(sources.file("model", run.model, folder, (".keras", ".json")))
-    if not sources.is_function(run.data):
-        data = arrays.read_npz(sources.file("data", run.data, folder, (".npz",)))
+    if isinstance(run.data, str) and not sources.is_function(run.data):
+        data = arrays.read(run.data, folder)
     output = Output(sources.located(run.output_dir, folder))
     if arguments.command == "train":
-        output.check(inputs, arguments.resume, arguments.overwrite)
+        held.enter_context(output.claimed(inputs, arguments.resume, arguments.overwrite))
+    # Nothing tells a path from other text among a function's arguments, and a dataset opens its
+    # files all through the run.
+    if list(calls.within(run)):
+        held.enter_context(chdir(folder))
 
-    scope, replicas = devices.start(run)
+    machine = devices.start(run)
     from . import commands, preparation
 
-    with scope:
-        prepared = preparation.prepare(run, folder, data, replicas)
+    with machine.scope:
+        prepared = preparation.prepare(run, folder, data, machine)
         if arguments.command == "check":
-            commands.check(prepared)
+            commands.check(prepared, output)
         else:
-            commands.train(prepared, folder, output, arguments.resume)
-
-
-def _stop(number: int, _: FrameType | None) -> None:
-    # Every file is whole at every moment, so there is nothing to finish. An exception raised
-    # here could be swallowed by a framework's callback, and the run would go on.
-    os.write(2, b"\nStopped. Continue with --resume.\n")
-    os._exit(128 + number)
+            commands.train(prepared, folder, output, arguments.resume, stop)
 
 
 def _one_line(message: Warning | str, *_: Any, **__: Any) -> None:
@@ -84,17 +80,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     if arguments.command == "schema":
         print(json.dumps(schema.Run.model_json_schema(), indent=2))
         return 0
-    numbers = (signal.SIGINT, signal.SIGTERM) if arguments.command == "train" else ()
-    handlers = {number: signal.signal(number, _stop) for number in numbers}
+    stop = Stop()
     try:
-        with warnings.catch_warnings():
+        with ExitStack() as held, warnings.catch_warnings():
             warnings.showwarning = _one_line
             warnings.simplefilter("ignore", DeprecationWarning)  # those are for developers
-            _run(arguments)
+            if arguments.command == "train":
+                held.enter_context(stop.listening())
+            _run(arguments, stop, held)
     except ConfigError as error:
         print(f"error: {arguments.config}: {error}", file=sys.stderr)
         return 2
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
+    except WriteError as error:
+        print(f"error: {error} {stop.advice}", file=sys.stderr)
+        return 1
     return 0

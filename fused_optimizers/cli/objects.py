@@ -2,19 +2,20 @@
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import keras
 from pydantic import StrictFloat
 
-from .. import callbacks
+from .. import callbacks, compat
 from ..core.arguments import Options
 from ..optimizers.accumulating import Accumulating
 from ..optimizers.registry import CLASSES
-from . import sources
-from .errors import ConfigError, blaming, pick
-from .schema import Object, as_number, coerced, validate
+from . import calls, sources
+from .errors import ConfigError, blaming, matching, pick
+from .schema import Call, Object, as_number, coerced, is_call, validate
 
 _PATHS = ("filepath", "filename", "log_dir")
 _TEXTS = ("name", "monitor", "exclude_layers", *_PATHS)
@@ -60,6 +61,16 @@ def _unquoted(value: Any) -> Any:
     return {"true": True, "false": False}.get(read, value) if isinstance(read, str) else read
 
 
+def _saveable(bound: partial[Any]) -> Callable[..., Any]:
+    """Keras saves a function by its name, which must not bring it back without its arguments."""
+
+    def function(*arguments: Any) -> Any:
+        return bound(*arguments)
+
+    function.__name__ = f"{bound.func.__name__}_with_arguments"
+    return function
+
+
 class Maker:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -73,7 +84,7 @@ class Maker:
         parameters, arguments = _parameters(cls), {}
         is_foreign = not cls.__module__.startswith(("keras.", "fused_optimizers."))
         for given, value in config.items():
-            place = f"{key}.config.{given}"
+            place = f"{key}.{given}"
             name = given if is_foreign else pick(place, given, parameters, "key")
             if name in arguments:
                 raise ConfigError(place, "duplicate key.")
@@ -81,6 +92,9 @@ class Maker:
         return arguments
 
     def _value(self, key: str, name: str, value: Any, default: Any) -> Any:
+        if name in calls.IN_OBJECTS and is_call(value):
+            made = calls.made(key, validate(value, Call, key), self._folder)
+            return _saveable(made) if isinstance(made, partial) else made
         if name in ("learning_rate", "lr") and isinstance(value, dict):
             named = validate(value, Object, key)
             return self.make(key, named, _classes(keras.optimizers.schedules), "schedule")
@@ -101,7 +115,9 @@ class Maker:
         is_real = isinstance(default, float) or name.endswith("learning_rate")
         return float(value) if is_real and isinstance(value, int) else value
 
-    def make(self, key: str, named: str | Object, known: dict[str, Any], kind: str) -> Any:
+    def make(self, key: str, named: str | Object | Call, known: dict[str, Any], kind: str) -> Any:
+        if isinstance(named, Call):
+            return calls.result(key, named, self._folder)
         cls, arguments = self.resolve(key, named, known, kind)
         with blaming(key):
             return cls(**arguments)
@@ -112,13 +128,18 @@ class Maker:
         if isinstance(named, str):
             return self._find(key, named, known, kind), {}
         cls = self._find(f"{key}.class_name", named.class_name, known, kind)
-        return cls, self._arguments(key, cls, named.config)
+        return cls, self._arguments(f"{key}.config", cls, named.config)
 
-    def optimizer(self, named: str | Object) -> tuple[Callable[..., Any], dict[str, Any]]:
+    def optimizer(self, named: str | Object | Call) -> tuple[Callable[..., Any], dict[str, Any]]:
         """The class and its arguments. A stock name gives our class."""
         key = "compile.optimizer"
         known = {name.__name__: cls for rule, cls in CLASSES.items() for name in (rule, cls)}
-        cls, arguments = self.resolve(key, named, known, "optimizer")
+        if isinstance(named, Call):
+            cls = sources.function(f"{key}.function", named.function, self._folder)
+            cls = CLASSES.get(cls, cls) if isinstance(cls, type) else cls
+            arguments = self._arguments(f"{key}.arguments", cls, named.arguments)
+        else:
+            cls, arguments = self.resolve(key, named, known, "optimizer")
         if not (isinstance(cls, type) and issubclass(cls, Accumulating)):
             raise ConfigError(key, "must be a subclass of fused_optimizers.Accumulating.")
         return cls, arguments
@@ -134,6 +155,13 @@ class Maker:
             return {name: self.per_output(f"{key}.{name}", v, kind) for name, v in value.items()}
         if isinstance(value, Object):
             return self.make(key, value, _classes(module), kind)
+        if isinstance(value, Call):
+            made = calls.made(key, value, self._folder)
+            if not isinstance(made, partial):
+                return made
+            wrap = compat.loss_from_function if kind == "loss" else keras.metrics.MeanMetricWrapper
+            with blaming(key):
+                return wrap(made.func, **{"name": made.func.__name__} | made.keywords)
         short = _SHORT_NAMES if kind == "metric" else _SHORT_NAMES[4:]
         if value.strip().lower() in short:
             return value.strip().lower()
@@ -141,8 +169,13 @@ class Maker:
         with blaming(key):
             return found() if isinstance(found, type) else found
 
-    def callback(self, key: str, named: str | Object) -> Any:
+    def callback(self, key: str, named: str | Object | Call) -> Any:
         known = _classes(keras.callbacks) | {n: getattr(callbacks, n) for n in callbacks.__all__}
-        if self.resolve(key, named, known, "callback")[0] is keras.callbacks.BackupAndRestore:
-            raise ConfigError(key, "the command keeps its own checkpoints: use --resume.")
-        return self.make(key, named, known, "callback")
+        name = named if isinstance(named, str) else getattr(named, "class_name", "")
+        if matching(name, known) != "BackupAndRestore":
+            made = self.make(key, named, known, "callback")
+            if not isinstance(made, keras.callbacks.Callback):
+                raise ConfigError(key, f"expected a callback; found {type(made).__name__}.")
+            if not isinstance(made, keras.callbacks.BackupAndRestore):
+                return made
+        raise ConfigError(key, "the command keeps its own checkpoints: use --resume.")

@@ -1,5 +1,6 @@
 """From a valid config to a compiled model and its data. Nothing is written."""
 
+import itertools
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,13 +12,15 @@ from .. import compat
 from ..core.arguments import resolve_steps
 from ..model.callbacks import AccumulationScheduler, FlushAtEpochEnd
 from ..model.planning import plan
+from ..model.splitting import split_batches
 from ..model.weighing import weigh_batches
 from ..optimizers.accumulating import Accumulating
 from ..protocols import Model
-from . import data, sources
+from . import calls, data, sources
+from .devices import Machine
 from .errors import ConfigError, blaming
 from .objects import Maker
-from .schema import Run
+from .schema import Call, Run
 
 
 @dataclass
@@ -27,53 +30,89 @@ class Prepared:
     model: Model
     optimizer: Accumulating
     data: data.Data
+    # All that `fit` gets, and those of the config by their keys.
     callbacks: list[Any]
-    replicas: int
+    named_callbacks: dict[str, Any]
+    machine: Machine
+
+    @property
+    def replicas(self) -> int:
+        return self.machine.replicas
 
 
-def prepare(run: Run, folder: Path, arrays: dict[str, Any] | None, replicas: int) -> Prepared:
-    """`arrays` is the content of the .npz file, or `None` if the data comes from a function."""
-    run = run.model_copy(deep=True)
+def prepare(run: Run, folder: Path, arrays: dict[str, Any] | None, machine: Machine) -> Prepared:
+    """`arrays` is the content of the data's files, or `None` if it comes from a function."""
+    run, replicas = run.model_copy(deep=True), machine.replicas
     run.backend = keras.backend.backend()
     if run.distribute:
         run.distribute.devices = replicas
     keras.utils.set_random_seed(run.seed)
     if run.dtype_policy:
         keras.config.set_dtype_policy(run.dtype_policy)
-    if arrays is None:
-        load = sources.function("data", run.data, folder)
-        with blaming("data", f"{run.data} failed"):
-            result = load(run.fit.batch_size * replicas)
-        arrays = data.from_function(result, run.data)
-    batches = data.prepare(arrays, run, replicas)
 
+    # What is quick comes first: loading the data and the model may take minutes.
+    for key, call in calls.within(run):
+        resolved = calls.Resolved(key, call, folder)
+        if key == "model":
+            resolved.require_all()
     maker = Maker(folder)
     optimizer = _optimizer(run, maker, replicas)
-    callbacks = _callbacks(run, maker, optimizer)
-    model = _model(run, folder)
-    if not model.built:
-        with blaming("model", "cannot be built on the data"):
-            model(keras.tree.map_structure(keras.ops.convert_to_tensor, batches.sample(1)[0]))
+    keys = (f"fit.callbacks.{i}" for i in itertools.count())
+    named = {key: maker.callback(key, c) for key, c in zip(keys, run.fit.callbacks, strict=False)}
+    callbacks = _callbacks(run, list(named.values()), optimizer)
     settings = dict(run.compile) | {"optimizer": optimizer}
     settings["loss"] = maker.per_output("compile.loss", run.compile.loss, "loss")
     for name in ("metrics", "weighted_metrics"):
         metrics = maker.per_output(f"compile.{name}", settings[name], "metric")
         settings[name] = metrics if isinstance(metrics, list | dict | None) else [metrics]
-    needs_loss = type(model).compute_loss is keras.Model.compute_loss
-    if settings["loss"] is None and needs_loss and batches.sample(1)[1] is not None:
-        raise ConfigError("compile.loss", "this key is required: the data has targets.")
+
+    if arrays is None:
+        arrays = data.from_function(run.data, folder, data.step_rows(run, replicas))
+    batches = data.prepare(arrays, run, replicas)
+    model = _model(run, folder)
+    if not model.built:
+        with blaming("model", "cannot be built on the data"):
+            model(data.as_model_takes(model, batches.sample(1))[0])
     with blaming("compile"):
         model.compile(**settings)
         model.optimizer.build(model.trainable_variables)
-    if run.fit.weigh_batches:
+    if not model.trainable_variables:
+        raise ConfigError("model", "it has no trainable weights.")
+    _weigh_and_split(run, model, _has_windows(optimizer, callbacks))
+    return Prepared(run, model, optimizer, batches, callbacks, named, machine)
+
+
+def _has_windows(optimizer: Accumulating, callbacks: list[Any]) -> bool:
+    """Whether an update may span several steps."""
+    is_scheduled = any(isinstance(callback, AccumulationScheduler) for callback in callbacks)
+    return optimizer.accumulation_steps > 1 or is_scheduled
+
+
+def _weigh_and_split(run: Run, model: Model, has_windows: bool) -> None:
+    fit = run.fit
+    if fit.weigh_batches and (has_windows or not fit.micro_batch_size):
         with blaming("fit.weigh_batches"):
             weigh_batches(model)
-    return Prepared(run, model, optimizer, batches, callbacks, replicas)
+    if fit.micro_batch_size:
+        with blaming("fit.micro_batch_size"):
+            split_batches(
+                model,
+                fit.micro_batch_size,
+                whole_batch_loss=bool(fit.whole_batch_loss),
+                memory_limit=int(fit.memory_limit) if fit.memory_limit else None,
+            )
 
 
 def _optimizer(run: Run, maker: Maker, replicas: int) -> Accumulating:
     cls, arguments = maker.optimizer(run.compile.optimizer)
-    fit, key = run.fit, "compile.optimizer.config"
+    fit, rows = run.fit, data.step_rows(run, replicas)
+    key = (
+        f"compile.optimizer.{'arguments' if isinstance(run.compile.optimizer, Call) else 'config'}"
+    )
+    if rows % replicas and keras.backend.backend() == "jax":
+        raise ConfigError(
+            "fit.batch_size", f"JAX cannot split {rows} evenly over {replicas} devices."
+        )
     given = [arguments.pop(n, None) for n in ("accumulation_steps", "gradient_accumulation_steps")]
     with blaming(key):
         steps = None if given == [None, None] else resolve_steps(*given)
@@ -82,7 +121,7 @@ def _optimizer(run: Run, maker: Maker, replicas: int) -> Accumulating:
             planned = plan(
                 batch_size=fit.batch_size,
                 effective_batch_size=fit.effective_batch_size,
-                replicas=replicas,
+                replicas=rows // fit.batch_size,
             ).accumulation_steps
         if steps not in (None, planned):
             raise ConfigError(
@@ -90,24 +129,39 @@ def _optimizer(run: Run, maker: Maker, replicas: int) -> Accumulating:
                 f"{steps} conflicts with fit.effective_batch_size={fit.effective_batch_size}, "
                 f"which needs {planned}. Give only one of them.",
             )
+        if fit.whole_batch_loss and planned > 1 and steps is None:
+            raise ConfigError(
+                "fit.whole_batch_loss",
+                f"the loss would see fit.batch_size={fit.batch_size} rows, not "
+                f"fit.effective_batch_size={fit.effective_batch_size}. Make them equal, or give "
+                "the optimizer's accumulation_steps if that is what you want.",
+            )
         steps = planned
-    if steps is None:
+    if steps is None and not fit.micro_batch_size:
         raise ConfigError(
-            "fit.effective_batch_size", "give this key, or the optimizer's accumulation_steps."
+            "fit.effective_batch_size",
+            "give this key, fit.micro_batch_size, or the optimizer's accumulation_steps.",
         )
-    fit.effective_batch_size = steps * fit.batch_size * replicas
+    fit.effective_batch_size = (steps or 1) * rows
     with blaming(key):
-        optimizer: Accumulating = cls(steps, **arguments)
+        optimizer: Accumulating = cls(steps or 1, **arguments)
     return optimizer
 
 
-def _callbacks(run: Run, maker: Maker, optimizer: Accumulating) -> list[Any]:
-    fit = run.fit
-    callbacks = [maker.callback(f"fit.callbacks.{i}", c) for i, c in enumerate(fit.callbacks)]
-    has_buffer = optimizer._window.has_buffer
+def _callbacks(run: Run, callbacks: list[Any], optimizer: Accumulating) -> list[Any]:
+    fit, has_buffer = run.fit, optimizer._window.has_buffer
     if any(isinstance(callback, FlushAtEpochEnd) for callback in callbacks):
         callbacks = [c for c in callbacks if not isinstance(c, FlushAtEpochEnd)]
         fit.flush_at_epoch_end = True
+    if fit.micro_batch_size and has_buffer and fit.weigh_batches is False:
+        raise ConfigError(
+            "fit.weigh_batches", "fit.micro_batch_size always weighs. Leave this out."
+        )
+    if fit.micro_batch_size and not has_buffer and _has_windows(optimizer, callbacks):
+        raise ConfigError(
+            "fit.micro_batch_size",
+            "with buffer: false, fit.batch_size must be the whole fit.effective_batch_size.",
+        )
     fit.weigh_batches = has_buffer if fit.weigh_batches is None else fit.weigh_batches
     if fit.flush_at_epoch_end is None:
         fit.flush_at_epoch_end = has_buffer
@@ -121,19 +175,22 @@ def _callbacks(run: Run, maker: Maker, optimizer: Accumulating) -> list[Any]:
 
 
 def _model(run: Run, folder: Path) -> Model:
-    with blaming("model", f"cannot load {run.model}"):
-        if sources.is_function(run.model):
-            model = sources.function("model", run.model, folder)()
-        elif run.model.lower().endswith(".json"):
-            config = json.loads(sources.located(run.model, folder).read_bytes())
+    name = run.model.function if isinstance(run.model, Call) else run.model
+    with blaming("model", f"cannot load {name}"):
+        if isinstance(run.model, Call):
+            model = calls.result("model", run.model, folder)
+        elif sources.is_function(name):
+            model = sources.function("model", name, folder)()
+        elif name.lower().endswith(".json"):
+            config = json.loads(sources.located(name, folder).read_bytes())
             config.pop("compile_config", None)
             model = keras.saving.deserialize_keras_object(config, safe_mode=True)
         else:
-            path = sources.located(run.model, folder)
+            path = sources.located(name, folder)
             model = keras.saving.load_model(path, compile=False, safe_mode=True)
     if not isinstance(model, keras.Model):
-        raise ConfigError("model", f"{run.model} gives {type(model).__name__}, not a Keras model.")
-    if run.dtype_policy and not sources.is_function(run.model):
+        raise ConfigError("model", f"{name} gives {type(model).__name__}, not a Keras model.")
+    if run.dtype_policy and not sources.is_function(name):
         _set_policy(model, keras.dtype_policies.get(run.dtype_policy))
     return model
 

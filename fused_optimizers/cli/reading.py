@@ -186,5 +186,7 @@ def override(data: dict[str, Any], setting: str) -> None:
             place[slot] = _parse(text, ".yaml")
         elif isinstance(place[slot], str) and names[depth].lower() in ("config", "class_name"):
             place[slot] = {"class_name": place[slot]}
+        elif isinstance(place[slot], str) and names[depth].lower() in ("arguments", "function"):
+            place[slot] = {"function": place[slot]}
         place = place[slot]
     _check_size(data)

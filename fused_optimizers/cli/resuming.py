@@ -1,7 +1,8 @@
-"""Save, at the end of every epoch, all that the rest of the run depends on."""
+"""Save all that the rest of the run depends on, and go on from there."""
 
 import inspect
-import random
+import numbers
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,15 +10,20 @@ import keras
 import numpy as np
 
 from .. import compat
-from ..model.frameworks import framework
+from ..optimizers.conversion import unwrap
 from ..protocols import Variable
-from .data import ArrayBatches
+from . import data
 from .errors import ConfigError, blaming
 from .output import History, Output
+from .position import Position, checksum
 from .preparation import Prepared
+from .signals import Stop
 
-# Settings that leave the epochs already run as they are.
-_FREE = ("fit.epochs", "fit.verbose", "output_dir")
+# Settings that leave the steps already made as they are.
+_FREE = (
+    *("fit.epochs", "fit.verbose", "fit.checkpoint_every", "output_dir"),
+    *("fit.micro_batch_size", "fit.memory_limit"),
+)
 
 
 def _flattened(settings: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -49,56 +55,119 @@ def _plain_state(callback: Any) -> dict[str, Any]:
 class Checkpointer(keras.callbacks.Callback):
     """Listed last, so that it sees, and restores, what the other callbacks have done."""
 
-    def __init__(self, prepared: Prepared, output: Output, settings: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        prepared: Prepared,
+        output: Output,
+        stop: Stop,
+        config: dict[str, Any],
+        settings: dict[str, Any],
+    ) -> None:
         super().__init__()
-        self._prepared, self._output, self._settings = prepared, output, settings
-        self._callback_states: list[dict[str, Any]] = []
+        self._prepared, self._output, self._stop = prepared, output, stop
+        self._config, self._settings = config, settings
+        self.position = Position(prepared, self._after_step)
         self.history: History = []
         self.stopped = False
+        # A checkpoint's progress and arrays, until the run has taken them over for good.
+        self._saved: tuple[dict[str, Any], dict[str, list[Any]]] | None = None
+        # The count of updates at which to save, and the first step that can reach it.
+        self._due_update = self._due_step = 0
+
+    def place(self) -> str:
+        done, step = len(self.history), self.position.step
+        return f"after step {step} of epoch {done + 1}" if step else f"after epoch {done}"
 
     def _variables(self) -> dict[str, list[Variable]]:
         model, own = self._prepared.model, set(map(id, self._prepared.optimizer.variables))
-        return {
+        variables = {
             "model": model.variables,  # unlike `weights`, these include dropout's seeds
             "seed": [compat.global_seed_state()],
             "wrapper": [v for v in model.optimizer.variables if id(v) not in own],
+            "metrics": model.metrics_variables if self.position.step else [],
         }
+        if strategy := getattr(model, "distribute_strategy", None):  # each replica has its own sums
+            values = (strategy.experimental_local_results(v.value) for v in variables["metrics"])
+            variables["metrics"] = [part for parts in values for part in parts]
+        return variables
 
-    def resume(self, progress: dict[str, Any], groups: dict[str, list[Any]]) -> list[str]:
-        """Take over a checkpoint. Returns the changes of settings, which are all harmless."""
-        changes = _changes(progress["settings"], self._settings)
-        if harmful := [text for key, text in changes.items() if key not in _FREE]:
+    # Resuming
+
+    def resume(self) -> list[str] | None:
+        """Take over the checkpoint, if any. Returns the changes of settings, all harmless."""
+        if (saved := self._output.read_checkpoint()) is None:
+            return None
+        progress, self._saved = saved[0], saved
+        self.history, self.stopped = progress["history"], progress["stopped"]
+        if progress["version"] > 1:
+            self.position.restore(progress["position"])
+        changes = self._harmless_changes(progress["settings"])
+        with blaming("--resume", "the checkpoint does not fit the model"):
+            if len(saved[1].get("metrics", ())) != len(self._variables()["metrics"]):
+                model = self._prepared.model  # its own train_step has not built them yet
+                compat.build_for(model, data.as_model_takes(model, self._prepared.data.sample(2)))
+            self._restore_variables(*saved)
+        self._stop.saved(self.place())
+        return changes
+
+    def _harmless_changes(self, before: dict[str, Any]) -> list[str]:
+        changes, fit = _changes(before, self._settings), self._prepared.run.fit
+        harmful = [text for key, text in changes.items() if key not in _FREE]
+        was_split = "micro_batch_size" in before["fit"]
+        if self._prepared.replicas > 1 and was_split != bool(fit.micro_batch_size):
+            harmful.append(
+                f"{changes['fit.micro_batch_size']}, which changes what batch_size counts"
+            )
+        if harmful:
             raise ConfigError(
                 "--resume",
                 f"the settings have changed: {'; '.join(harmful)}. Put them back, or start again "
                 "with --overwrite.",
             )
-        self.history, self.stopped = progress["history"], progress["stopped"]
-        done, planned = len(self.history), progress["settings"]["fit"]["epochs"]
-        if self._prepared.run.fit.epochs < done:
-            raise ConfigError("fit.epochs", f"the run has made {done} epochs already.")
+        done, planned = len(self.history), before["fit"]["epochs"]
+        if fit.epochs < done + bool(self.position.step):
+            raise ConfigError("fit.epochs", f"the run is past that already: it is {self.place()}.")
         swaps = any(getattr(c, "swap_on_epoch", False) for c in self._prepared.callbacks)
-        if swaps and "fit.epochs" in changes and done in (planned, self._prepared.run.fit.epochs):
+        if swaps and "fit.epochs" in changes and done in (planned, fit.epochs):
             raise ConfigError(
                 "fit.epochs",
                 "with swap_on_epoch, the last epoch replaces the weights with their "
                 "average, so the run's end cannot be moved past it or onto it.",
             )
-        with blaming("--resume", "the checkpoint does not fit the model"):
-            self._prepared.optimizer._state.chosen_steps = progress["accumulation_steps"]
-            self._prepared.optimizer.set_weights(groups["optimizer"])
-            for name, variables in self._variables().items():
-                for variable, value in zip(variables, groups[name], strict=True):
-                    variable.assign(value)
-        self._callback_states = progress["callbacks"]
-        for i, state in enumerate(self._callback_states):
-            if f"best_weights_{i}" in groups:
-                state["best_weights"] = groups[f"best_weights_{i}"]
         return list(changes.values())
 
-    def save(self, callbacks: list[Any]) -> None:
-        groups = {n: [v.numpy() for v in variables] for n, variables in self._variables().items()}
-        groups["optimizer"] = self._prepared.optimizer.get_weights()
+    def _restore_variables(self, progress: dict[str, Any], groups: dict[str, list[Any]]) -> None:
+        self._prepared.optimizer._state.chosen_steps = progress["accumulation_steps"]
+        self._prepared.optimizer.set_weights(groups["optimizer"])
+        for name, variables in self._variables().items():
+            for variable, value in zip(variables, groups.get(name, ()), strict=True):
+                variable.assign(value)
+
+    def _restore_callbacks(self, progress: dict[str, Any], groups: dict[str, list[Any]]) -> None:
+        pairs = zip(self._prepared.callbacks, progress["callbacks"], strict=False)
+        for i, (callback, state) in enumerate(pairs):
+            vars(callback).update(state)
+            if f"best_weights_{i}" in groups:
+                callback.best_weights = groups[f"best_weights_{i}"]
+
+    def _warn_of_shuffled_validation(self) -> None:
+        dataset = self._prepared.data.validation
+        if hasattr(dataset, "as_numpy_iterator"):
+            first, second = (checksum(data.first_batch(dataset)) for _ in range(2))
+            if first != second:
+                warnings.warn(
+                    "The validation dataset's order cannot be repeated, since it changes each "
+                    "time. Its logs may differ from those of an unbroken run.",
+                    stacklevel=1,
+                )
+
+    # Saving
+
+    def _save(self) -> None:
+        position, callbacks = self.position.state(), self._prepared.callbacks
+        self.model  # noqa: B018  # on JAX, this brings the state back from the compiled step
+        groups: dict[str, list[Any]] = self._variables()
+        groups["optimizer"] = self._prepared.optimizer.variables
         for i, callback in enumerate(callbacks):
             if getattr(callback, "best_weights", None) is not None:
                 groups[f"best_weights_{i}"] = callback.best_weights
@@ -106,25 +175,78 @@ class Checkpointer(keras.callbacks.Callback):
             "settings": self._settings,
             "history": self.history,
             "stopped": self.stopped,
+            "position": position,
             "accumulation_steps": self._prepared.optimizer.accumulation_steps,
             "callbacks": [_plain_state(callback) for callback in callbacks],
         }
         self._output.write_checkpoint(progress, groups)
+        self._stop.advice = f"Continue {self.place()} with --resume."
+        self.write_records()
+        self._stop.saved(self.place())
+
+    def write_records(self) -> None:
+        self._output.write_config(self._config)
+        self._output.write_history(self.history)
+
+    def _counts(self) -> tuple[int, int]:
+        """Updates, and pending steps. It waits for the device, so it is not done at each step."""
+        optimizer = unwrap(self.model.optimizer)
+        return int(optimizer.iterations.numpy()), int(optimizer.pending_steps)
+
+    def _plan_ahead(self, updates: int, pending: int) -> None:
+        """A step that is skipped only puts the update off, so no earlier step needs a look."""
+        steps = (self._due_update - updates) * self._prepared.optimizer.accumulation_steps
+        self._due_step = self.position.step + steps - pending
+
+    def _plan_next(self) -> None:
+        if every := self._prepared.run.fit.checkpoint_every:
+            updates, pending = self._counts()
+            self._due_update = (updates // every + 1) * every
+            self._plan_ahead(updates, pending)
+
+    def _after_step(self) -> None:
+        run, step = self._prepared.run, self.position.step
+        may_be_due = bool(run.fit.checkpoint_every) and step >= self._due_step
+        ends_now = step == self._prepared.data.steps and self._prepared.data.validation is None
+        if ends_now or not (may_be_due or self._stop.asked):
+            return
+        updates, pending = self._counts()
+        has_updated = pending < run.compile.steps_per_execution
+        if (may_be_due and updates >= self._due_update) or (self._stop.asked and has_updated):
+            self._save()
+            self._plan_next()
+        elif may_be_due:
+            self._plan_ahead(updates, pending)
+
+    # What `fit` calls
 
     def on_train_begin(self, logs: Any = None) -> None:
-        for callback, state in zip(self._prepared.callbacks, self._callback_states, strict=False):
-            vars(callback).update(state)
+        if self._saved:
+            self._restore_callbacks(*self._saved)
+        if not self.stopped and len(self.history) < self._prepared.run.fit.epochs:
+            self.position.begin_training(len(self.history))
+            if self.history:
+                self._warn_of_shuffled_validation()
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        if isinstance(self._prepared.data.training, ArrayBatches):
-            self._prepared.data.training.set_epoch(epoch)
-        seed = int(np.random.SeedSequence([self._prepared.run.seed, epoch]).generate_state(1)[0])
-        for reseed in (random.seed, np.random.seed, framework.reseed):
-            reseed(seed)
+        if self._saved and self.position.step:
+            # The epoch has begun twice: its metrics were reset, and a scheduler has acted again.
+            self._restore_variables(*self._saved)
+            self._restore_callbacks(*self._saved)
+        self._saved = None
+        self.position.begin_epoch(epoch)
+        self._plan_next()
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self._stop.wait_for_checkpoints(True)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self.stopped = bool(self.model.stop_training)
-        scalars = {name: float(value) for name, value in logs.items() if np.ndim(value) == 0}
-        self.history.append({"epoch": epoch + 1, **scalars})
-        self.save(self._prepared.callbacks)
-        self._output.write_history(self.history)
+        scalars = {
+            name: np.asarray(value).item() for name, value in logs.items() if np.ndim(value) == 0
+        }
+        row = {name: float(v) for name, v in scalars.items() if isinstance(v, numbers.Real)}
+        self.history.append({"epoch": epoch + 1, **row})
+        self.position.end_epoch()
+        self._save()
+        self._stop.wait_for_checkpoints(False)

@@ -1,12 +1,13 @@
 """The shape of a config file. Nothing here imports a framework."""
 
 import re
-from typing import Annotated, Any, Literal, TypeVar, get_args
+from typing import Annotated, Any, Literal, Self, TypeVar, get_args
 
 import pydantic
-from pydantic import BeforeValidator, Discriminator, Field, Tag
+from pydantic import BeforeValidator, ByteSize, Discriminator, Field, Tag
 
 from .errors import ConfigError, nearest
+from .sources import is_function
 
 
 def as_number(text: str) -> int | float | str:
@@ -33,6 +34,24 @@ def _flag_or_auto(value: Any) -> Any:
 
 
 Count = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_not_a_flag)]
+
+
+def _count_or_auto(value: Any) -> Any:
+    if _name(value) == "auto":
+        return "auto"
+    return coerced("fit.micro_batch_size", value, Count, "a number of rows, or auto")
+
+
+def _bytes(value: Any) -> Any:
+    wanted = "a size such as 16GB or 1.5GiB, or a number of bytes, and 1MB at least"
+    number = as_number(value.strip()) if isinstance(value, str) else value
+    # Pydantic stops at what it cannot read: "1,5GB" would be one byte.
+    is_whole = not isinstance(number, str) or re.fullmatch(r"[\d.]+\s*[a-zA-Z]+", number)
+    if not is_whole or (size := coerced("fit.memory_limit", number, ByteSize, wanted)) < 10**6:
+        raise ConfigError("fit.memory_limit", f"should be {wanted}; found {value!r}.")
+    return int(size)
+
+
 Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_not_a_flag)]
 Text = Annotated[str, Field(min_length=1)]
 AnyCase = BeforeValidator(_name)
@@ -80,7 +99,35 @@ class Object(Section):
         return {} if value is None else value
 
 
+class Call(Section):
+    """A function or class with its arguments. Relative paths start at this file's folder."""
+
+    function: Text
+    """module:name. Both may have dots."""
+    arguments: Annotated[dict[str, Any], BeforeValidator(lambda v: {} if v is None else v)] = {}
+
+    @pydantic.field_validator("function")
+    @classmethod
+    def _has_a_module(cls, value: str) -> str:
+        if not is_function(value.strip()):
+            raise ValueError("should be module:name, as in keras.utils:text_dataset_from_directory")
+        return value.strip()
+
+
+def is_call(value: Any) -> bool:
+    """Whether `value` is meant as a `Call`. A model's output may be named "function" too."""
+    if not isinstance(value, dict):
+        return isinstance(value, Call)
+    folded = {str(key).strip().lower(): item for key, item in value.items()}
+    function = folded.pop("function", None)
+    if not all(item is None or _shape(item) == "<by output>" for item in folded.values()):
+        return False
+    return "arguments" in folded or (isinstance(function, str) and ":" in function)
+
+
 def _shape(value: Any) -> str | None:
+    if is_call(value):
+        return "<call>"
     if isinstance(value, dict):
         keys = {str(key).lower() for key in value}
         return "<object>" if keys & {"class_name", "config"} else "<by output>"
@@ -90,7 +137,9 @@ def _shape(value: Any) -> str | None:
 
 def _one_of(expected: str, by_output: bool = False) -> Discriminator:
     def shape(value: Any) -> str | None:
-        return "<object>" if isinstance(value, dict) and not by_output else _shape(value)
+        if by_output or not isinstance(value, dict):
+            return _shape(value)
+        return "<call>" if "function" in map(_name, value) else "<object>"
 
     return Discriminator(
         shape, custom_error_type="shape", custom_error_message=f"should be {expected}"
@@ -99,11 +148,22 @@ def _one_of(expected: str, by_output: bool = False) -> Discriminator:
 
 _Name = Annotated[Text, Tag("<name>")]
 _Object = Annotated[Object, Tag("<object>")]
-Named = Annotated[_Name | _Object, _one_of("a name, or class_name and config")]
+_Call = Annotated[Call, Tag("<call>")]
+Named = Annotated[
+    _Name | _Object | _Call, _one_of("a name, class_name and config, or function and arguments")
+]
+Source = Annotated[
+    _Name | _Call,
+    Discriminator(
+        lambda value: "<call>" if isinstance(value, dict | Call) else "<name>",
+    ),
+]
 _Several = Annotated[list[Named], Tag("<list>")]
-_OneOrSeveral = Annotated[_Name | _Object | _Several, _one_of("a name, an object or a list")]
+_OneOrSeveral = Annotated[
+    _Name | _Object | _Call | _Several, _one_of("a name, an object or a list")
+]
 PerOutput = Annotated[
-    _Name | _Object | _Several | Annotated[dict[str, _OneOrSeveral], Tag("<by output>")],
+    _Name | _Object | _Call | _Several | Annotated[dict[str, _OneOrSeveral], Tag("<by output>")],
     _one_of("a name, an object, a list or a mapping by output", by_output=True),
 ]
 
@@ -126,13 +186,23 @@ class Fit(Section):
     """The arguments of `model.fit`, and how its batches form windows."""
 
     batch_size: Count
-    """The batch that fits on one replica."""
+    """The batch that fits on one replica. With `micro_batch_size`, the large batch."""
+    micro_batch_size: Annotated[Count | Literal["auto"], BeforeValidator(_count_or_auto)] | None = (
+        None
+    )
+    """The rows that a device holds at once: each batch is split inside its step."""
+    whole_batch_loss: bool | None = None
+    """Compute the loss on all outputs of a split batch, as a contrastive loss needs."""
+    memory_limit: Annotated[int | str, BeforeValidator(_bytes)] | None = None
+    """For `auto`, the most that a device may hold: bytes, or a size such as 16GB."""
+    checkpoint_every: Count | None = None
+    """Save after every so many updates, as well as at each epoch's end."""
     effective_batch_size: Count | None = None
     """The batch that you want. It sets `accumulation_steps`."""
     epochs: Count = 1
     shuffle: bool = True
     steps_per_epoch: Count | None = None
-    """Micro-batches per epoch, for a dataset with no end."""
+    """Batches per epoch, for a dataset with no end."""
     validation_split: Annotated[Number, Field(ge=0, lt=1)] = 0.0
     validation_batch_size: Count | None = None
     validation_steps: Count | None = None
@@ -144,6 +214,22 @@ class Fit(Section):
     """Weigh micro-batches by their rows or tokens. On, unless the optimizer has no buffer."""
     flush_at_epoch_end: bool | None = None
     """Apply each epoch's last, short window. On, unless the optimizer has no buffer."""
+
+    @pydantic.model_validator(mode="after")
+    def _keys_agree(self) -> Self:
+        size = self.micro_batch_size
+        self.whole_batch_loss = self.whole_batch_loss or None  # as if it were not given
+        if self.memory_limit and size != "auto":
+            raise _KeyFault("memory_limit", "this needs fit.micro_batch_size: auto.")
+        if self.whole_batch_loss and not size:
+            raise _KeyFault("whole_batch_loss", "this needs fit.micro_batch_size.")
+        if isinstance(size, int) and size > self.batch_size:
+            raise _KeyFault(
+                "micro_batch_size",
+                f"{size} is more than fit.batch_size={self.batch_size}, which is the large batch "
+                "that it splits.",
+            )
+        return self
 
 
 class Distribute(Section):
@@ -167,10 +253,10 @@ _CHOICES = {
 class Run(Section):
     """A training run of fused-optimizers. Paths are relative to this file."""
 
-    model: Text
-    """A .keras file, a Keras model config (.json), or module:function."""
-    data: Text
-    """An .npz file (x, y, and optionally sample_weight, x_val, y_val), or module:function."""
+    model: Source
+    """A .keras file, a Keras model config (.json), or a function."""
+    data: Source
+    """An .npz file or a folder of .npy files (x, y, sample_weight, x_val...), or a function."""
     compile: Compile
     fit: Fit
     output_dir: Text

@@ -11,22 +11,27 @@ from typing import Any
 from .errors import ConfigError, blaming, nearest
 
 
-def is_function(source: str) -> bool:
-    return re.fullmatch(r"[A-Za-z_][\w.]*:[A-Za-z_]\w*", source) is not None
+def is_function(source: object) -> bool:
+    """Whether `source` is module:name. A file's name may have a colon too."""
+    pattern = r"[A-Za-z_][\w.]*:[A-Za-z_][\w.]*(?<!\.npz)(?<!\.json)(?<!\.keras)"
+    return isinstance(source, str) and re.fullmatch(pattern, source) is not None
 
 
 def function(key: str, source: str, folder: Path) -> Callable[..., Any]:
-    """Import `module:function`, looking beside the config first. This runs the user's code."""
-    module_name, name = source.split(":")
+    """Import `module:name`, looking beside the config first. This runs the user's code."""
+    owner, dotted = source.split(":")
     if str(folder) not in sys.path:
         sys.path.insert(0, str(folder))
-    with blaming(key, f"cannot import '{module_name}'"):
-        module = importlib.import_module(module_name.removesuffix(".py"))
-    found = {name: value for name, value in vars(module).items() if callable(value)}
-    if name not in found:
-        raise ConfigError(key, f"'{module_name}' has no function '{name}'. {nearest(name, found)}")
-    result: Callable[..., Any] = found[name]
-    return result
+    with blaming(key, f"cannot import '{owner}'"):
+        found: Any = importlib.import_module(owner.removesuffix(".py"))
+        for name in dotted.split("."):
+            if not hasattr(found, name):
+                hint = nearest(name, (n for n in dir(found) if not n.startswith("__")))
+                raise ConfigError(key, f"'{owner}' has no function '{name}'. {hint}")
+            found, owner = getattr(found, name), f"{owner}.{name}"
+    if not callable(found):
+        raise ConfigError(key, f"{source} is no function or class; found {type(found).__name__}.")
+    return found
 
 
 def located(source: str, folder: Path) -> Path:
@@ -37,17 +42,30 @@ def file(key: str, source: str, folder: Path, suffixes: tuple[str, ...]) -> Path
     path = located(source, folder)
     if not path.is_file():
         beside = [p.name for p in path.parent.glob("*") if p.suffix.lower() in suffixes]
+        beside += [p.parent.name for p in path.parent.glob("*/x.npy") if ".npz" in suffixes]
         raise ConfigError(key, f"there is no file {path}. {nearest(path.name, beside)}".strip())
     if Path(source).suffix.lower() not in suffixes:
-        raise ConfigError(
-            key, f"expected {', '.join(suffixes)} or module:function; found {source}."
-        )
+        kinds = ", ".join([*suffixes, *["a folder of .npy files"] * (".npz" in suffixes)])
+        raise ConfigError(key, f"expected {kinds} or module:function; found {source}.")
     return path
 
 
-def identity(source: str, folder: Path) -> str:
-    """What must stay the same for a run to resume: a function's name, or a file's content."""
-    if is_function(source):
-        return source
-    with located(source, folder).open("rb") as content:
+def arrays_in(folder: Path) -> dict[str, Path]:
+    """The .npy files by name. One in a subfolder is named like x/tokens."""
+    paths = (path for pattern in ("*", "*/*") for path in sorted(folder.glob(pattern)))
+    names = {path.relative_to(folder).as_posix(): path for path in paths}
+    # macOS leaves a hidden twin of each file on other systems' disks.
+    shown = (name for name in names if "/." not in f"/{name}")
+    return {name[:-4]: names[name] for name in shown if name.lower().endswith(".npy")}
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as content:
         return "a file with SHA-256 " + hashlib.file_digest(content, "sha256").hexdigest()[:16]
+
+
+def identity(path: Path) -> str | dict[str, str]:
+    """What must stay the same for a run to resume: the content, not the place."""
+    if path.is_dir():
+        return {name: _digest(file) for name, file in arrays_in(path).items()}
+    return _digest(path)

@@ -5,7 +5,7 @@ import math
 import keras
 
 from ..model.callbacks import AccumulationScheduler
-from .data import ArrayBatches
+from .batches import ArrayBatches
 from .preparation import Prepared
 
 
@@ -24,8 +24,12 @@ def _updates(prepared: Prepared, steps: int) -> list[int]:
     return counts
 
 
+def bytes_in(variables: list[keras.Variable]) -> int:
+    return sum(math.prod(v.shape) * _bytes_of(v.dtype) for v in variables)
+
+
 def _size(variables: list[keras.Variable]) -> str:
-    count = sum(math.prod(v.shape) * _bytes_of(v.dtype) for v in variables)
+    count = bytes_in(variables)
     power = min(int(math.log(max(count, 1), 1000)), 3)
     return f"{count / 1000**power:.3g} {('B', 'kB', 'MB', 'GB')[power]}"
 
@@ -34,13 +38,23 @@ def _bytes_of(dtype: str) -> int:
     return int("".join(filter(str.isdigit, dtype.split("_")[0])) or 8) // 8
 
 
+def _batch(prepared: Prepared) -> str:
+    fit, k = prepared.run.fit, prepared.optimizer.accumulation_steps
+    window = f" x {k} accumulation steps = effective batch {fit.effective_batch_size}"
+    if not (size := fit.micro_batch_size):
+        replicas = f" x {prepared.replicas} replicas" * (prepared.replicas > 1)
+        return f"batch {fit.batch_size}{replicas}{window}"
+    parts = "the largest size that fits" if size == "auto" else size
+    replicas = f" on each of {prepared.replicas} replicas" * (prepared.replicas > 1)
+    loss = f", with the loss on all {fit.batch_size} rows" * bool(fit.whole_batch_loss)
+    return f"batch {fit.batch_size}{window * (k > 1)}, in micro-batches of {parts}{replicas}{loss}"
+
+
 def describe(prepared: Prepared) -> str:
     fit, optimizer, data = prepared.run.fit, prepared.optimizer, prepared.data
-    replicas = f" x {prepared.replicas} replicas" if prepared.replicas > 1 else ""
     lines = [
-        f"{type(optimizer).__name__} on {prepared.run.backend}: batch {fit.batch_size}{replicas} x "
-        f"{optimizer.accumulation_steps} accumulation steps = effective batch "
-        f"{fit.effective_batch_size}"
+        f"{type(optimizer).__name__} on {prepared.run.backend}: {_batch(prepared)}",
+        prepared.machine.describe(prepared.model),
     ]
     if any(isinstance(callback, AccumulationScheduler) for callback in prepared.callbacks):
         lines.append("AccumulationScheduler changes the accumulation steps by epoch.")
@@ -50,8 +64,9 @@ def describe(prepared: Prepared) -> str:
         counts = _updates(prepared, data.steps)
         each = " to ".join(map(str, sorted({min(counts), max(counts)})))
         rows = f"{data.training.rows} rows, " if isinstance(data.training, ArrayBatches) else ""
+        unit = "batches" if fit.micro_batch_size else "micro-batches"
         lines.append(
-            f"Per epoch: {rows}{data.steps} micro-batches, {each} updates. "
+            f"Per epoch: {rows}{data.steps} {unit}, {each} updates. "
             f"In all: {fit.epochs} epochs, {sum(counts)} updates."
         )
     weighing = "are weighed by their size" if fit.weigh_batches else "count equally"
@@ -59,7 +74,8 @@ def describe(prepared: Prepared) -> str:
     reason = (
         "" if optimizer._window.has_buffer else "With buffer: false, there is no gradient buffer. "
     )
-    lines.append(f"{reason}Micro-batches {weighing}, and an epoch's last window {ending}.")
+    if not fit.micro_batch_size or optimizer.accumulation_steps > 1:
+        lines.append(f"{reason}Micro-batches {weighing}, and an epoch's last window {ending}.")
     lines.append(
         f"Optimizer state: {_size(optimizer.variables)}, for "
         f"{_size(prepared.model.trainable_variables)} of trainable weights."

@@ -1,0 +1,66 @@
+"""The command's own datasets."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+
+from . import arrays
+
+
+class ArrayBatches(keras.utils.PyDataset):
+    """Arrays in an order that depends on the seed and the epoch alone, so that a run can resume."""
+
+    def __init__(self, columns: tuple[Any, ...], batch_size: int, seed: int | None) -> None:
+        super().__init__()
+        self.rows = len(arrays.leaves(columns)[0])
+        self._columns, self._batch_size, self._seed = columns, batch_size, seed
+        self.set_epoch(0)
+
+    def set_epoch(self, epoch: int, first_batch: int = 0) -> None:
+        if self._seed is None:
+            order = np.arange(self.rows)
+        else:
+            order = np.random.default_rng([self._seed, epoch]).permutation(self.rows)
+        self._order = order[first_batch * self._batch_size :]
+
+    def __len__(self) -> int:
+        return -(-len(self._order) // self._batch_size)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.take(self._order[index * self._batch_size : (index + 1) * self._batch_size])
+
+    def take(self, rows: Any) -> Any:
+        return map_columns(
+            lambda column: _as_fit_takes(arrays.rows_of(column, rows)), self._columns
+        )
+
+
+def map_columns(function: Callable[[Any], Any], columns: Any) -> Any:
+    return keras.tree.map_structure(lambda c: None if c is None else function(c), columns)
+
+
+def _as_fit_takes(rows: Any) -> Any:
+    is_text = rows.dtype.kind == "O" and isinstance(rows.flat[0], str | bytes)
+    if is_text or rows.dtype.kind in "ST":
+        texts = [text.decode() if isinstance(text, bytes) else text for text in rows.flat]
+        return np.array(texts, str).reshape(rows.shape)
+    dtype = rows.dtype.newbyteorder("=")
+    return rows.astype(keras.config.floatx() if dtype == "float64" else dtype, copy=False)
+
+
+class Mapped(keras.utils.PyDataset):
+    """A `PyDataset` whose batches pass through `function`."""
+
+    def __init__(self, dataset: Any, function: Callable[[Any], Any]) -> None:
+        super().__init__(dataset.workers, dataset.use_multiprocessing, dataset.max_queue_size)
+        self._dataset, self._function = dataset, function
+        self.on_epoch_begin, self.on_epoch_end = dataset.on_epoch_begin, dataset.on_epoch_end
+
+    @property
+    def num_batches(self) -> int | None:
+        return self._dataset.num_batches
+
+    def __getitem__(self, index: int) -> Any:
+        return self._function(self._dataset[index])
