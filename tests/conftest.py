@@ -75,3 +75,9 @@ def _fresh_keras():
     keras.utils.set_random_seed(0)
     yield
     keras.config.set_dtype_policy("float32")
+
+
+@pytest.fixture
+def no_plot(monkeypatch):
+    """The command's plot takes longer than a small run."""
+    monkeypatch.setattr("fused_optimizers.cli.plot.draw", lambda history, path: path.touch())

@@ -41,11 +41,25 @@ def map_columns(function: Callable[[Any], Any], columns: Any) -> Any:
     return keras.tree.map_structure(lambda c: None if c is None else function(c), columns)
 
 
+def is_text(column: Any) -> bool:
+    if not isinstance(column, np.ndarray) or not column.size:
+        return False
+    return isinstance(column.flat[0], str | bytes)
+
+
+def as_text(column: Any) -> Any:
+    """Keras takes text only as TensorFlow's tensors, and a KerasHub preprocessor also as `str`."""
+    if not is_text(column):
+        return column
+    if keras.backend.backend() == "tensorflow":
+        return keras.ops.convert_to_tensor(column.astype(object), "string")
+    texts = [text.decode() if isinstance(text, bytes) else text for text in column.flat]
+    return np.array(texts, str).reshape(column.shape)
+
+
 def _as_fit_takes(rows: Any) -> Any:
-    is_text = rows.dtype.kind == "O" and isinstance(rows.flat[0], str | bytes)
-    if is_text or rows.dtype.kind in "ST":
-        texts = [text.decode() if isinstance(text, bytes) else text for text in rows.flat]
-        return np.array(texts, str).reshape(rows.shape)
+    if is_text(rows):
+        return as_text(rows)
     dtype = rows.dtype.newbyteorder("=")
     return rows.astype(keras.config.floatx() if dtype == "float64" else dtype, copy=False)
 

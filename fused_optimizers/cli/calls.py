@@ -42,7 +42,8 @@ class Resolved:
             p.name: p for p in every if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)
         }
         self._takes_any = any(p.kind is p.VAR_KEYWORD for p in every)
-        self._required = [p.name for p in every if p.default is p.empty and "*" not in str(p)[:1]]
+        single = (p for p in every if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
+        self._required = [p.name for p in single if p.default is p.empty]
         self.arguments: dict[str, Any] = {}
         for given, value in call.arguments.items():
             place = f"{key}.arguments.{given}"

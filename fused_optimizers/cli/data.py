@@ -10,7 +10,7 @@ import numpy as np
 
 from ..protocols import Model
 from . import arrays, sources
-from .batches import ArrayBatches, Mapped, map_columns
+from .batches import ArrayBatches, Mapped, as_text, is_text, map_columns
 from .calls import Resolved
 from .errors import ConfigError, blaming
 from .schema import Call, Run
@@ -58,7 +58,7 @@ def first_batch(dataset: Any) -> Batch:
             raise ConfigError("data", "the dataset has no batches.")
         if not all(np.ndim(leaf) for leaf in keras.tree.flatten(batch) if leaf is not None):
             raise ConfigError("data", "the dataset must be batched.")
-        return _unpacked(batch)
+        return map_columns(as_text, _unpacked(batch))
 
 
 def first_rows(batch: Batch, rows: int) -> Batch:
@@ -73,13 +73,12 @@ def preprocessed(model: Model, batch: Any) -> Any:
 
 def as_model_takes(model: Model, batch: Batch) -> Batch:
     def tensor(column: Any) -> Any:
-        is_text = isinstance(column, np.ndarray) and column.dtype.kind in "OSU"
-        if is_text and keras.backend.backend() != "tensorflow":
+        if is_text(column):
             raise ValueError(
                 f"{keras.backend.backend()} has no tensors of text. Use a KerasHub task with its "
                 "preprocessor, tokenize in the data function, or set backend: tensorflow."
             )
-        return keras.ops.convert_to_tensor(column, "string" if is_text else None)
+        return keras.ops.convert_to_tensor(column)
 
     return map_columns(tensor, _unpacked(preprocessed(model, batch)))
 

@@ -1,6 +1,7 @@
 """Save all that the rest of the run depends on, and go on from there."""
 
 import inspect
+import math
 import numbers
 import warnings
 from collections.abc import Iterator
@@ -206,8 +207,9 @@ class Checkpointer(keras.callbacks.Callback):
 
     def _after_step(self) -> None:
         run, step = self._prepared.run, self.position.step
-        may_be_due = bool(run.fit.checkpoint_every) and step >= self._due_step
-        ends_now = step == self._prepared.data.steps and self._prepared.data.validation is None
+        is_last = step >= (self._prepared.data.steps or math.inf)  # a flush may have come early
+        may_be_due = bool(run.fit.checkpoint_every) and (is_last or step >= self._due_step)
+        ends_now = is_last and self._prepared.data.validation is None  # and is saved then
         if ends_now or not (may_be_due or self._stop.asked):
             return
         updates, pending = self._counts()

@@ -67,7 +67,7 @@ def describe(prepared: Prepared) -> str:
         unit = "batches" if fit.micro_batch_size else "micro-batches"
         lines.append(
             f"Per epoch: {rows}{data.steps} {unit}, {each} updates. "
-            f"In all: {fit.epochs} epochs, {sum(counts)} updates."
+            f"In all: {fit.epochs} epoch{'s' * (fit.epochs > 1)}, {sum(counts)} updates."
         )
     weighing = "are weighed by their size" if fit.weigh_batches else "count equally"
     ending = "is flushed" if fit.flush_at_epoch_end else "carries over into the next"

@@ -1,0 +1,359 @@
+"""What the command takes: functions with arguments, mapped arrays, text, and split batches."""
+
+import os
+import sys
+import tracemalloc
+from functools import partial
+
+import keras
+import numpy as np
+import psutil
+import pytest
+from support import BACKEND, assert_same_training, fit
+from test_config import (
+    CONFIG,
+    X,
+    Y,
+    assert_equals_the_large_batch,
+    assert_refused,
+    classifier,
+    run,
+    write_project,
+)
+
+from fused_optimizers.cli import arrays, data, devices, reading, schema
+
+pytestmark = pytest.mark.usefixtures("no_plot")
+SGD = "compile.optimizer={class_name: sgd, config: {learning_rate: 0.5}}"
+LOSS = "sparse_categorical_crossentropy"
+
+
+@pytest.fixture
+def project(tmp_path):
+    return write_project(tmp_path)
+
+
+def assert_as_stock(project, model, x, y, loss=LOSS, batch_size=32):
+    start = model.get_weights()
+    model.compile(keras.optimizers.SGD(0.5), loss)
+    expected = fit(model, x, y, batch_size)
+    with np.load(project / "out/checkpoint.npz") as saved:
+        actual = [saved[f"model/{i}"] for i in range(len(expected))]
+    assert_same_training(actual, expected, start)
+
+
+def save_arrays(folder, **named):
+    for name, array in named.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        np.save(folder / name, array)
+
+
+# Functions with arguments
+
+
+class Zoo:
+    @staticmethod
+    def get(path, frozen=False):
+        model = keras.saving.load_model(path)
+        model.trainable = not frozen
+        return model
+
+
+def first_rows(path, rows=0, *, batch_size):
+    assert batch_size == 8
+    with np.load(path) as file:
+        return file["x"][:rows], file["y"][:rows]
+
+
+def scaled(y_true, y_pred, by):
+    return by * keras.losses.sparse_categorical_crossentropy(y_true, y_pred)
+
+
+def constant(epoch, rate, value):
+    return value
+
+
+def call(function, **arguments):
+    listed = ", ".join(f"{name}: {value}" for name, value in arguments.items())
+    return f"{{function: '{function}', arguments: {{{listed}}}}}"
+
+
+@pytest.mark.once
+def test_a_function_with_arguments_stands_wherever_a_function_does(project):
+    schedule = call("test_inputs:constant", value=0.25)
+    scheduler = f"{{class_name: LearningRateScheduler, config: {{schedule: {schedule}}}}}"
+    logger = call("keras:callbacks.CSVLogger", filename="log.csv")
+    settings = [
+        "model=" + call("test_inputs:Zoo.get", path="start.keras", frozen="'false'"),
+        "data=" + call("test_inputs:first_rows", path="digits.npz", Rows="'87'"),
+        "compile.optimizer=" + call("keras.optimizers:SGD", momentum=0.9),
+        "compile.loss=" + call("test_inputs:scaled", by=2),
+        f"compile.metrics=[{call('keras.metrics:SparseTopKCategoricalAccuracy', k=2)}]",
+        f"fit.callbacks=[{scheduler}, {logger}]",
+    ]
+    here = os.getcwd()
+    assert run(project, *settings, "fit.epochs=1") == 0
+    assert run(project, *settings, flag="--resume") == 0
+    assert os.getcwd() == here
+    assert_equals_the_large_batch(project, keras.optimizers.SGD(0.5, 0.9), 87)
+    assert "sparse_top_k" in (project / "log.csv").read_text()
+
+
+def image_model():
+    keras.utils.set_random_seed(2)
+    layers = [keras.layers.Rescaling(1 / 255), keras.layers.Flatten(), keras.layers.Dense(3)]
+    return keras.Sequential([keras.Input((4, 4, 3)), *layers, keras.layers.Softmax()])
+
+
+@pytest.mark.once
+def test_a_folder_of_images_needs_no_python(project):
+    images, labels = np.random.default_rng(0).integers(0, 256, (45, 4, 4, 3)), np.sort(Y[:45])
+    for i, (image, label) in enumerate(zip(images, labels, strict=True)):
+        (folder := project / f"images/{label}").mkdir(parents=True, exist_ok=True)
+        keras.utils.save_img(folder / f"{i:02}.png", image, scale=False)
+    image_model().save(project / "start.keras")
+    loader = "keras.utils:image_dataset_from_directory"
+    source = call(loader, directory="images", image_size=[4, 4], shuffle="no")
+    assert run(project, SGD, f"data={source}") == 0
+    assert_as_stock(project, image_model(), images, labels)
+
+
+TEXTS = np.array([" ".join(["a", "bé", "c"][j] for j in Y[i : i + 1 + i % 4]) for i in range(45)])
+
+
+def text_model():
+    keras.utils.set_random_seed(2)
+    counts = keras.layers.TextVectorization(output_mode="count", vocabulary=["a", "bé", "c"])
+    layers = [counts, keras.layers.Dense(3, "softmax")]
+    return keras.Sequential([keras.Input((), dtype="string"), *layers])
+
+
+def texts(batch_size):
+    return TEXTS.tolist(), np.sort(Y[:45])
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        call("keras.utils:text_dataset_from_directory", directory="texts", shuffle=False),
+        "test_inputs:texts",
+        "bytes",
+    ],
+    ids=["files", "list", "bytes"],
+)
+@pytest.mark.backends("tensorflow")
+def test_text(project, source):
+    labels = np.sort(Y[:45])
+    for i, (text, label) in enumerate(zip(TEXTS, labels, strict=True)):
+        (folder := project / f"texts/{label}").mkdir(parents=True, exist_ok=True)
+        (folder / f"{i:02}.txt").write_bytes(text.encode())
+    save_arrays(project / "bytes", x=np.char.encode(TEXTS), y=labels)
+    assert run(project, SGD, "model=test_inputs:text_model", f"data={source}") == 0
+    assert_as_stock(project, text_model(), TEXTS.astype(object), labels)
+
+
+@pytest.mark.backends("jax", "torch")
+def test_text_for_a_model_that_cannot_take_it(project, capsys):
+    status = run(project, "data=test_inputs:texts")
+    assert_refused(project, capsys, status, f"{BACKEND} has no tensors of text")
+
+
+# Arrays
+
+
+class Reconstruction(keras.Model):
+    """Takes two inputs, and no targets."""
+
+    def __init__(self):
+        super().__init__()
+        keras.utils.set_random_seed(2)
+        self.dense = keras.layers.Dense(2)
+        self.dense.build((None, 4))
+
+    def call(self, inputs):
+        output = self.dense(inputs["left"])
+        self.add_loss(keras.ops.mean(keras.ops.square(output - inputs["right"])))
+        return output
+
+
+def test_a_folder_of_nested_arrays_without_targets(project, capsys):
+    x = {"left": X[:, :4].astype(">f8"), "right": X[:, 4:]}
+    save_arrays(project / "rows/x", **x)
+    (project / "rows/x/._left.npy").write_text("macOS")
+    settings = [SGD, "model=test_inputs:Reconstruction", "data=rows", "compile.loss=null"]
+    assert run(project, *settings, command="check") == 0
+    assert "Exact" in capsys.readouterr().out
+    assert run(project, *settings, "fit.validation_split=0.2") == 0
+    x = {"left": X[:87, :4], "right": X[:87, 4:]}
+    assert_as_stock(project, Reconstruction(), x, None, None)
+    save_arrays(project / "rows/x", right=X[:, :2])
+    assert run(project, *settings, "fit.validation_split=0.2", flag="--resume") == 2
+    assert "data.x/right was" in capsys.readouterr().err
+
+
+def mapped(folder):
+    return tuple(np.load(f"{folder}/{name}.npy", mmap_mode="r") for name in "xy")
+
+
+@pytest.mark.parametrize("source", ["rows", "rows.npz", call("test_inputs:mapped", folder="rows")])
+@pytest.mark.once
+def test_arrays_are_neither_copied_nor_kept_in_memory(tmp_path, monkeypatch, source):
+    monkeypatch.chdir(tmp_path)
+    x = np.arange(4000.0)[:, None] + np.zeros(1000)  # 32 MB, of a type that is cast
+    save_arrays(tmp_path / "rows", x=x, y=np.arange(4000))
+    np.savez("rows.npz", x=x, y=np.arange(4000))
+    (tmp_path / "run.yaml").write_text(CONFIG)
+    content = reading.read(tmp_path / "run.yaml")
+    for setting in (f"data={source}", "fit.shuffle=true", "fit.validation_split=0.25"):
+        reading.override(content, setting)
+    config, seen = schema.validate(content, schema.Run), []
+    is_file = isinstance(config.data, str)
+    read = arrays.read if is_file else partial(data.from_function, batch_size=8)
+    tracemalloc.start()
+    try:
+        batches = data.prepare(read(config.data, tmp_path), config, 1).training
+        for rows, numbers in map(batches.__getitem__, range(len(batches))):
+            assert rows.dtype == "float32"
+            assert (rows == numbers[:, None]).all()
+            seen += numbers.tolist()
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert sorted(seen) == list(range(3000)) != seen
+    assert peak < x.nbytes / 8
+    if sys.platform == "linux":
+        maps = psutil.Process().memory_maps()
+        resident = [part.rss for part in maps if part.path.startswith(str(tmp_path))]
+        assert resident
+        assert sum(resident) < x.nbytes / 8
+
+
+# Split batches
+
+SEEN_ROWS = set()
+
+
+class Counting(keras.layers.Identity):
+    def call(self, inputs, training=False):
+        SEEN_ROWS.add(inputs.shape[0])
+        return inputs
+
+
+def counting():
+    return classifier(Counting())
+
+
+def contrastive(y_true, y_pred):
+    """Each row is compared with every other."""
+    alike = keras.ops.equal(*(keras.ops.reshape(y_true, shape) for shape in ((-1, 1), (1, -1))))
+    scores = keras.ops.log_softmax(5 * keras.ops.matmul(y_pred, keras.ops.transpose(y_pred)))
+    return -keras.ops.mean(scores * keras.ops.cast(alike, "float32"), 1)
+
+
+@pytest.mark.parametrize(
+    ("settings", "loss"),
+    [
+        pytest.param(["fit.micro_batch_size=5"], LOSS, id="5"),
+        pytest.param(
+            ["fit.micro_batch_size=5", "fit.batch_size=16", "fit.effective_batch_size=32"],
+            LOSS,
+            id="two batches",
+            marks=pytest.mark.once,
+        ),
+        pytest.param(
+            ["fit.micro_batch_size=5", "fit.whole_batch_loss=true"],
+            contrastive,
+            id="whole",
+            marks=pytest.mark.once,
+        ),
+    ],
+)
+def test_a_split_batch_equals_the_large_batch(project, capsys, settings, loss):
+    large = ["fit.batch_size=32", "fit.effective_batch_size=null", "model=test_inputs:counting"]
+    name = loss if loss is LOSS else "test_inputs:contrastive"
+    SEEN_ROWS.clear()
+    assert run(project, SGD, *large, *settings, f"compile.loss={name}") == 0
+    assert max(filter(None, SEEN_ROWS), default=5) <= 5
+    printed = capsys.readouterr().out
+    assert "in micro-batches of 5" in printed
+    assert "Not exact" not in printed
+    assert_as_stock(project, classifier(), X, Y, loss)
+
+
+@pytest.mark.once
+def test_auto_keeps_to_the_memory_limit(project, capsys):
+    settings = ["fit.batch_size=32", "fit.micro_batch_size=Auto"]
+    status = run(project, *settings, "fit.memory_limit=2 MB")
+    assert_refused(project, capsys, status, "fit.micro_batch_size: ")
+    assert run(project, *settings, "fit.memory_limit=1TiB") == 0
+    assert_equals_the_large_batch(project)
+
+
+# Faults
+
+
+def must_not_run(batch_size):
+    raise SystemExit("the data was loaded")
+
+
+TEXT_LOADER = "keras.utils:text_dataset_from_directory"
+UNSEEN = "data=test_inputs:must_not_run"
+
+
+@pytest.mark.parametrize(
+    ("settings", "parts"),
+    [
+        (["data=" + call(TEXT_LOADER, directry="a")], ["data.arguments.directry", "'directory'"]),
+        (["data=" + call(TEXT_LOADER)], ["data.arguments.directory", "requires this"]),
+        (["data=" + call(TEXT_LOADER, directory="a", batch_size=2)], ["fit.batch_size sets"]),
+        (["data=" + call(TEXT_LOADER, directory="a", shuffle="non")], ["shuffle", "true or false"]),
+        (["data={function: 'a:b', argumnts: {}}"], ["data.argumnts", "'arguments'"]),
+        (["data={function: keras.utils.get_file}"], ["data.function", "module:name"]),
+        (["data=."], ["holds no .npy file"]),
+        ([UNSEEN, "model=" + call("test_inputs:Zoo.get", pth="a")], ["model.arguments.pth"]),
+        ([UNSEEN, "model=" + call("test_inputs:Zoo.gt")], ["model.function", "'get'"]),
+        ([UNSEEN, "compile.loss=" + call("test_inputs:scaled", bye=2)], ["loss.arguments.bye"]),
+        (["fit.micro_batch_size=9"], ["fit.micro_batch_size: 9 is more than fit.batch_size=8"]),
+        (["fit.micro_batch_size=0"], ["fit.micro_batch_size", "or auto; found 0"]),
+        (["fit.whole_batch_loss=true"], ["fit.whole_batch_loss", "needs fit.micro_batch_size"]),
+        (["fit.memory_limit=1GB"], ["fit.memory_limit", "needs fit.micro_batch_size: auto"]),
+        (["fit.memory_limit=16"], ["fit.memory_limit", "such as 16GB"]),
+        (["fit.memory_limit=1,5GB"], ["fit.memory_limit", "'1,5GB'"]),
+        (["fit.checkpoint_every=0"], ["fit.checkpoint_every", "found 0"]),
+        (
+            ["fit.micro_batch_size=2", "fit.weigh_batches=false"],
+            ["fit.weigh_batches", "fit.micro_batch_size"],
+        ),
+        (
+            ["fit.micro_batch_size=2", "fit.whole_batch_loss=true"],
+            ["fit.whole_batch_loss", "fit.effective_batch_size=32"],
+        ),
+    ],
+    ids=lambda value: value[0][:30],
+)
+@pytest.mark.once
+def test_a_fault_is_named(project, capsys, settings, parts):
+    assert_refused(project, capsys, run(project, *settings), *parts)
+
+
+# The device
+
+
+@pytest.mark.parametrize("present", [False, True])
+def test_the_summary_says_why_an_accelerator_is_not_used(project, capsys, monkeypatch, present):
+    def fail():
+        os.write(2, b"failed call to cuInit: driver too old\n")
+
+    from fused_optimizers.model.frameworks import framework
+
+    for name in ("CUDA_VISIBLE_DEVICES", "JAX_PLATFORMS"):
+        monkeypatch.delenv(name, raising=False)
+    (project / "gpu0").touch()
+    monkeypatch.setattr(devices, "_ACCELERATORS", [str(project / "gpu*")] * present)
+    monkeypatch.setattr(framework, "find_devices", fail)
+    assert run(project, command="check") == 0
+    printed = capsys.readouterr().out
+    if "Device: the CPU." not in printed and keras.distribution.list_devices()[0][:3] != "cpu":
+        pytest.skip("a real accelerator is in use")
+    assert "Device: the CPU." in printed
+    assert ("did not start it" in printed, "driver too old" in printed) == (present, present)
