@@ -12,7 +12,7 @@ import keras
 import numpy as np
 import pytest
 from support import BACKEND, ROOT, assert_identical, child_environment, python
-from test_config import X, Y, assert_equals_the_large_batch, trained, write_project
+from test_config import X, Y, assert_equals_the_large_batch, run, trained, write_project
 
 COMMAND = ["-m", "fused_optimizers"]
 
@@ -32,11 +32,11 @@ def test_help_the_schema_and_errors_of_shape_load_no_framework(tmp_path):
     )
 
 
-def test_a_run_that_is_killed_ends_as_an_unbroken_one(tmp_path):
+def test_a_run_that_is_killed_ends_as_an_unbroken_one(tmp_path, capsys):
     write_project(tmp_path, keras.layers.Dropout(0.3))
     settings = ["fit.shuffle=true", "fit.epochs=16", "compile.optimizer.config.use_ema=true"]
+    settings.append("fit.checkpoint_every=3")
     train = [*COMMAND, "train", "run.yaml", *(f"--set={setting}" for setting in settings)]
-    python(*train, "--set=output_dir=whole", cwd=tmp_path)
     history = tmp_path / "out/history.csv"
     signals = [signal.SIGKILL, signal.SIGINT, signal.SIGTERM][: 3 if BACKEND == "torch" else 1]
     for round_number, number in enumerate(signals, 1):
@@ -47,12 +47,21 @@ def test_a_run_that_is_killed_ends_as_an_unbroken_one(tmp_path):
                 assert process.poll() is None
                 assert time.monotonic() < deadline
                 time.sleep(0.002)
-            process.send_signal(number)
-        assert process.returncode in (-number, 128 + number)
+            process.send_signal(signal.SIGSTOP)
+            try:
+                second = run(tmp_path, *settings, flag="--overwrite")
+            finally:
+                process.send_signal(number)
+                process.send_signal(signal.SIGCONT)
+        assert second == 2
+        assert "another run is writing to" in capsys.readouterr().err
+        assert process.returncode == (-number if number == signal.SIGKILL else 128 + number)
         assert not (tmp_path / "out/model.keras").exists()
-    python(*train, "--resume", cwd=tmp_path)
+    assert run(tmp_path, *settings, flag="--resume") == 0
+    assert run(tmp_path, *settings, "output_dir=whole") == 0
     assert_identical(trained(tmp_path), trained(tmp_path, "whole"))
     assert history.read_text() == (tmp_path / "whole/history.csv").read_text()
+    assert not list((tmp_path / "out").glob(".*"))
 
 
 @pytest.mark.backends("tensorflow", "jax")

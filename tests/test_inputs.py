@@ -22,6 +22,7 @@ from test_config import (
 )
 
 from fused_optimizers.cli import arrays, data, devices, reading, schema
+from fused_optimizers.model.frameworks import framework
 
 pytestmark = pytest.mark.usefixtures("no_plot")
 SGD = "compile.optimizer={class_name: sgd, config: {learning_rate: 0.5}}"
@@ -339,21 +340,20 @@ def test_a_fault_is_named(project, capsys, settings, parts):
 # The device
 
 
-@pytest.mark.parametrize("present", [False, True])
-def test_the_summary_says_why_an_accelerator_is_not_used(project, capsys, monkeypatch, present):
-    def fail():
-        os.write(2, b"failed call to cuInit: driver too old\n")
-
-    from fused_optimizers.model.frameworks import framework
-
+@pytest.mark.parametrize(
+    ("has_file", "error", "is_said"),
+    [(False, "NO_DEVICE", False), (True, "NO_DEVICE", True), (False, "SYSTEM_NOT_READY", True)],
+)
+def test_the_summary_says_why_an_accelerator_is_not_used(
+    project, capsys, monkeypatch, has_file, error, is_said
+):
+    message = f"failed call to cuInit: CUDA_ERROR_{error}"
     for name in ("CUDA_VISIBLE_DEVICES", "JAX_PLATFORMS"):
         monkeypatch.delenv(name, raising=False)
-    (project / "gpu0").touch()
-    monkeypatch.setattr(devices, "_ACCELERATORS", [str(project / "gpu*")] * present)
-    monkeypatch.setattr(framework, "find_devices", fail)
-    assert run(project, command="check") == 0
+    monkeypatch.setattr(devices, "_ACCELERATORS", [str(project / "*.yaml")] * has_file)
+    monkeypatch.setattr(framework, "find_devices", lambda: os.write(2, message.encode()))
+    with keras.device("cpu:0"):
+        assert run(project, command="check") == 0
     printed = capsys.readouterr().out
-    if "Device: the CPU." not in printed and keras.distribution.list_devices()[0][:3] != "cpu":
-        pytest.skip("a real accelerator is in use")
     assert "Device: the CPU." in printed
-    assert ("did not start it" in printed, "driver too old" in printed) == (present, present)
+    assert ("did not start it" in printed, message in printed) == (is_said, is_said)

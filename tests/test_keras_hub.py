@@ -2,10 +2,12 @@
 
 import keras
 import keras_hub
+import numpy as np
 import pytest
 from manual import run_snippet, snippets
 from splitting import assert_as_unsplit
 from support import ROOT, assert_identical, assert_same_training, fit, ignore_open_window
+from test_config import run, trained
 
 import fused_optimizers as fo
 
@@ -72,3 +74,28 @@ def test_a_split_task_equals_its_large_batch(lora, size, whole):
     split = {"whole_batch_loss": whole}
     small, _ = assert_as_unsplit(lambda o: task(o, lora=lora), LINES, None, 12, size, split=split)
     assert fo.verify(small, LINES[:8]).exact
+
+
+@pytest.mark.parametrize("source", ["files", "array"])
+def test_the_example_config_fine_tunes_a_preset_on_text(tmp_path, source):
+    task().save_to_preset(tmp_path / "tiny")
+    (tmp_path / "texts").mkdir()
+    for i, line in enumerate(LINES):
+        (tmp_path / f"texts/{i:02}.txt").write_text(line)
+    np.save(tmp_path / "texts/x.npy", LINES)
+    example = (ROOT / "examples/distilgpt2.yaml").read_text()
+    example = example.replace("hf://distilbert/distilgpt2", "tiny").replace(": 24", ": 12")
+    (tmp_path / "run.yaml").write_text(example)
+    arguments = "{directory: texts, labels: null, shuffle: false}"
+    loader = f"{{function: 'keras.utils:text_dataset_from_directory', arguments: {arguments}}}"
+    settings = [
+        f"data={loader if source == 'files' else 'texts'}",
+        "compile.optimizer={class_name: SGD, config: {learning_rate: 0.5}}",
+        "fit={batch_size: 12, micro_batch_size: 5, shuffle: false}",
+        "output_dir=out",
+    ]
+    assert run(tmp_path, *settings) == 0
+    assert run(tmp_path, *settings, "fit.epochs=2", flag="--resume") == 0
+    large = task(keras.optimizers.SGD(0.5))
+    start = large.get_weights()
+    assert_same_training(trained(tmp_path), fit(large, LINES, None, 12), start)

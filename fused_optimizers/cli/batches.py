@@ -48,13 +48,18 @@ def is_text(column: Any) -> bool:
 
 
 def as_text(column: Any) -> Any:
-    """Keras takes text only as TensorFlow's tensors, and a KerasHub preprocessor also as `str`."""
+    """Keras takes text only as TensorFlow's tensors."""
+    if is_text(column) and keras.backend.backend() == "tensorflow":
+        return keras.ops.convert_to_tensor(column.astype(object), "string")
+    return column
+
+
+def as_list(column: Any) -> Any:
+    """A KerasHub preprocessor takes a list of `str`, but no array of them."""
     if not is_text(column):
         return column
-    if keras.backend.backend() == "tensorflow":
-        return keras.ops.convert_to_tensor(column.astype(object), "string")
     texts = [text.decode() if isinstance(text, bytes) else text for text in column.flat]
-    return np.array(texts, str).reshape(column.shape)
+    return np.array(texts, object).reshape(column.shape).tolist()
 
 
 def _as_fit_takes(rows: Any) -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..protocols import Model
 from . import arrays, sources
-from .batches import ArrayBatches, Mapped, as_text, is_text, map_columns
+from .batches import ArrayBatches, Mapped, as_list, as_text, is_text, map_columns
 from .calls import Resolved
 from .errors import ConfigError, blaming
 from .schema import Call, Run
@@ -68,7 +68,7 @@ def first_rows(batch: Batch, rows: int) -> Batch:
 def preprocessed(model: Model, batch: Any) -> Any:
     """A KerasHub task runs its preprocessor outside its `call`."""
     preprocess = getattr(model, "preprocess_samples", None)
-    return preprocess(*_unpacked(batch)) if preprocess else batch
+    return preprocess(*map_columns(as_list, _unpacked(batch))) if preprocess else batch
 
 
 def as_model_takes(model: Model, batch: Batch) -> Batch:

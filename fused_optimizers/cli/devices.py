@@ -39,7 +39,7 @@ class Machine:
             name = getattr(device, "device_kind", name)  # JAX tells the make
             return f"Device: {name}{f', and {self.replicas - 1} more' * (self.replicas > 1)}."
         line = f"Device: the CPU{f', split into {self.replicas}' * (self.replicas > 1)}."
-        has_failed = re.search("CUDA_ERROR_(?!NO_DEVICE)", self.log)
+        has_failed = re.search("CUDA_ERROR_(?!NO_DEVICE|STUB_LIBRARY)", self.log)
         if _is_switched_off() or not (_has_accelerator() or has_failed):
             return line
         line += " An accelerator is present, but the framework did not start it."

@@ -11,7 +11,7 @@ import keras
 from .. import compat
 from ..model.verification import Report, passes, verify
 from . import data
-from .batches import map_columns
+from .batches import as_list, map_columns
 from .errors import ConfigError, blaming, nearest
 from .output import require_writable
 from .preparation import Prepared
@@ -70,7 +70,8 @@ def _verify(prepared: Prepared) -> Report:
         rows = len(keras.tree.flatten(batch[0])[0])
         steps = min(steps, max(rows // 2, 2), rows)
         # Equal parts, so that no cause is of our own making.
-        x, y, sample_weight = batch = data.first_rows(batch, rows - rows % steps)
+        batch = data.first_rows(batch, rows - rows % steps)
+        x, y, sample_weight = map_columns(as_list, batch)
         report = verify(model, x, y, steps, sample_weight)
     with blaming("compile", "the metrics do not fit the model and the data"):
         compat.build_for(model, data.as_model_takes(model, batch))
