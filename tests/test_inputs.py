@@ -235,7 +235,7 @@ SEEN_ROWS = set()
 
 
 class Counting(keras.layers.Identity):
-    def call(self, inputs, training=False):
+    def call(self, inputs):
         SEEN_ROWS.add(inputs.shape[0])
         return inputs
 
