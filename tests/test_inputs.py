@@ -86,7 +86,7 @@ def test_a_function_with_arguments_stands_wherever_a_function_does(project):
     logger = call("keras:callbacks.CSVLogger", filename="log.csv")
     settings = [
         "model=" + call("test_inputs:Zoo.get", path="start.keras", frozen="'false'"),
-        "data=" + call("test_inputs:first_rows", path="digits.npz", Rows="'87'"),
+        "data=" + call("test_inputs:first_rows", path="digits.npz", Rows="'87.0'"),
         "compile.optimizer=" + call("keras.optimizers:SGD", momentum=0.9),
         "compile.loss=" + call("test_inputs:scaled", by=2),
         f"compile.metrics=[{call('keras.metrics:SparseTopKCategoricalAccuracy', k=2)}]",
@@ -98,6 +98,12 @@ def test_a_function_with_arguments_stands_wherever_a_function_does(project):
     assert os.getcwd() == here
     assert_equals_the_large_batch(project, keras.optimizers.SGD(0.5, 0.9), 87)
     assert "sparse_top_k" in (project / "log.csv").read_text()
+
+
+@pytest.mark.once
+def test_a_quoted_number_for_a_parameter_of_no_known_type_is_named(project, capsys):
+    assert run(project, "compile.loss=" + call("test_inputs:scaled", by="'2'")) == 2
+    assert "compile.loss.arguments.by: '2' is passed as text" in capsys.readouterr().err
 
 
 def image_model():
@@ -190,6 +196,28 @@ def test_a_folder_of_nested_arrays_without_targets(project, capsys):
     save_arrays(project / "rows/x", right=X[:, :2])
     assert run(project, *settings, "fit.validation_split=0.2", flag="--resume") == 2
     assert "data.x/right was" in capsys.readouterr().err
+
+
+def forked():
+    keras.utils.set_random_seed(2)
+    inputs = [keras.Input((4,)), keras.Input((2,))]
+    joined = keras.layers.Concatenate()(inputs)
+    return keras.Model(inputs, [keras.layers.Dense(3, "softmax")(joined) for _ in range(2)])
+
+
+def two_by_two(batch_size, targets=list):
+    return (X[:, :4], X[:, 4:]), targets([Y, 2 - Y])
+
+
+def two_tuples(batch_size):
+    return two_by_two(batch_size, tuple)
+
+
+def test_several_inputs_and_outputs(project, capsys):
+    settings = [SGD, "model=test_inputs:forked", f"compile.loss=[{LOSS}, {LOSS}]"]
+    assert run(project, *settings, "data=test_inputs:two_by_two") == 0
+    assert not capsys.readouterr().err
+    assert_as_stock(project, forked(), *two_by_two(32), [LOSS, LOSS])
 
 
 def mapped(folder):
@@ -310,6 +338,7 @@ UNSEEN = "data=test_inputs:must_not_run"
         (["data=" + call(TEXT_LOADER, directory="a", shuffle="non")], ["shuffle", "true or false"]),
         (["data={function: 'a:b', argumnts: {}}"], ["data.argumnts", "'arguments'"]),
         (["data={function: keras.utils.get_file}"], ["data.function", "module:name"]),
+        (["data=test_inputs:two_tuples"], ["two tuples", "x_val"]),
         (["data=."], ["holds no .npy file"]),
         ([UNSEEN, "model=" + call("test_inputs:Zoo.get", pth="a")], ["model.arguments.pth"]),
         ([UNSEEN, "model=" + call("test_inputs:Zoo.gt")], ["model.function", "'get'"]),

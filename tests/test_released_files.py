@@ -1,5 +1,6 @@
 """Files that a release wrote still continue as the stock optimizer would."""
 
+import csv
 import shutil
 
 import keras
@@ -40,15 +41,35 @@ def test_a_checkpoint_of_format_1(name):
         assert_same_training(actual, reference.get_weights(), start)
 
 
-@pytest.mark.backends("tensorflow")
-def test_a_run_folder_of_version_1(tmp_path):
-    project = shutil.copytree(FORMAT_1 / "run", tmp_path / "run")
-    saved = dict(np.load(project / "out/checkpoint.npz"))
-    assert run(project, "fit.epochs=4", flag="--resume") == 0
+def continued(saved):
+    """Stock SGD with the state of the fixtures' run, and its weights."""
     large, start = classifier(), [saved[f"model/{i}"] for i in range(4)]
     large.set_weights(start)
     large.compile(keras.optimizers.SGD(0.1, 0.9), "sparse_categorical_crossentropy")
     large.optimizer.build(large.trainable_variables)
     large.optimizer.set_weights([saved[f"optimizer/{i}"] for i in (0, 1, 8, 9, 10, 11)])
+    return large, start
+
+
+@pytest.mark.backends("tensorflow")
+def test_a_run_folder_of_version_1(tmp_path):
+    project = shutil.copytree(FORMAT_1 / "run", tmp_path / "run")
+    saved = dict(np.load(project / "out/checkpoint.npz"))
+    assert run(project, "fit.epochs=4", flag="--resume") == 0
+    large, start = continued(saved)
     halving = keras.callbacks.LearningRateScheduler(lambda epoch: [0.1, 0.05][epoch])
     assert_same_training(trained(project), fit(large, X, Y, 32, callbacks=[halving]), start)
+
+
+@pytest.mark.backends("tensorflow")
+def test_a_run_folder_of_version_2_inside_its_first_epoch(tmp_path):
+    project = shutil.copytree(FORMAT_1 / "run", tmp_path / "run")
+    shutil.copy(ROOT / "tests/fixtures/run-2/checkpoint.npz", project / "out")
+    saved = dict(np.load(project / "out/checkpoint.npz"))  # after 64 rows
+    assert run(project, "fit.epochs=1", flag="--resume") == 0
+    large, start = continued(saved)
+    history = large.fit(X[64:], Y[64:], batch_size=32, shuffle=False, verbose=0).history
+    assert_same_training(trained(project), large.get_weights(), start)
+    [row] = csv.DictReader((project / "out/history.csv").read_text().splitlines())
+    before = saved["metrics/0"] / saved["metrics/1"]
+    assert float(row["loss"]) == pytest.approx((64 * before + 45 * history["loss"][0]) / 109)

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -90,21 +91,28 @@ class Resolved:
 
 def _typed(key: str, value: Any, parameter: inspect.Parameter | None) -> Any:
     """Text stays text, unless the parameter is one for flags or numbers."""
-    if parameter is None:
-        return value
-    default = parameter.default
-    if isinstance(default, tuple) and default and isinstance(value, list):
+    default, annotation = (parameter.default, parameter.annotation) if parameter else (None, None)
+    if parameter and isinstance(default, tuple) and default and isinstance(value, list):
         like_the_first = parameter.replace(default=default[0])
         return [_typed(f"{key}.{i}", item, like_the_first) for i, item in enumerate(value)]
-    if not isinstance(value, str):
-        return value
-    declared = getattr(parameter.annotation, "__name__", None) or str(parameter.annotation)
+    declared = getattr(annotation, "__name__", None) or str(annotation)
     kinds = {type(default).__name__, *declared.split(" | ")}
-    if "str" in kinds:
-        return value
-    if "bool" in kinds:  # any text would count as true
-        return coerced(key, value, bool, "true or false")
-    return as_number(value.strip()) if kinds & {"int", "float"} else value
+    if isinstance(value, str) and "str" not in kinds:
+        if "bool" in kinds:  # any text would count as true
+            return coerced(key, value, bool, "true or false")
+        number = as_number(value.strip())
+        if kinds & {"int", "float"}:
+            value = number
+        elif value.lower() in ("true", "false") or not (
+            isinstance(number, str) or os.path.exists(value)
+        ):
+            warnings.warn(
+                f"{key}: {value!r} is passed as text, since the function does not say what it "
+                "takes. For a number or a flag, remove the quotes.",
+                stacklevel=1,
+            )
+    is_whole = isinstance(value, float) and value.is_integer()
+    return int(value) if is_whole and "int" in kinds and "float" not in kinds else value
 
 
 def result(key: str, call: Call, folder: Path) -> Any:

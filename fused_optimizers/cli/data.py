@@ -140,8 +140,14 @@ def _as_arrays(value: Any) -> Any:
 def _named(result: Any, origin: str) -> dict[str, Any]:
     is_several = isinstance(result, tuple | list) and not (result and np.isscalar(result[0]))
     parts = list(result) if is_several else [result]
+    if len(parts) == 2 and all(isinstance(part, tuple) for part in parts):
+        raise ConfigError(
+            "data",
+            f"{origin} returns two tuples, which may be x and y, or training and validation. "
+            "Return a dict with the names x, y, x_val and y_val.",
+        )
     is_arrays = all(
-        part is None or isinstance(part, list | dict) or hasattr(part, "shape") for part in parts
+        isinstance(part, list | tuple | dict | None) or hasattr(part, "shape") for part in parts
     )
     if isinstance(result, dict):
         found = arrays.named(result, origin)
