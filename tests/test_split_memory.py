@@ -3,6 +3,7 @@
 import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import keras
 import numpy as np
@@ -23,6 +24,11 @@ def deep(mode=FAST_MODE):
     model = keras.Sequential([keras.Input((WIDTH,)), *dense])
     fo.split_batches(compiled(model, fo.SGDAccumulated(1), "mse", mode), 2)
     return model
+
+
+def wide(optimizer, loss="mse"):
+    keras.utils.set_random_seed(0)
+    return mlp(optimizer, loss, [keras.layers.Dense(256, "tanh") for _ in range(2)])
 
 
 @pytest.mark.backends("jax")
@@ -125,4 +131,17 @@ def test_the_backward_pass_may_run_in_another_thread_as_on_an_accelerator(monkey
     backward = torch.Tensor.backward
     with ThreadPoolExecutor(1) as pool:
         monkeypatch.setattr(torch.Tensor, "backward", lambda x: pool.submit(backward, x).result())
-        assert_as_unsplit(mlp, X, Y, 12, 5, fo.SGDAccumulated(1, **SETTINGS))
+        assert_as_unsplit(wide, X, Y, 12, 5, fo.SGDAccumulated(1, **SETTINGS))
+
+
+@pytest.mark.backends("torch")
+def test_gradients_that_are_taken_early_are_weighed_and_measured():
+    counts = np.repeat([1.0, 0.0, 3.0, 0.5], 6)
+    loss = keras.losses.MeanSquaredError("mean_with_sample_weight")
+    early, late = (
+        fo.SGDAccumulated(1, **SETTINGS, track_statistics=True, skip_nonfinite=skips)
+        for skips in (False, True)
+    )
+    for optimizer in (early, late):
+        assert_as_unsplit(partial(wide, loss=loss), X, Y, 24, 5, optimizer, sample_weight=counts)
+    assert float(early.noise_scale) == pytest.approx(float(late.noise_scale), rel=1e-4)

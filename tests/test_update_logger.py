@@ -91,13 +91,12 @@ def test_a_stock_optimizer_on_split_batches():
 def test_without_a_reader_no_batch_waits_for_the_optimizer(tmp_path):
     reads = []
     model = mlp(fo.SGDAccumulated(5, lambda: reads.append(1) or 0.1))
-    history(model)
-    before = len(reads)
-    history(model)
-    plain, before = len(reads) - before, len(reads)
-    history(
-        model,
-        UpdateLogger(),
-        keras.callbacks.ModelCheckpoint(tmp_path / "a.weights.h5", save_weights_only=True),
-    )
-    assert len(reads) - before == plain + 2
+    saver = keras.callbacks.ModelCheckpoint(tmp_path / "a.weights.h5", save_weights_only=True)
+
+    def count(*callbacks):
+        reads.clear()
+        history(model, saver, *callbacks)
+        return len(reads)
+
+    count()  # traces
+    assert count(UpdateLogger()) == count() + 2

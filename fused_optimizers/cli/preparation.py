@@ -13,6 +13,7 @@ from ..core.arguments import resolve_steps
 from ..model.callbacks import AccumulationScheduler, FlushAtEpochEnd
 from ..model.planning import plan
 from ..model.splitting import split_batches
+from ..model.update_logger import UpdateLogger
 from ..model.weighing import weigh_batches
 from ..optimizers.accumulating import Accumulating
 from ..protocols import Model
@@ -171,6 +172,8 @@ def _callbacks(run: Run, callbacks: list[Any], optimizer: Accumulating) -> list[
         )
     if not has_buffer and any(isinstance(c, AccumulationScheduler) for c in callbacks):
         raise ConfigError("fit.callbacks", "with buffer: false, k cannot change inside a window.")
+    if optimizer.track_statistics and not any(isinstance(c, UpdateLogger) for c in callbacks):
+        callbacks = [*callbacks, UpdateLogger()]
     return [FlushAtEpochEnd()] * fit.flush_at_epoch_end + callbacks
 
 

@@ -52,7 +52,8 @@ class Loan(ExitStack):
         stale = [place for place in gradients if place not in self.places]
         begun = [place for place in gradients if place in self.places]
         self.places.update(stale)
-        for places, first in ((stale, self._is_empty), (begun, False)):
+        groups: list[tuple[list[int], Any]] = [(stale, self._is_empty), (begun, False)]
+        for places, first in groups:
             if places:
                 backend.fold(self._buffers(places), [gradients[i] for i in places], scale, first)
 

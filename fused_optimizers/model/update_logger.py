@@ -108,10 +108,8 @@ def _values_of(optimizer: Any) -> dict[str, Any]:
 def _reads_batches(callback: Callback) -> bool:
     if isinstance(callback, ProgbarLogger) or getattr(callback, "async_safe", False):
         return False
-    # ModelCheckpoint and TensorBoard by default, and the command's own checkpoints.
-    by_epoch = (getattr(callback, name, None) == "epoch" for name in ("save_freq", "update_freq"))
-    if any(by_epoch) or getattr(callback, "ignores_batch_logs", False):
-        return False
+    if any(getattr(callback, name, None) == "epoch" for name in ("save_freq", "update_freq")):
+        return False  # ModelCheckpoint and TensorBoard, by default
     return any(
         getattr(getattr(callback, name), "__func__", None) is not getattr(Callback, name)
         for name in ("on_batch_end", "on_train_batch_end")

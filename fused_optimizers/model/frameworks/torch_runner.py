@@ -12,6 +12,9 @@ from ... import compat
 from ...protocols import Model, Variable
 from .runner import Part, Runner, Totals, wide_dtype
 
+# A hook takes as long as adding this many numbers. Smaller gradients are added in one call.
+_WORTH_A_HOOK = 1 << 16
+
 
 def add_in_place(
     sums: dict[int, Tensor], terms: dict[int, Tensor], scale: float
@@ -59,7 +62,7 @@ class TorchRunner(Runner):
 
         hooks = ExitStack()
         for place, weight in enumerate(map(compat.stored_value, variables)):
-            if weight.requires_grad:
+            if weight.requires_grad and weight.numel() >= _WORTH_A_HOOK:
                 hook = weight.register_post_accumulate_grad_hook(partial(offer, place))
                 hooks.callback(hook.remove)
         return hooks
