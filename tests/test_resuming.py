@@ -106,12 +106,15 @@ def test_arrays_go_on_from_the_last_checkpoint_or_the_update_after_a_signal(tmp_
 
 
 def test_statistics_reach_the_history_and_go_on_at_a_resume(project):
-    settings = [FATE, "compile.optimizer.config.track_statistics=true", "fit.checkpoint_every=1"]
+    saver = "{class_name: ModelCheckpoint, config: {filepath: 'after-{updates:02d}.keras'}}"
+    settings = ["compile.optimizer.config.track_statistics=true", "fit.checkpoint_every=1"]
+    settings.append(f"fit.callbacks=[test_resuming:Fate, {saver}]")
     stopped(project, settings, (1, 6))
     assert resumed(project, settings) == (1, 4)
     assert_as_unbroken(project, settings)
     rows = list(csv.DictReader((project / "out/history.csv").read_text().splitlines()))
     assert [float(row["updates"]) for row in rows[:2]] == [4, 8]
+    assert (project / "after-08.keras").exists()
     assert all(float(row["gradient_norm"]) > 0 < float(row["noise_scale"]) for row in rows)
 
 

@@ -257,11 +257,11 @@ def test_the_statistics_go_through_a_checkpoint_inside_a_window(tmp_path):
 @pytest.mark.parametrize("way", ["built", "unbuilt", "wrapped", "list", "to one without"])
 def test_a_state_may_gain_or_lose_them(way, tmp_path):
     gains, wrapped, path = way != "to one without", way == "wrapped", tmp_path / "a.weights.h5"
-    source, saved = trained(not gains, wrapped)
+    source, saved = trained(not gains, wrapped, 16)
     if wrapped:
         source.optimizer.dynamic_scale.assign(8.0)
     source.save_weights(path)
-    model, optimizer = trained(gains, wrapped, 0 if way == "unbuilt" else 16)
+    model, optimizer = trained(gains, wrapped, 0 if way == "unbuilt" else 20)
     if way == "list":
         model.set_weights(source.get_weights())
         optimizer.set_weights(saved.get_weights())
@@ -269,10 +269,10 @@ def test_a_state_may_gain_or_lose_them(way, tmp_path):
         model.load_weights(path)
     if wrapped:
         assert float(model.optimizer.dynamic_scale.numpy()) == 8
-    if gains:  # two of the open window's micro-batches were never measured
+    if gains:  # the open window's first micro-batch was never measured
         assert np.isnan(float(optimizer.gradient_norm))
         for each in (model, source):
-            each.train_on_batch(X[:4], Y[:4])
+            fit(each, X[:8], Y[:8], 4, 1)
         assert float(optimizer.gradient_norm) > 0 and np.isnan(float(optimizer.noise_scale))
     assert_identical(resume(model), resume(source))
     assert not gains or float(optimizer.noise_scale) > 0

@@ -9,6 +9,7 @@ from typing import Any
 import keras
 
 from .. import compat
+from ..model.update_logger import UpdateLogger, logs_of
 from ..model.verification import Report, passes, verify
 from . import data
 from .batches import as_list, map_columns
@@ -16,7 +17,7 @@ from .errors import ConfigError, blaming, nearest
 from .output import require_writable
 from .preparation import Prepared
 
-# What our callbacks and Keras's add to an epoch's logs.
+# What Keras's callbacks add to an epoch's logs.
 _ADDED_LOGS: dict[type, tuple[str, ...]] = {
     keras.callbacks.LearningRateScheduler: ("learning_rate",),
     keras.callbacks.ReduceLROnPlateau: ("learning_rate",),
@@ -136,6 +137,8 @@ def _check_placeholders(prepared: Prepared, key: str, checkpoint: Any) -> None:
     names = list(model.get_metrics_result())
     logs: dict[str, float] = dict.fromkeys(names, 0.0) | {"epoch": 1}
     logs |= {name: 0.0 for c in earlier for name in _ADDED_LOGS.get(type(c), ())}
+    if any(isinstance(callback, UpdateLogger) for callback in prepared.callbacks):
+        logs |= logs_of(prepared.optimizer)
     if checkpoint.save_freq != "epoch":
         logs["batch"] = 1
     elif prepared.data.validation is not None and fit.validation_freq == 1:

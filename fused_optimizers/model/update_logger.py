@@ -88,21 +88,21 @@ class UpdateLogger(Callback):
             if not isinstance(inner, compat.WRAPPERS)
         ]
         self._values = {
-            key + f"_{optimizer.name}" * (len(optimizers) > 1): keras.ops.convert_to_numpy(x).item()
+            key + f"_{optimizer.name}" * (len(optimizers) > 1): value
             for optimizer in optimizers
-            for key, x in _values_of(optimizer).items()
+            for key, value in logs_of(optimizer).items()
         }
 
 
-def _values_of(optimizer: Any) -> dict[str, Any]:
-    if not isinstance(optimizer, Accumulating):
-        return {"updates": optimizer.iterations, "learning_rate": optimizer.learning_rate}
-    values = {"updates": optimizer.iterations, "learning_rate": optimizer._decayed_rate()}
-    if optimizer.track_statistics:
-        values |= {"gradient_norm": optimizer.gradient_norm, "noise_scale": optimizer.noise_scale}
-    if optimizer.track_statistics or optimizer.skip_nonfinite:
-        values["skipped_steps"] = optimizer.skipped_steps
-    return values
+def logs_of(optimizer: Any) -> dict[str, Any]:
+    is_ours = isinstance(optimizer, Accumulating)
+    rate = optimizer._decayed_rate() if is_ours else optimizer.learning_rate
+    logs = {"updates": optimizer.iterations, "learning_rate": rate}
+    if is_ours and optimizer.track_statistics:
+        logs |= {"gradient_norm": optimizer.gradient_norm, "noise_scale": optimizer.noise_scale}
+    if is_ours and (optimizer.track_statistics or optimizer.skip_nonfinite):
+        logs["skipped_steps"] = optimizer.skipped_steps
+    return {key: keras.ops.convert_to_numpy(value).item() for key, value in logs.items()}
 
 
 def _reads_batches(callback: Callback) -> bool:
