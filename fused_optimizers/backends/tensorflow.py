@@ -8,7 +8,6 @@ import keras
 import numpy as np
 import tensorflow as tf
 from tensorflow import Tensor
-from tensorflow.compiler.tf2xla.python import xla
 
 from ..protocols import Optimizer, Variable
 from ..shadowing import shadowed
@@ -327,6 +326,8 @@ class TensorFlowBackend(Backend):
     def unstack(self, flags: Tensor) -> list[Tensor]:
         if not _under_xla():
             return list(tf.unstack(flags))
+        from tensorflow.compiler.tf2xla.python import xla
+
         # XLA compiles each distinct kernel, and a constant index would make them all distinct.
         places = xla.optimization_barrier(*map(tf.constant, range(flags.shape[0])))
         return list(xla.optimization_barrier(*(tf.gather(flags, place) for place in places)))

@@ -86,8 +86,8 @@ class Statistics:
             tally = [parts.count, parts.weight, weight if parts.basis is None else parts.basis]
         else:
             factor = backend.cast(1 if scale is None else scale, "float32")
-            factor /= window.optimizer.loss_scale_factor or 1
-            factor *= factor / xp.where(counts, weight, 1.0)
+            factor = factor / (window.optimizer.loss_scale_factor or 1)
+            factor = factor * factor / xp.where(counts, weight, 1.0)
             squares, tally = _square(gradients, window.targets) * factor, [1, weight, weight]
         added = xp.where(counts, xp.stack([backend.cast(x, "float32") for x in tally]), 0.0)
         backend.write(self._tally, xp.where(first, 0.0, backend.read(self._tally)) + added)
