@@ -116,7 +116,7 @@ def test_the_search_leaves_no_trace(mode, whole, caplog):
             [
                 *values(model.variables + model.optimizer.variables),
                 *history.values(),
-                model.predict(X, verbose=0),
+                model.predict(X, 16, verbose=0),  # "auto" would take more rows, and round otherwise
             ]
         )
     assert_identical(*results)

@@ -58,5 +58,7 @@ def test_each_array_of_the_state_is_written_once_and_never_copied(rule, options,
     operations = model_sized_operations(optimized_hlo(ours(rule, 4, **options), weighed))
     gated = (written - 1) * VARIABLES  # all but the buffers
     copies = gated if lists_copies_in_a_skipped_branch() else 0
+    if copies and "track_statistics" in options:  # nor does it fuse a square into its sum
+        operations = [name for name in operations if name != "multiply"]
     assert operations.count("copy") == copies
     assert len(operations) - copies == written * VARIABLES, operations

@@ -128,7 +128,7 @@ def test_split_rows_stay_on_their_device_and_gradients_cross_once(whole):
         state = tuple([v.value for v in group] for group in groups)
         hlo = jax.jit(model.train_step).lower(state, batch).compile().as_text()
     entry = hlo[hlo.index("ENTRY") :]
-    assert " while(" in entry
+    assert '"known_trip_count":{"n":"3"}' in hlo  # the loop over 7 rows, beside their last one
     assert not re.search("all-gather|all-to-all", hlo)
     crossing = r"= (.*) (?:all-reduce|collective-permute)(?:-start)?\("
     assert re.findall(crossing, hlo) == re.findall(crossing, entry)  # none in the loop
