@@ -4,7 +4,7 @@ Tracing a rule takes some 20 ms for each variable, and a model repeats a few sha
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 from tensorflow import Tensor
@@ -12,12 +12,27 @@ from tensorflow import Tensor
 from ..protocols import Variable
 
 
+class _Stencil(NamedTuple):
+    trace: Any
+    captured: list[Tensor]
+    # Those of the variables that it was traced for.
+    handles: list[Tensor]
+    is_proven: bool
+
+    def captures_for(self, handles: list[Tensor]) -> list[Tensor]:
+        swapped = dict(zip(map(id, self.handles), handles, strict=True))
+        return [swapped.get(id(x), x) for x in self.captured]
+
+
 class Stencils:
-    """`Backend.repeater` for one graph. XLA inlines the calls, so the program is the same."""
+    """`Backend.repeater` for one graph. XLA inlines the calls, so the program is the same.
+
+    A trace is reused only after a second has shown that the two differ in nothing but the given
+    variables. State that a rule kept elsewhere would otherwise be shared by all of one shape.
+    """
 
     def __init__(self) -> None:
-        # By shapes: the trace, what it captured, and the handles that it was made with.
-        self._traces: dict[Any, tuple[Any, list[Tensor], list[Tensor]]] = {}
+        self._by_shapes: dict[Any, _Stencil] = {}
 
     def __call__(
         self, action: Callable[..., None], tensors: Sequence[Tensor], variables: Sequence[Variable]
@@ -26,12 +41,14 @@ class Stencils:
             tuple((tf.TensorShape(x.shape), x.dtype) for x in group)
             for group in (tensors, variables)
         )
-        handles = [variable.handle for variable in variables]
-        if key not in self._traces:
-            trace = tf.function(lambda *x: action(*x), autograph=False)
-            trace = trace.get_concrete_function(*tensors)
-            self._traces[key] = trace, list(trace.captured_inputs), handles
-        trace, captured, originals = self._traces[key]
-        swapped = dict(zip(map(id, originals), handles, strict=True))
-        trace.set_external_captures([swapped.get(id(x), x) for x in captured])
+        handles, last = [variable.handle for variable in variables], self._by_shapes.get(key)
+        if last and last.is_proven:
+            last.trace.set_external_captures(last.captures_for(handles))
+            last.trace(*tensors)
+            return
+        trace = tf.function(lambda *x: action(*x), autograph=False).get_concrete_function(*tensors)
+        captured = list(trace.captured_inputs)
+        foreseen = last and list(map(id, last.captures_for(handles)))
+        is_proven = foreseen == list(map(id, captured))
+        self._by_shapes[key] = _Stencil(trace, captured, handles, is_proven)
         trace(*tensors)
