@@ -1,6 +1,7 @@
 """`verify`: one model for each cause, clean models, and no trace left. And `match_batch_norm`."""
 
 import re
+import tracemalloc
 
 import keras
 import numpy as np
@@ -295,4 +296,44 @@ def test_sample_weights_beside_a_mask():
     fo.weigh_batches(model)
     report = fo.verify(model, tokens, tags, sample_weight=np.full(tokens.shape, 0.5, "float32"))
     assert report.exact
+    assert not report.notes
+
+
+def test_the_check_keeps_few_copies_of_the_model():
+    """One to restore, and one gradient. `tracemalloc` sees NumPy's arrays, not the back end's."""
+    width, depth = 256, 24
+    model = keras.Sequential([keras.Input((width,)), *(layers.Dense(width) for _ in range(depth))])
+    model.compile("sgd", "mse")
+    x = np.random.default_rng(0).standard_normal((8, width), "float32")
+    fo.verify(model, x, x, 4)  # imports and compiles
+    tracemalloc.start()
+    try:
+        assert fo.verify(model, x, x, 4).exact
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 3 * 4 * model.count_params()
+
+
+def test_each_pass_starts_from_the_same_weights():
+    class Doubling(layers.Layer):
+        def build(self, shape):
+            self.scale = self.add_weight((), "ones")
+            self.factor = self.add_weight((), "ones", trainable=False)
+
+        def call(self, x, training=False):
+            if training:
+                self.factor.assign(2 * self.factor)
+            return x * self.scale * self.factor
+
+    model = keras.Sequential([keras.Input(X.shape[1:]), Doubling()])
+    model.compile("sgd", "mse")
+    report = fo.verify(model, X, 0 * X, 2)
+
+    def gradient(x, factor):
+        return 2 * factor**2 * np.mean(x**2)
+
+    accumulated = (gradient(X[:8], 2) + gradient(X[8:], 4)) / 2
+    assert report.relative_error == pytest.approx(accumulated / gradient(X, 2) - 1, rel=1e-5)
+    assert "change their own weights" in str(report)
     assert not report.notes

@@ -1,6 +1,6 @@
 """Name why micro-batches miss the large batch's gradient, and the remedy for each cause."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,9 +15,18 @@ from ..seam import counter_of
 from .passes import Call, Pass, as_array, restoring, take_rows
 
 
+def norm(arrays: Iterable[Any]) -> float:
+    """Of all the arrays as one vector, in float64."""
+    flat = (np.ravel(array) for array in arrays)
+    return float(sum(np.einsum("i,i", x, x, dtype="float64") for x in flat)) ** 0.5
+
+
+def ratio(difference: float, size: float) -> float:
+    return difference / size if size else (np.inf if difference else 0.0)
+
+
 def relative_error(value: Any, reference: Any) -> float:
-    difference, norm = np.linalg.norm(np.subtract(value, reference)), np.linalg.norm(reference)
-    return float(difference / norm) if norm else (np.inf if difference else 0.0)
+    return ratio(norm([np.subtract(value, reference)]), norm([reference]))
 
 
 def _flat(structure: Any) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Compare one large batch's gradient with that of its micro-batches."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
@@ -16,7 +17,7 @@ from ..seam import Splitter, counter_of, seam_of
 from ..splitting.limits import Notices
 from ..splitting.whole_loss import CutCalls
 from . import passes
-from .causes import Evidence, relative_error
+from .causes import Evidence, norm, ratio
 from .report import Report
 from .sample import Sample, take_sample
 
@@ -75,8 +76,8 @@ def verify(
     if not model.trainable_variables:
         raise ValueError("`verify` needs a model with trainable weights.")
     noisy = passes.noise_layers(model)
-    with passes.untouched(model), passes.silenced(noisy):
-        return _compare(model, sample, cut.parts, noisy)
+    with passes.untouched(model) as rewind, passes.silenced(noisy):
+        return _compare(model, sample, cut.parts, noisy, rewind)
 
 
 def _splitter(model: Model) -> Splitter | None:
@@ -101,7 +102,13 @@ def _own_steps(model: Model) -> int:
     return found.pop()
 
 
-def _compare(model: Model, sample: Sample, layer_rows: list[slice], noisy: list[Any]) -> Report:
+def _compare(
+    model: Model,
+    sample: Sample,
+    layer_rows: list[slice],
+    noisy: list[Any],
+    rewind: Callable[[], None],
+) -> Report:
     batch, rows = sample.batch, sample.parts
     batches = [passes.take_rows(batch, some, rows[-1].stop) for some in rows]
     optimizers = find_all(model.optimizer)
@@ -117,33 +124,37 @@ def _compare(model: Model, sample: Sample, layer_rows: list[slice], noisy: list[
         share = (some.stop - some.start) / rows[-1].stop
         return regularizers.of_activity_like_the_loss(model, sums, share)
 
-    # Every pass starts from the same weights, but not from the same seeds.
-    with passes.restoring(model.weights):
-        expected = passes.gradient(model, batch)
-    with passes.restoring(model.weights):
-        noise = relative_error(passes.gradient(model, batch), expected)
-    if not np.isfinite(expected).all():
+    # Every pass starts from the same weights, but not from the same seeds. One gradient is kept,
+    # and the others are taken from it in place, so that a model that can train can be checked.
+    missing = [np.array(part) for part in passes.gradient(model, batch)]
+    size = norm(missing)
+    if not np.isfinite(size):
         raise ValueError(
             "The large batch's own gradient is not finite, so nothing can be compared."
         )
-    with passes.restoring(model.weights):
-        whole = passes.forward(model, batch, record_calls=True)
-    with passes.restoring(model.weights):
-        parts = []
-        for some, part in zip(rows, batches, strict=True):
-            with as_in_training(some):
-                parts.append(passes.forward(model, part))
+    rewind()
+    noise = ratio(norm(map(np.subtract, passes.gradient(model, batch), missing)), size)
+    rewind()
+    whole = passes.forward(model, batch, record_calls=True)
+    rewind()
+    parts = []
+    for some, part in zip(rows, batches, strict=True):
+        with as_in_training(some):
+            parts.append(passes.forward(model, part))
+    rewind()
     shares = np.array([part.weight for part in parts])
     shares = shares if sums else shares / (shares.sum() or 1)
-    with passes.restoring(model.weights):
-        accumulated = np.zeros_like(expected)
-        with ExitStack() as later:
-            for share, some, part in zip(shares, rows, batches, strict=True):
-                with as_in_training(some):
-                    accumulated += share and share * passes.gradient(model, part)
-                if share and sums and counter:  # only the first has the regularizers
-                    later.enter_context(compat.wrap_regularizers(model, lambda _: []))
-    error = relative_error(accumulated, expected)
+    with ExitStack() as later:
+        for share, some, part in zip(shares.tolist(), rows, batches, strict=True):
+            if not share:
+                continue
+            with as_in_training(some):
+                for rest, gradient in zip(missing, passes.gradient(model, part), strict=True):
+                    rest -= share * gradient
+            if sums and counter:  # only the first has the regularizers
+                later.enter_context(compat.wrap_regularizers(model, lambda _: []))
+    rewind()
+    error = ratio(norm(missing), size)
 
     notes = sample.notes + _notes(model, noisy, noise > tolerance)
     refusal = next((part.weighing_error for part in parts if part.weighing_error), None)

@@ -40,26 +40,34 @@ def take_rows(structure: Any, rows: slice, total: int) -> Any:
 
 
 @contextmanager
-def restoring(variables: list[Variable]) -> Iterator[None]:
-    values = [np.array(variable.numpy()) for variable in variables]
+def restoring(variables: list[Variable]) -> Iterator[Callable[[list[Variable]], None]]:
+    """Put the variables back at the end. Gives a function that puts some of them back at once."""
+    values = {id(variable): np.array(variable.numpy()) for variable in variables}
+
+    def restore(some: list[Variable]) -> None:
+        for variable in some:
+            variable.assign(values[id(variable)])
+
     try:
-        yield
+        yield restore
     finally:
-        for variable, value in zip(variables, values, strict=True):
-            variable.assign(value)
+        restore(variables)
 
 
 @contextmanager
-def untouched(model: Model) -> Iterator[None]:
-    """Put back the weights, moving statistics, metrics and every seed."""
+def untouched(model: Model) -> Iterator[Callable[[], None]]:
+    """Put back the weights, moving statistics, metrics and every seed.
+
+    Gives a function that puts the weights back at once, and lets the seeds run on.
+    """
     seed, metrics = compat.global_seed_state(), model.metrics_variables
     with (
         framework.keeping_random_state(),
         framework.full_precision(),
-        restoring([*model.variables, *metrics, seed]),
+        restoring([*model.variables, *metrics, seed]) as restore,
     ):
         try:
-            yield
+            yield partial(restore, model.weights)
         finally:
             known = set(map(id, metrics))
             for metric in model.metrics:  # the loss makes each output's tracker at its first call
@@ -153,12 +161,14 @@ def forward(model: Model, batch: Batch, record_calls: bool = False) -> Pass:
     return Pass(int(rows_of(x)), terms, added, weight, error, calls)
 
 
-def gradient(model: Model, batch: Batch) -> np.ndarray:
-    """The gradient of the training loss, as one vector. float8 scales have none."""
-    variables = model.trainable_variables
-    parts = [
-        np.zeros(tuple(variable.shape)) if part is None else as_array(part)
-        for variable, part in zip(variables, framework.model_gradients(model, *batch), strict=True)
-        if not is_overwritten(variable)
-    ]
-    return np.concatenate([part.ravel() for part in parts])
+def gradient(model: Model, batch: Batch) -> Iterator[np.ndarray]:
+    """The gradient of the training loss, one variable's at a time. float8 scales have none."""
+    parts = framework.model_gradients(model, *batch)[::-1]
+    for variable in model.trainable_variables:
+        part, dtype = parts.pop(), "float64" if variable.dtype == "float64" else "float32"
+        if is_overwritten(variable):
+            continue
+        if part is None:
+            yield np.zeros(tuple(variable.shape), dtype)
+        else:
+            yield np.asarray(ops.convert_to_numpy(part), dtype)
