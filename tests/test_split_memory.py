@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import pytest
 from splitting import SETTINGS, assert_as_unsplit, compiled, modes
-from support import FAST_MODE, assert_same_training, fit, mlp, regression
+from support import FAST_MODE, assert_same_training, fit, mlp, python, regression
 
 import fused_optimizers as fo
 
@@ -58,9 +58,7 @@ def test_each_gradient_is_freed_before_the_next_is_made():
     assert alive == [0] * 4 * DEPTH
 
 
-@pytest.mark.backends("tensorflow")
-@pytest.mark.parametrize("masked", [False, True])
-def test_a_graph_holds_the_weights_and_the_buffers_and_little_else(masked):
+def peak_of_a_graph(masked):
     import tensorflow as tf
 
     gc.collect()
@@ -69,9 +67,16 @@ def test_a_graph_holds_the_weights_and_the_buffers_and_little_else(masked):
     if masked:
         fo.split_batches(model, 2, count=lambda x, *_: keras.ops.sum(x))
     fit(model, ROWS, ROWS, 8)
-    if not (peak := tf.config.experimental.get_memory_info("CPU:0")["peak"]):
-        pytest.skip("without oneDNN, TensorFlow does not count a CPU's memory")
-    assert 2 * MODEL_BYTES <= peak - before < 2.75 * MODEL_BYTES
+    return tf.config.experimental.get_memory_info("CPU:0")["peak"] - before
+
+
+@pytest.mark.backends("tensorflow")
+@pytest.mark.parametrize("masked", [False, True])
+def test_a_graph_holds_the_weights_and_the_buffers_and_little_else(masked):
+    # Only oneDNN's allocator counts a CPU's memory, and only some CPUs get it by default.
+    code = f"from test_split_memory import peak_of_a_graph; print(peak_of_a_graph({masked}))"
+    peak = int(python("-c", code, TF_ENABLE_ONEDNN_OPTS="1").stdout)
+    assert 2 * MODEL_BYTES <= peak < 2.75 * MODEL_BYTES
 
 
 @modes
