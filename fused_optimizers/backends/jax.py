@@ -39,6 +39,14 @@ class JaxBackend(Backend):
                     variable.assign(jnp.copy(value))
                 addresses.add(address)
 
+    def square(self, gradient: Tensor) -> Tensor:
+        if not isinstance(gradient, jax.Array) or gradient.ndim < 2:
+            return super().square(gradient)
+        # A dot product is faster than a sum of squares, which older XLA also writes out. It is
+        # taken by rows: there, one long float32 product loses several digits.
+        rows = gradient.astype("float32")
+        return jnp.vecdot(rows, rows, precision="highest").sum()
+
     def when(self, condition: Tensor, action: Action, writes: Sequence[Variable]) -> None:
         if self.known(condition) is not None:
             super().when(condition, action, writes)
