@@ -309,10 +309,12 @@ def test_the_check_keeps_few_copies_of_the_model():
     tracemalloc.start()
     try:
         assert fo.verify(model, x, x, 4).exact
-        peak = tracemalloc.get_traced_memory()[1]
+        held, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert peak < 3 * 4 * model.count_params()
+    one_copy = 4 * model.count_params()
+    # TensorFlow 2.19 adopts an array that is assigned, so the model's own weights are seen too.
+    assert peak - min(held, one_copy) < 3 * one_copy
 
 
 def test_each_pass_starts_from_the_same_weights():
