@@ -85,6 +85,9 @@ def _follow(graph: Any, footprint: Footprint) -> bool:
 
 
 class TensorFlowTrial(Trial):
+    # Without oneDNN, which only some CPUs get, a step holds up to two thirds more than with it.
+    slack_on_cpu = 2.3
+
     def __init__(self, setting: Setting, batch: Any, state: Any) -> None:
         self._strategy = setting.model.distribute_strategy
         super().__init__(setting, self._strategy.experimental_local_results(batch)[0], state)
