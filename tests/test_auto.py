@@ -64,9 +64,11 @@ class Cramped(layers.Layer):
 
 
 def run_under_a_limit(*arguments):
+    """Without oneDNN, since TensorFlow then holds the most."""
+    paths = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
     result = subprocess.run(
         [sys.executable, ROOT / "tests/scripts/memory_limit.py", *map(str, arguments)],
-        env=os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])},
+        env=os.environ | {"PYTHONPATH": paths, "TF_ENABLE_ONEDNN_OPTS": "0"},
         capture_output=True,
         text=True,
     )
