@@ -42,7 +42,7 @@ class JaxBackend(Backend):
     def square(self, gradient: Tensor) -> Tensor:
         if not isinstance(gradient, jax.Array) or gradient.ndim < 2:
             return super().square(gradient)
-        # A dot product is faster than a sum of squares, which older XLA also writes out. It is
+        # Older XLA writes the squares out before it sums them, which a dot product avoids. It is
         # taken by rows: there, one long float32 product loses several digits.
         rows = gradient.astype("float32")
         return jnp.vecdot(rows, rows, precision="highest").sum()
