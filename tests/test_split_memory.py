@@ -1,6 +1,7 @@
 """A split batch is summed in the optimizer's buffers, with no other copy of the model."""
 
 import gc
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -19,8 +20,8 @@ MODEL_BYTES = 4 * WIDTH * WIDTH * DEPTH
 ROWS = np.ones((8, WIDTH), "float32")
 
 
-def deep(mode=FAST_MODE):
-    dense = [keras.layers.Dense(WIDTH, use_bias=False) for _ in range(DEPTH)]
+def deep(mode=FAST_MODE, activation=None):
+    dense = [keras.layers.Dense(WIDTH, activation, use_bias=False) for _ in range(DEPTH)]
     model = keras.Sequential([keras.Input((WIDTH,)), *dense])
     fo.split_batches(compiled(model, fo.SGDAccumulated(1), "mse", mode), 2)
     return model
@@ -61,9 +62,23 @@ def test_each_gradient_is_freed_before_the_next_is_made():
 def peak_of_a_graph(masked):
     import tensorflow as tf
 
+    def wait(gradient):
+        time.sleep(0.02)
+        return gradient
+
+    @tf.custom_gradient
+    def paced(x):
+        """A real layer's backward pass takes time. One that takes none can outrun the folds."""
+
+        def backward(g):
+            return tf.ensure_shape(tf.numpy_function(wait, [g], g.dtype, stateful=False), g.shape)
+
+        return tf.identity(x), backward
+
     gc.collect()
     tf.config.experimental.reset_memory_stats("CPU:0")
-    before, model = tf.config.experimental.get_memory_info("CPU:0")["current"], deep()
+    before = tf.config.experimental.get_memory_info("CPU:0")["current"]
+    model = deep(activation=paced)
     if masked:
         fo.split_batches(model, 2, count=lambda x, *_: keras.ops.sum(x))
     fit(model, ROWS, ROWS, 8)
