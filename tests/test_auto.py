@@ -2,9 +2,6 @@
 
 import json
 import math
-import os
-import subprocess
-import sys
 import warnings
 
 import keras
@@ -22,6 +19,7 @@ from support import (
     assert_identical,
     fit,
     mlp,
+    python,
     regression,
     require_of_keras,
     values,
@@ -65,15 +63,8 @@ class Cramped(layers.Layer):
 
 def run_under_a_limit(*arguments):
     """Without oneDNN, since TensorFlow then holds the most."""
-    paths = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
-    result = subprocess.run(
-        [sys.executable, ROOT / "tests/scripts/memory_limit.py", *map(str, arguments)],
-        env=os.environ | {"PYTHONPATH": paths, "TF_ENABLE_ONEDNN_OPTS": "0"},
-        capture_output=True,
-        text=True,
-    )
-    assert result.returncode == 0, result.stderr
-    return json.loads(result.stdout)
+    script = ROOT / "tests/scripts/memory_limit.py"
+    return json.loads(python(script, *arguments, TF_ENABLE_ONEDNN_OPTS="0").stdout)
 
 
 @pytest.mark.parametrize("kind", ["dense", "whole"])
