@@ -1,5 +1,6 @@
 """`verify`: one model for each cause, clean models, and no trace left. And `match_batch_norm`."""
 
+import gc
 import re
 import tracemalloc
 
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 from keras import layers, ops
 from support import (
+    BACKEND,
     BACKENDS,
     assert_identical,
     fit,
@@ -309,12 +311,16 @@ def test_the_check_keeps_few_copies_of_the_model():
     tracemalloc.start()
     try:
         assert fo.verify(model, x, x, 4).exact
+        gc.collect()
         held, peak = tracemalloc.get_traced_memory()
+        # TensorFlow may adopt an array that is assigned. Replacing the weights shows their share.
+        for variable in model.weights:
+            variable.assign(keras.ops.zeros(variable.shape))
+        gc.collect()
+        adopted = held - tracemalloc.get_traced_memory()[0] if BACKEND == "tensorflow" else 0
     finally:
         tracemalloc.stop()
-    one_copy = 4 * model.count_params()
-    # TensorFlow 2.19 adopts an array that is assigned, so the model's own weights are seen too.
-    assert peak - min(held, one_copy) < 3 * one_copy
+    assert peak - adopted < 3 * 4 * model.count_params()
 
 
 def test_each_pass_starts_from_the_same_weights():
