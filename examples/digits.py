@@ -8,7 +8,7 @@ from pathlib import Path
 
 import keras
 import numpy as np
-import yaml
+from ruamel.yaml import YAML
 from sklearn.datasets import load_digits
 
 
@@ -42,7 +42,7 @@ def largest_difference(these: list[np.ndarray], those: list[np.ndarray]) -> floa
 
 def compare(output: Path) -> tuple[float, float]:
     """Print the comparison. Returns the weights' difference, and how far they moved."""
-    config = yaml.safe_load((output / "config.yaml").read_text())
+    config = YAML(typ="safe").load(output / "config.yaml")
     fit, rows, large = config["fit"], data(), model()
     start = large.get_weights()
     adam = keras.optimizers.Adam(**config["compile"]["optimizer"]["config"])

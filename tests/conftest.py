@@ -23,6 +23,7 @@ collect_ignore = [] if find_spec("keras_hub") else ["test_keras_hub.py"]
 
 
 def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="run the slow tests too")
     parser.addoption("--devices", action="store_true", help="run tests/devices on 4 CPU devices")
 
 
@@ -56,12 +57,18 @@ def pytest_collection_finish():
     gc.set_threshold(50_000)
 
 
+def is_slow(item, backend):
+    return any(backend in (mark.args or [backend]) for mark in item.iter_markers("slow"))
+
+
 def pytest_collection_modifyitems(config, items):
-    """Leave out the tests of other back ends, and of what this Keras does not have."""
+    """Leave out the tests of other back ends, of what this Keras does not have, and slow ones."""
 
     def applies(item):
         version = tuple(map(int, keras.__version__.split(".")[:2]))
         here = keras.backend.backend()
+        if not config.getoption("all") and is_slow(item, here):
+            return False
         return all(here in mark.args for mark in item.iter_markers("backends")) and all(
             version >= mark.args for mark in item.iter_markers("keras_since")
         )

@@ -129,7 +129,7 @@ def test_no_other_module_reaches_into_keras_or_reads_its_version():
 
 LEAN = """
 import sys
-sys.modules.update(dict.fromkeys(["tensorflow", "pydantic", "yaml", "ruamel", "matplotlib"]))
+sys.modules.update(dict.fromkeys(["tensorflow", "pydantic", "ruamel", "matplotlib"]))
 import keras, support as s, fused_optimizers as fo
 model, (x, y) = s.mlp(fo.AdamAccumulated(2)), s.regression(16)
 fo.weigh_batches(model)

@@ -6,7 +6,7 @@ import json
 import keras
 import numpy as np
 import pytest
-import yaml
+from ruamel.yaml import YAML
 from support import assert_identical, assert_same_training, fit
 
 import fused_optimizers as fo
@@ -106,7 +106,7 @@ QUOTED = CONFIG.replace("1e-3", "'1e-3'").replace(": 8", ': "8"').replace("false
         ("run.yaml", CONFIG.replace("\n", "\r\n").encode("utf-8-sig")),
         ("run.YML", SHOUTING.encode("utf-16")),
         ("run.yaml", QUOTED.replace("32", "032").encode("utf-16-le")),
-        ("run.json", json.dumps(yaml.safe_load(CONFIG)).encode("utf-8-sig")),
+        ("run.json", json.dumps(YAML(typ="safe").load(CONFIG)).encode("utf-8-sig")),
         ("run.toml", TOML.encode()),
     ],
     ids=["bom-crlf", "utf16-case", "quoted", "json", "toml"],
@@ -342,7 +342,7 @@ def test_callbacks_resume_with_their_state(tmp_path):
 @pytest.mark.once
 def test_the_optimizer_block_alone_goes_through_keras():
     block = "{class_name: AdamAccumulated, config: {accumulation_steps: 4, learning_rate: 1.0e-3}}"
-    optimizer = keras.optimizers.get(yaml.safe_load(block))
+    optimizer = keras.optimizers.get(YAML(typ="safe").load(block))
     assert (type(optimizer), optimizer.accumulation_steps) == (fo.AdamAccumulated, 4)
 
 
