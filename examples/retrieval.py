@@ -67,7 +67,7 @@ def recall(rows: np.ndarray, way: str, seed: int, epochs: int = 6) -> list[float
     model, seen = two_towers(), rows[UNSEEN:]
     model.compile(keras.optimizers.Adam(0.01), in_batch_negatives)
     if way != "the large batch":
-        fo.split_batches(model, MICRO_BATCH, whole_batch_loss=way == "whole_batch_loss")
+        fo.split_batches(model, MICRO_BATCH, whole_batch_loss=False if way == WAYS[1] else None)
     model.fit(seen, np.zeros(len(seen)), BATCH, epochs=epochs, verbose=0)
     queries, rests = model.predict(rows[:UNSEEN], UNSEEN, verbose=0).transpose(1, 0, 2)
     scores = queries @ rests.T

@@ -1,10 +1,11 @@
-"""Every private Keras name that we use, and every difference between Keras's versions.
+"""Every private name of Keras or a framework that we use, and every difference between versions.
 
-No upper bound on Keras protects these names. So each use fails loudly once its name is gone, and
+No upper bound protects these names. So each use fails loudly once its name is gone, and
 only the feature that needs it fails.
 """
 
 import inspect
+import pkgutil
 import re
 import sys
 import warnings
@@ -166,6 +167,7 @@ _SPLITTING = "`split_batches`"
 stateless_scope = _imported(_OPTIMIZING, "backend.common.stateless_scope", "get_stateless_scope")
 mask_of = _imported(_WEIGHING, "backend.common.masking", "get_keras_mask")
 set_mask = _imported(_WEIGHING, "backend.common.masking", "set_keras_mask")
+is_symbolic = _imported(_SPLITTING, "backend.common.symbolic_scope", "in_symbolic_scope")
 _seed_generator = _imported(_VERIFYING, "random.seed_generator", "global_seed_generator")
 _get_global = _imported(_SPLITTING, "backend.common.global_state", "get_global_attribute")
 _set_global = _imported(_SPLITTING, "backend.common.global_state", "set_global_attribute")
@@ -175,6 +177,43 @@ _legacy_weights = _imported(
     "legacy.saving.legacy_h5_format",
     "load_optimizer_weights_from_hdf5_group",
 )
+
+# The frameworks' own private names
+
+
+def _framework_name(package: str, find: Callable[[], Any], name: str) -> Any:
+    try:
+        return find()
+    except (ImportError, AttributeError) as error:
+        raise RuntimeError(
+            f"In fused_optimizers {__version__}, {_SPLITTING} relies on {package}'s private "
+            f"`{name}`, which {package} {import_module(package).__version__} no longer has. "
+            f"Upgrade fused_optimizers, or install an earlier {package}."
+        ) from error
+
+
+def _of_framework(path: str) -> Callable[..., Any]:
+    """Looked up at its first call, since only the active framework is imported."""
+    find = partial(pkgutil.resolve_name, path)
+    found = cache(partial(_framework_name, path.split(".")[0], find, path))
+    return lambda *arguments: found()(*arguments)
+
+
+add_op_callback = _of_framework("tensorflow.python.framework.op_callbacks:add_op_callback")
+remove_op_callback = _of_framework("tensorflow.python.framework.op_callbacks:remove_op_callback")
+is_watched_by_a_tape = _of_framework("tensorflow.python.eager.record:should_record_backprop")
+variable_watcher = _of_framework("tensorflow.python.eager.record:VariableWatcher")
+
+
+def gradient_hooks(tensor: Any) -> Any:
+    """A torch tensor's hooks, as a dict that may be changed; or `None`."""
+    return _framework_name("torch", lambda: tensor._backward_hooks, "_backward_hooks")
+
+
+def torch_device() -> Any:
+    """Where Keras makes new tensors."""
+    return keras.ops.zeros(()).device
+
 
 # Optimizers
 
@@ -207,6 +246,11 @@ def model_variables(optimizer: Any) -> list[Variable]:
     # An older LossScaleOptimizer keeps no list of its own.
     inner = getattr(optimizer, "inner_optimizer", optimizer)
     return list(optimizer._trainable_variables or inner._trainable_variables)
+
+
+def as_if_built(optimizer: Any, variables: list[Variable]) -> AbstractContextManager[None]:
+    """A block in which an optimizer without state has `model_variables`."""
+    return nullcontext() if optimizer.built else shadowed(optimizer, _trainable_variables=variables)
 
 
 @_serves(_OPTIMIZING)
@@ -314,6 +358,15 @@ def torch_kernel(rule: type) -> Callable[..., None] | None:
 # Variables and scopes
 
 
+def name_of(variable: Variable) -> str:
+    return str(getattr(variable, "path", None) or variable.name)
+
+
+def is_overwritten(variable: Variable) -> bool:
+    """Whether the variable takes its "gradient" as its new value, as float8 scales do."""
+    return bool(getattr(variable, "overwrite_with_gradient", False))
+
+
 def layout_of(variable: Variable) -> Any:
     if keras.backend.backend() == "jax":
         _require_use("sharding the buffer", type(variable), "_layout")
@@ -350,6 +403,11 @@ def legacy_optimizer_weights(file: Any) -> list[Any]:
 def global_seed_state() -> Variable:
     """The state behind `keras.random` calls that have no seed."""
     return _seed_generator().state
+
+
+def global_seed_states() -> list[Variable]:
+    """That state if it exists. Making it would draw from Python's generator."""
+    return [global_seed_state()] if _get_global("global_seed_generator") else []
 
 
 # Callers, of which Keras tells nothing
@@ -451,9 +509,9 @@ def next_execution(model: Any, iterator: Iterator[Any]) -> tuple[list[Any], list
     return items, keras.tree.map_structure(lambda x: x if x is None else x[0], items)
 
 
-@_serves(_WEIGHING)
-def around_each_build(model: Any, cut: Callable[[Any], Any], action: Callable[[], None]) -> None:
-    """Make `fit` build the model's state from `cut(batch)`, and run `action` before it is read."""
+@_serves(_SPLITTING)
+def building_from(model: Any, cut: Callable[[Any], Any]) -> dict[str, Any]:
+    """The attributes with which `fit` builds the model's state from `cut(batch)`."""
     build = model._symbolic_build
 
     def cut_steps(iterator: Any) -> Iterator[Any]:
@@ -462,9 +520,8 @@ def around_each_build(model: Any, cut: Callable[[Any], Any], action: Callable[[]
 
     def extended(iterator: Any = None, data_batch: Any = None) -> None:
         build(None if iterator is None else cut_steps(iterator), cut(data_batch))
-        action()
 
-    vars(model)["_symbolic_build"] = extended
+    return {"_symbolic_build": extended}
 
 
 def arrays_as_batch(x: Any, y: Any, sample_weight: Any, rows: int) -> Any:
@@ -570,17 +627,62 @@ def _compiled_metrics(model: Any) -> Any:
 
 
 @_serves(_SPLITTING)
+def metrics_as_given(model: Any) -> list[Any]:
+    """What `compile` got as metrics: names, functions and objects."""
+    if (compiled := _compiled_metrics(model)) is None:
+        return []
+    given = keras.tree.flatten([compiled._user_metrics, compiled._user_weighted_metrics])
+    return [
+        vars(m).get("_fn") or m if type(m) is keras.metrics.MeanMetricWrapper else m
+        for m in given
+        if m is not None
+    ]
+
+
+@_serves(_SPLITTING)
+def own_metrics(layer: Any) -> list[Any]:
+    return list(layer._metrics)
+
+
+@contextmanager
+def owners_of_losses(layers: Sequence[Any]) -> Iterator[Callable[[Tensor], Any]]:
+    """Gives a function that finds the layer behind a loss that a `StatelessScope` collects here."""
+    _require_use(_SPLITTING, keras.layers.Layer, "_loss_ids")
+    with ExitStack() as stack:
+        for layer in layers:  # an id that outlived its tensor could come to name another's loss
+            stack.enter_context(shadowed(layer, _loss_ids=set()))
+        yield lambda loss: next((x for x in layers if id(loss) in x._loss_ids), layers[0])
+
+
+def wrap_moments(layer: Any, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Wrap the call in which a BatchNormalization finds the mean and variance of (inputs, mask)."""
+    _require_use("`batch_norm_passes`", keras.layers.BatchNormalization, "_moments")
+    return wrapped(layer, "_moments", wrapper)
+
+
+def is_of_keras(thing: Any) -> bool:
+    """Whether this function, or this object's exact type, is Keras's own."""
+    owner = thing if inspect.isfunction(thing) else type(thing)
+    return owner.__module__.startswith("keras.src.")
+
+
+@_serves(_SPLITTING)
 def own_weights(layer: Any) -> tuple[list[Variable], list[Variable]]:
     """The weights that this layer itself made as trainable, frozen or not; and its others."""
     return list(layer._trainable_variables), list(layer._non_trainable_variables)
 
 
 @_serves(_SPLITTING)
+def own_value(variable: Any) -> Any:
+    """What the variable holds, whatever a `StatelessScope` has put in its place."""
+    return variable._value
+
+
 def stored_value(variable: Any) -> Any:
     """The variable's `value`, without the cast that mixed precision makes inside a layer."""
     scope = stateless_scope()
     value = None if scope is None else scope.get_current_value(variable)
-    return variable._value if value is None else value
+    return own_value(variable) if value is None else value
 
 
 def present_scopes() -> Callable[[], AbstractContextManager[None]]:

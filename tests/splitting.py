@@ -6,12 +6,17 @@ from unittest import mock
 
 import keras
 import pytest
-from support import BACKEND, KERAS, MODES, assert_same_training
+from support import BACKEND, FAST_MODE, KERAS, MODES, assert_same_training
 
 import fused_optimizers as fo
 
 SETTINGS = {"learning_rate": 0.03, "momentum": 0.9, "weight_decay": 0.01}
+ignore_changing_state = pytest.mark.filterwarnings("ignore:These layers change their own weights")
 modes = pytest.mark.parametrize("mode", MODES)
+# All of them with --all, and otherwise the usual one.
+some_modes = pytest.mark.parametrize(
+    "mode", [pytest.param(m, marks=[pytest.mark.slow] * (m != FAST_MODE)) for m in MODES]
+)
 
 
 def compiled(model, optimizer, loss, mode, **options):
@@ -78,17 +83,29 @@ def contrastive(y, y_pred):
 
 
 def assert_as_unsplit(
-    make, x, y, batch_size, size, optimizer=None, stock=None, count=None, split=None, **fit
+    make,
+    x,
+    y,
+    batch_size,
+    size,
+    optimizer=None,
+    stock=None,
+    count=None,
+    split=None,
+    most_rows=None,
+    **fit,
 ):
     """The same `fit` gives the same weights, updates, callback calls and logs."""
     small = make(optimizer or keras.optimizers.SGD(**SETTINGS))
     large = make(stock or keras.optimizers.SGD(**SETTINGS))
     start, calls = large.get_weights(), (Calls(), Calls())
-    fo.split_batches(small, size, count=count, **split or {})
+    vars(small)["split"] = fo.split_batches(small, size, count=count, **split or {})
     for model, record in zip((small, large), calls, strict=True):
         with weights_kept_whole() if model is large else nullcontext():
             options = {"epochs": 2, "shuffle": False, "verbose": 0, "callbacks": [record]}
+            Probe.rows.clear()
             model.fit(x, y, batch_size, **options, **fit)
+            assert model is large or most_rows is None or max(Probe.rows, default=0) <= most_rows
     if len(start) < len(large.weights):  # built by the first batch
         start = [0 * weight for weight in large.get_weights()]
     assert_same_training(small.get_weights(), large.get_weights(), start)

@@ -11,7 +11,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from keras import layers
-from splitting import SETTINGS, assert_as_unsplit, compiled, contrastive, modes
+from splitting import (
+    SETTINGS,
+    assert_as_unsplit,
+    compiled,
+    contrastive,
+    ignore_changing_state,
+    modes,
+)
 from support import (
     BACKEND,
     FAST_MODE,
@@ -113,7 +120,8 @@ def test_the_search_leaves_no_trace(mode, whole, caplog):
             ]
         )
     assert_identical(*results)
-    assert caplog.text.count("split_batches chose micro-batches of 16 rows") == 1
+    way = "cut calls" if whole else "one pass"
+    assert caplog.text.count(f"split_batches chose: batch 16 = 1 x 16 rows, {way}") == 1
     assert caplog.text.count("split_batches chose") == 1
 
 
@@ -131,7 +139,7 @@ def test_a_batch_that_runs_out_of_memory_is_done_again_in_halves(mode, whole):
 
     made = []
     small, _ = assert_as_unsplit(make, x, Y, 20, "auto", split={"whole_batch_loss": whole})
-    assert small.train_step.seam.splitter.size == 5
+    assert small.split.micro_batch_size == 5
 
 
 class CountsRows(layers.Layer):
@@ -145,6 +153,7 @@ class CountsRows(layers.Layer):
 
 
 @pytest.mark.backends("tensorflow", "torch")
+@ignore_changing_state
 def test_state_that_advanced_before_the_failure_is_put_back():
     def loss(y, y_pred):
         if failures:

@@ -59,13 +59,13 @@ def test_a_scalar_that_averages_over_tokens_is_named_once(make):
     assert sum("count=" in str(warning.message) for warning in caught) == 1
 
 
-def test_a_scalar_that_is_a_plain_mean_raises_no_alarm():
-    compare(lambda o: mlp(o, lambda y, y_pred: ops.mean(ops.square(y - y_pred))), X[:22], Y[:22])
-
+def test_a_scalar_that_is_a_plain_mean_is_exact_and_a_count_ends_the_warning():
     def mean(y, logits):
         return ops.mean(losses.sparse_categorical_crossentropy(y, logits, from_logits=True))
 
-    compare(with_loss(mean), TOKENS[:22], TAGS[:22])
+    with pytest.warns(fo.AccumulationWarning, match="returns one number"):
+        compare(with_loss(mean), TOKENS[:22], TAGS[:22])
+    compare(with_loss(mean), TOKENS[:22], TAGS[:22], lambda x, *_: ops.shape(x)[0])
 
 
 def summed(optimizer):

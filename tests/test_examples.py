@@ -20,8 +20,11 @@ def test_the_built_in_drifts_on_padded_text_and_ours_does_not():
     assert ours < 1e-4 < 1e-2 < builtin
 
 
-def test_a_gan_with_a_whole_window_per_phase_is_exact():
-    assert_same_training(gan.train(4, rounds=3), gan.train(1, rounds=3), gan.train(1, rounds=0))
+@pytest.mark.slow("jax", "tensorflow")
+def test_the_gan_is_the_unsplit_one():
+    images = np.random.default_rng(0).uniform(-1, 1, (12, 28, 28, 1)).astype("float32")
+    split, whole = (gan.train(images, 6, size, width=2) for size in (3, None))
+    assert np.linalg.norm(split - whole) < 1e-3 * np.linalg.norm(whole) > 0
 
 
 def test_a_worker_feeds_the_shared_model_episodes_of_any_length():

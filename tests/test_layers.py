@@ -45,11 +45,11 @@ def test_imports_run_down_the_layers():
     assert upward == []
 
 
-def test_a_framework_is_imported_only_by_the_modules_that_bear_its_name():
+def test_a_framework_is_imported_only_in_the_folder_that_bears_its_name():
     strays = [
         (str(module), name[0])
         for module in MODULES
         for name in imports(module)
-        if name[0] in ("tensorflow", "jax", "torch") and not module.stem.startswith(name[0])
+        if name[0] in ("tensorflow", "jax", "torch") and module.parent.name != name[0]
     ]
     assert strays == []

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from keras import layers, ops
-from splitting import SETTINGS, Probe, assert_as_unsplit, compiled, modes
+from splitting import SETTINGS, Probe, assert_as_unsplit, compiled, ignore_changing_state, modes
 from support import (
     BACKEND,
     FAST_MODE,
@@ -242,16 +242,21 @@ def test_metrics_that_are_no_means():
     assert_as_unsplit(make, X, (Y[:, :1] > 0).astype("float32"), 15, 4, validation_split=0.2)
 
 
-def test_metrics_that_return_one_number():
+def test_metrics_that_return_one_number(monkeypatch):
     def bias(y, y_pred):
         return ops.mean(y_pred - y)
 
     def root(y, y_pred):
         return ops.sqrt(ops.mean(ops.square(y_pred - y)))
 
-    assert_as_unsplit(lambda optimizer: mlp(optimizer, metrics=[bias]), X, Y, 21, 4)
-    model = mlp("sgd", metrics=[root])
-    fo.split_batches(model, 4)
+    def make(optimizer):
+        return mlp(optimizer, metrics=[bias, root, "mae"])
+
+    data = {"validation_data": (X, Y)}
+    small, _ = assert_as_unsplit(make, X, Y, 21, 4, **data)
+    assert small.split.whole_batch_loss is False
+    monkeypatch.setattr("fused_optimizers.model.splitting.one_pass.LARGE_OUTPUTS", 10)
+    fo.split_batches(model := mlp("sgd", metrics=[root]), 4)
     with pytest.warns(fo.AccumulationWarning, match="metric 'root'") as caught:
         fit(model, X, Y, 15)
     assert sum("root" in str(warning.message) for warning in caught) == 1
@@ -294,8 +299,7 @@ def test_k_split_batches_make_one_update(reduction, weighed):
         for model, size in ((small, 5), (large, 10))
     ]
     assert_same_training(small.get_weights(), large.get_weights(), start)
-    if weighed and reduction == "sum":
-        assert runs[0].history["loss"] == pytest.approx(runs[1].history["loss"], 1e-4)
+    assert runs[0].history["loss"] == pytest.approx(runs[1].history["loss"], 1e-4)
 
 
 def test_the_options_of_our_optimizers():
@@ -339,6 +343,7 @@ def test_an_overflow_skips_the_batches_that_it_skips_unsplit(mode):
 
 
 @modes
+@ignore_changing_state
 def test_each_micro_batch_draws_its_own_mask_and_passes_its_state_on(mode):
     class Recorder(layers.Layer):
         def build(self, shape):

@@ -96,8 +96,9 @@ def distiller(optimizer, mode=FAST_MODE, **options):
 
 
 @modes
-def test_a_step_of_the_model_s_own_updates_once_and_logs_the_whole_batch(mode):
-    optimizer = fo.SGDAccumulated(1, **SETTINGS)
+@pytest.mark.parametrize("ours", [False, True])
+def test_a_step_of_the_model_s_own_updates_once_and_logs_the_whole_batch(mode, ours):
+    optimizer = fo.SGDAccumulated(1, **SETTINGS) if ours else None
     assert_as_unsplit(lambda o: distiller(o, mode), X, Y, 19, 4, optimizer, count=rows)
 
 
@@ -114,7 +115,8 @@ def test_a_step_that_adds_to_the_stock_one():
         model.compile(optimizer, "mse", metrics=["mae"])
         return model
 
-    assert_as_unsplit(make, X, Y, 19, 4, fo.SGDAccumulated(1, **SETTINGS))
+    one_pass = {"whole_batch_loss": False}
+    assert_as_unsplit(make, X, Y, 19, 4, fo.SGDAccumulated(1, **SETTINGS), split=one_pass)
 
 
 @pytest.mark.parametrize(
@@ -126,27 +128,21 @@ def test_a_step_that_adds_to_the_stock_one():
         ({}, None, r"`split_batches\(model, 4, count=...\)`"),
     ],
 )
-def test_steps_that_cannot_be_exact_change_nothing(options, count, message):
+def test_steps_that_one_pass_cannot_serve_change_nothing(options, count, message):
     model = distiller(fo.SGDAccumulated(1), **options)
     before = model.get_weights()
-    fo.split_batches(model, 4, count=count)
+    fo.split_batches(model, 4, count=count, whole_batch_loss=False)
     with pytest.raises(ValueError, match=message):
         model.train_on_batch(X, Y)
     assert_identical(model.get_weights(), before)
 
 
-def test_a_step_of_its_own_needs_one_accumulating_optimizer():
-    with pytest.raises(ValueError, match=r"own `train_step`.*AdamAccumulated.1.*optimizer=Adam"):
-        fo.split_batches(distiller("adam"), 4)
+def test_one_pass_needs_one_optimizer():
     gan = distiller("rmsprop")
-    gan.critic, gan.maker = fo.AdamAccumulated(1), fo.AdamAccumulated(1)
-    with pytest.raises(ValueError, match=r"several optimizers \(critic, maker\)"):
-        fo.split_batches(gan, 4)
-    model = distiller(fo.SGDAccumulated(1))
-    fo.split_batches(model, 4, count=rows)
-    model.compile("sgd", "mse")
-    with pytest.raises(ValueError, match="needs one accumulating optimizer"):
-        model.train_on_batch(X, Y)
+    gan.critic, gan.maker = (fo.AdamAccumulated(1, name=name) for name in ("critic", "maker"))
+    fo.split_batches(gan, 4, count=rows)
+    with pytest.raises(ValueError, match=r"several optimizers \(critic, maker\).*Leave out"):
+        gan.train_on_batch(X, Y)
 
 
 @pytest.mark.backends("tensorflow", "torch")
@@ -267,7 +263,7 @@ def test_the_errors_of_weighing_name_this_call():
     hidden = layers.Embedding(9, 4, mask_zero=True)(x)
     model = keras.Model(x, [hidden, layers.GlobalAveragePooling1D()(hidden)])
     model.compile("sgd", ["sparse_categorical_crossentropy"] * 2)
-    fo.split_batches(model, 4)
+    fo.split_batches(model, 4, whole_batch_loss=False)
     with pytest.raises(ValueError, match=r"No single weight.*split_batches\(model, 4, count="):
         model.train_on_batch(tokens, [tags, tags[:, 0]])
     for optimizer, loss, message in [

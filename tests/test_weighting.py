@@ -112,10 +112,10 @@ def test_a_count_of_ones_own():
     compare(lambda o: mlp(o, masked_mean), X, Y, lambda x, y, y_pred, weight: ops.sum(y > 0))
 
 
-def test_the_logged_loss_is_the_mean_over_all_tokens():
+def test_the_logged_loss_is_the_large_batch_s():
     model = two_heads(fo.SGDAccumulated(3, 0.0))
     targets = [TAGS, TAGS[::-1]]
-    expected = model.evaluate(TOKENS, targets, batch_size=24, verbose=0, return_dict=True)
+    expected = model.evaluate(TOKENS, targets, batch_size=12, verbose=0, return_dict=True)
     fo.weigh_batches(model)
     fit(model, TOKENS, targets, 4, 1)
     assert set(expected) == {"loss", "a_loss", "b_loss"}

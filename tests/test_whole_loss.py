@@ -4,7 +4,15 @@ import keras
 import numpy as np
 import pytest
 from keras import layers, ops
-from splitting import SETTINGS, Probe, assert_as_unsplit, compiled, contrastive, modes
+from splitting import (
+    SETTINGS,
+    Probe,
+    assert_as_unsplit,
+    compiled,
+    contrastive,
+    ignore_changing_state,
+    modes,
+)
 from support import (
     BACKEND,
     FAST_MODE,
@@ -73,10 +81,11 @@ def test_outputs_with_different_masks_and_one_without_a_loss():
         return model
 
     x, y = [TOKENS, TOKENS[::-1].copy()], [TAGS] * 3
-    assert_as_unsplit(make, x, y, 12, 5, split=WHOLE)
+    small, _ = assert_as_unsplit(make, x, y, 12, 5)
+    assert small.split.whole_batch_loss
     model = make("sgd")
-    fo.split_batches(model, 5)
-    with pytest.raises(ValueError, match=r"(?s)No single weight.*whole_batch_loss=True"):
+    fo.split_batches(model, 5, whole_batch_loss=False)
+    with pytest.raises(ValueError, match=r"(?s)No single weight.*no other option"):
         fit(model, x, y, 12)
 
 
@@ -147,6 +156,7 @@ class Noisy(keras.Model):
 
 
 @modes
+@ignore_changing_state
 @pytest.mark.parametrize("seed", [None, 3])
 def test_both_passes_draw_the_same_masks_and_state_advances_once(mode, seed):
     class Told(Noisy):  # JAX's step passes `training` to `call` alone
@@ -218,17 +228,18 @@ def test_a_batch_that_fails_changes_no_weight(mode):
 
 def test_verify_names_the_remedy_and_then_what_remains():
     model = mlp("sgd", contrastive)
+    fo.split_batches(model, 4, whole_batch_loss=False)
+    assert "no other option" in str(fo.verify(model, X[:9], Y[:9]))
     fo.split_batches(model, 4)
-    assert "whole_batch_loss=True" in str(fo.verify(model, X[:9], Y[:9]))
-    assert fo.verify(split(model, 4), X[:9], Y[:9]).exact
+    assert fo.verify(model, X[:9], Y[:9]).exact
     assert fo.verify(model, X[:9], Y[:9], 3).exact
 
-    class Summing(layers.Layer):
+    class Balancing(layers.Layer):
         def call(self, x):
-            self.add_loss(ops.sum(ops.square(x)))
+            self.add_loss(ops.sum(ops.square(ops.mean(x, 0))))
             return x
 
-    for layer, cause in ((layers.BatchNormalization(), "BatchNorm"), (Summing(), "auxiliary")):
+    for layer, cause in ((layers.BatchNormalization(), "BatchNorm"), (Balancing(), "add_loss")):
         [found] = fo.verify(split(mlp("sgd", contrastive, [layer]), 4), X[:9], Y[:9]).causes
         assert cause in found
 
@@ -281,21 +292,15 @@ def test_what_cannot_be_joined_or_repeated_is_refused(oddity, message, mode):
     assert_identical(model.get_weights(), before)
 
 
-def test_a_step_that_never_calls_the_model_is_refused():
-    from test_split_limits import distiller
+@modes
+def test_a_layer_that_rewrites_a_trainable_weight_does_so_once(mode):
+    def make(optimizer):
+        keras.utils.set_random_seed(0)
+        middle = [layers.SpectralNormalization(layers.Dense(3))]
+        return compiled(mlp(middle=middle), optimizer, "mse", mode)
 
-    model = split(distiller(keras.optimizers.SGD()), 4)
-    before = model.get_weights()
-    with pytest.raises(ValueError, match="its step made none"):
-        model.train_on_batch(X[:8], Y[:8])
-    assert_identical(model.get_weights(), before)
-
-
-@pytest.mark.backends("tensorflow", "torch")
-def test_a_layer_that_changes_a_trainable_weight_is_refused():
-    model = mlp("sgd", contrastive, [layers.SpectralNormalization(layers.Dense(3))])
-    with pytest.raises(ValueError, match="changes its trainable weight"):
-        split(model, 4).train_on_batch(X[:8], Y[:8])
+    small, _ = assert_as_unsplit(make, X, Y, 19, 4)
+    assert small.split.whole_batch_loss
 
 
 @pytest.mark.backends("torch")
@@ -304,7 +309,8 @@ def test_a_wrapped_torch_module_advances_once():
 
     norm = torch.nn.BatchNorm1d(6)
     model = split(mlp("sgd", contrastive, [layers.TorchModuleWrapper(norm)]), 4)
-    model.train_on_batch(X[:8], Y[:8])
+    with pytest.warns(fo.AccumulationWarning, match="couple rows: .*BatchNorm1d"):
+        model.train_on_batch(X[:8], Y[:8])
     before = int(norm.num_batches_tracked)
     model.train_on_batch(X[:8], Y[:8])
     assert int(norm.num_batches_tracked) == before + 2

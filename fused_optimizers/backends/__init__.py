@@ -1,10 +1,25 @@
-"""The active back end. Only its framework is imported."""
+"""The active back end. Only its framework is imported.
+
+Each framework's folder has the same files, and `base` has their interfaces and defaults:
+
+- `optimizer`: the fold and the gate of a window.
+- `loop`: the loop over the micro-batches of one batch.
+- `step`: how Keras calls a model's step, and how the step holds its state.
+- `autodiff`: what a cut call needs in order to have a gradient.
+- `memory`: what a step needs, for "auto".
+- `devices`: replicas, precision and random state.
+"""
 
 from importlib import import_module
 
 import keras
 
-from .base import Backend
+from .base.autodiff import Autodiff
+from .base.devices import Devices
+from .base.loop import Loop as BaseLoop
+from .base.memory import MemoryEstimator as BaseEstimator
+from .base.optimizer import Backend
+from .base.step import Runner as BaseRunner
 
 _name = keras.backend.backend()
 if _name not in ("tensorflow", "jax", "torch"):
@@ -13,4 +28,9 @@ if _name not in ("tensorflow", "jax", "torch"):
         f"Received: backend={_name}"
     )
 
-backend: Backend = import_module(f"{__name__}.{_name}").backend
+backend: Backend = import_module(f"{__name__}.{_name}.optimizer").backend
+autodiff: Autodiff = import_module(f"{__name__}.{_name}.autodiff").autodiff
+devices: Devices = import_module(f"{__name__}.{_name}.devices").devices
+Loop: type[BaseLoop] = import_module(f"{__name__}.{_name}.loop").Loop
+Runner: type[BaseRunner] = import_module(f"{__name__}.{_name}.step").Runner
+MemoryEstimator: type[BaseEstimator] = import_module(f"{__name__}.{_name}.memory").MemoryEstimator

@@ -94,9 +94,9 @@ def start(run: Run) -> Machine:
     with blaming("backend"), _native_log_kept(lines):
         require_keras_3()
         importlib.import_module("fused_optimizers._public")
-        from ..model.frameworks import framework
+        from ..backends import devices
 
-        framework.find_devices()
+        devices.find()
         active = importlib.import_module("keras").backend.backend()
     if wanted not in (None, active):
         raise ConfigError("backend", f"Keras was imported with {active} before this run began.")
@@ -104,4 +104,4 @@ def start(run: Run) -> Machine:
     if run.distribute is None:
         return Machine(nullcontext(), 1, log)
     with blaming("distribute.devices"):
-        return Machine(*framework.data_parallel(run.distribute.devices), log)
+        return Machine(*devices.data_parallel(run.distribute.devices), log)

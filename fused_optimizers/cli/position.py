@@ -11,7 +11,7 @@ import keras
 import numpy as np
 
 from .. import compat
-from ..model.frameworks import framework
+from ..backends import devices
 from .batches import ArrayBatches
 from .preparation import Prepared
 
@@ -95,7 +95,7 @@ class Position:
         """Global generators start anew at each step, so that no checkpoint needs their state."""
         entropy = [self._prepared.run.seed, self._epoch, step]
         seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
-        framework.reseed(seed)
+        devices.reseed(seed)
         if not (step and self._is_dataset):  # which may draw from these, ahead and in a thread
             random.seed(seed)
             np.random.seed(seed)

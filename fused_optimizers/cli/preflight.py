@@ -9,8 +9,9 @@ from typing import Any
 import keras
 
 from .. import compat
+from ..model import rollback
 from ..model.update_logger import UpdateLogger, logs_of
-from ..model.verification import Report, passes, verify
+from ..model.verification import Report, verify
 from . import data
 from .batches import as_list, map_columns
 from .errors import ConfigError, blaming, nearest
@@ -104,7 +105,7 @@ def _try_validation(prepared: Prepared, training: data.Batch) -> None:
         batch = data.as_model_takes(model, data.first_rows(first, 2 * prepared.replicas))
     if _form(batch) != _form(training):
         forms = f"the validation data has {_form(batch)} for training's {_form(training)}"
-        with blaming("data", f"{forms}, and does not go through"), passes.untouched(model):
+        with blaming("data", f"{forms}, and does not go through"), rollback.untouched(model):
             keras.Model.test_on_batch(model, *batch)
 
 

@@ -99,7 +99,8 @@ def _weigh_and_split(run: Run, model: Model, has_windows: bool) -> None:
             split_batches(
                 model,
                 fit.micro_batch_size,
-                whole_batch_loss=bool(fit.whole_batch_loss),
+                whole_batch_loss=fit.whole_batch_loss,
+                batch_norm_passes=fit.batch_norm_passes or 1,
                 memory_limit=int(fit.memory_limit) if fit.memory_limit else None,
             )
 

@@ -38,6 +38,9 @@ def _flattened(settings: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 def _changes(before: Any, after: Any) -> dict[str, str]:
     old, new = dict(_flattened(before)), dict(_flattened(after))
+    for settings in (old, new):  # runs that were saved with `false` hold no such key
+        if settings.get("fit.whole_batch_loss") is False:
+            del settings["fit.whole_batch_loss"]
     return {
         key: f"{key} was {old.get(key)!r} and is now {new.get(key)!r}"
         for key in old | new

@@ -42,6 +42,12 @@ def _count_or_auto(value: Any) -> Any:
     return coerced("fit.micro_batch_size", value, Count, "a number of rows, or auto")
 
 
+def _count_or_exact(value: Any) -> Any:
+    if _name(value) == "exact":
+        return "exact"
+    return coerced("fit.batch_norm_passes", value, Count, "a number of passes, or exact")
+
+
 def _bytes(value: Any) -> Any:
     wanted = "a size such as 16GB or 1.5GiB, or a number of bytes, and 1MB at least"
     number = as_number(value.strip()) if isinstance(value, str) else value
@@ -192,7 +198,11 @@ class Fit(Section):
     )
     """The rows that a device holds at once: each batch is split inside its step."""
     whole_batch_loss: bool | None = None
-    """Compute the loss on all outputs of a split batch, as a contrastive loss needs."""
+    """True cuts a split step's calls, and false takes one pass. By default, whichever is exact."""
+    batch_norm_passes: (
+        Annotated[Count | Literal["exact"], BeforeValidator(_count_or_exact)] | None
+    ) = None
+    """More than 1 brings a split batch's BatchNormalization nearer to the large batch's."""
     memory_limit: Annotated[int | str, BeforeValidator(_bytes)] | None = None
     """For `auto`, the most that a device may hold: bytes, or a size such as 16GB."""
     checkpoint_every: Count | None = None
@@ -218,7 +228,13 @@ class Fit(Section):
     @pydantic.model_validator(mode="after")
     def _keys_agree(self) -> Self:
         size = self.micro_batch_size
-        self.whole_batch_loss = self.whole_batch_loss or None  # as if it were not given
+        if self.batch_norm_passes == 1:  # as if it were not given
+            self.batch_norm_passes = None
+        if self.batch_norm_passes and (not size or self.whole_batch_loss is False):
+            raise _KeyFault(
+                "batch_norm_passes",
+                "this needs fit.micro_batch_size, and no whole_batch_loss: false.",
+            )
         if self.memory_limit and size != "auto":
             raise _KeyFault("memory_limit", "this needs fit.micro_batch_size: auto.")
         if self.whole_batch_loss and not size:

@@ -47,6 +47,7 @@ def _batch(prepared: Prepared) -> str:
     parts = "the largest size that fits" if size == "auto" else size
     replicas = f" on each of {prepared.replicas} replicas" * (prepared.replicas > 1)
     loss = f", with the loss on all {fit.batch_size} rows" * bool(fit.whole_batch_loss)
+    loss += f", with batch_norm_passes {fit.batch_norm_passes}" * bool(fit.batch_norm_passes)
     return f"batch {fit.batch_size}{window * (k > 1)}, in micro-batches of {parts}{replicas}{loss}"
 
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from .. import compat
 from ..backends import backend
+from ..compat import name_of
 from ..protocols import Tensor, Variable
 from ..warnings import AccumulationWarning, OpenWindowWarning
-from .micro_batch import name_of
 from .window import Window
 
 
@@ -101,7 +101,7 @@ class Advice:
             return
         updated, self._last_updates = updates > self._last_updates, int(updates)
         ended = "Training ended" if updated else "Training ended without one update"
-        if fault := window.ledger.fault():
+        if fault := window.pending_count.fault():
             _warn(f"Training made no update after a failure. {fault}")
         elif pending:
             _warn(

@@ -7,24 +7,16 @@ import keras
 import numpy as np
 
 from ..backends import backend
+from ..compat import name_of
 from ..protocols import Tensor, Variable
 
 _LARGEST_WEIGHT = float(np.finfo("float32").max)
-# Stands for a gradient that a `Loan` has put into its buffer.
+# Stands for a gradient that an `InPlaceSum` has put into its buffer.
 IN_BUFFER: Any = object()
 
 
 def is_tensor(gradient: Tensor | None) -> bool:
     return gradient is not None and gradient is not IN_BUFFER
-
-
-def name_of(variable: Variable) -> str:
-    return str(getattr(variable, "path", None) or variable.name)
-
-
-def is_overwritten(variable: Variable) -> bool:
-    """Whether the variable takes its "gradient" as its new value, as float8 scales do."""
-    return bool(getattr(variable, "overwrite_with_gradient", False))
 
 
 def checked_gradients(

@@ -7,10 +7,9 @@ import keras
 from keras import ops
 
 from ..backends import backend
-from ..compat import slots
+from ..compat import is_overwritten, name_of, slots
 from ..protocols import Tensor, Variable
-from .ledger import Fault, mark
-from .micro_batch import is_overwritten, name_of
+from .pending import Fault, mark
 from .rules import rule_of, updates_as_stock
 from .window import CLIPPING, Owner, Update, Window
 
@@ -91,7 +90,7 @@ class MomentWindow(Window):
         super().flush()
 
     def discard(self) -> None:
-        if not self.ledger.fault():
+        if not self.pending_count.fault():
             raise _refusal("`discard`", "micro-batches cannot be taken out of the moments")
         super().discard()
 
@@ -136,8 +135,8 @@ class MomentWindow(Window):
     def _build_buffers(self, dtypes: list[str]) -> None:
         self._rate = self.add_counter("window_rate", 0, self.dtype)
 
-    def if_torn(self, pending: Tensor) -> Tensor:
-        return mark(Fault.TORN_WEIGHTS, pending)
+    def if_partly_written(self, pending: Tensor) -> Tensor:
+        return mark(Fault.PARTIAL_UPDATE, pending)
 
     def _weigh(
         self, gradients: list[Tensor | None], given: Any, pending: Tensor

@@ -14,8 +14,8 @@ from keras import ops
 
 from .. import compat
 from ..backends import backend
+from ..compat import is_overwritten
 from ..protocols import Tensor, Variable
-from .micro_batch import is_overwritten
 
 if TYPE_CHECKING:
     from .window import Update, Window

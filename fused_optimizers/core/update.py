@@ -9,11 +9,12 @@ from keras import ops
 
 from .. import compat
 from ..backends import backend
+from ..compat import is_overwritten, name_of
 from ..protocols import Operand, Tensor, Variable
 from ..shadowing import shadowed
 from .arguments import GradientTransform
-from .ledger import Fault, mark
-from .micro_batch import checked_gradients, is_overwritten, name_of
+from .micro_batch import checked_gradients
+from .pending import Fault, mark
 from .rules import Mixin, rule_of, treats_variables_alike, updates_as_stock
 from .window import Kept, Update, Window
 
@@ -168,13 +169,13 @@ class Updating(Mixin):
         """In a graph, the scope of the writes."""
         if not backend.is_deferred():
             return nullcontext()
-        return self._window.ledger.holding(mark(Fault.TORN_WEIGHTS, update.count), *inputs)
+        return self._window.pending_count.holding(mark(Fault.PARTIAL_UPDATE, update.count), *inputs)
 
     def _note_write(self) -> None:
         """The same for eager execution, where each write can be seen coming."""
         update = self._running
         if update and not update.has_written and not backend.is_deferred():
-            self._window.ledger.holding(mark(Fault.TORN_WEIGHTS, update.count))
+            self._window.pending_count.holding(mark(Fault.PARTIAL_UPDATE, update.count))
             update.has_written = True
 
     def assign(self, variable: Variable, value: Operand) -> None:

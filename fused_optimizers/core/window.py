@@ -11,11 +11,12 @@ from keras import ops
 
 from .. import compat
 from ..backends import backend
-from ..backends.base import Repeater
+from ..backends.base.optimizer import Repeater
+from ..compat import is_overwritten, name_of
 from ..protocols import Optimizer, Tensor, Variable
 from .arguments import GradientTransform
-from .ledger import Fault, Ledger, mark
-from .micro_batch import IN_BUFFER, is_overwritten, name_of
+from .micro_batch import IN_BUFFER
+from .pending import Fault, PendingCount, mark
 from .statistics import Statistics
 
 xp = backend.xp
@@ -92,7 +93,7 @@ class Window:
         self.steps = self.add_counter("accumulation_steps", steps)
         self.pending = self.add_counter("pending_steps", 0)
         self.skipped = self.add_counter("skipped_steps", 0)
-        self.ledger = Ledger(self.pending, optimizer.name)
+        self.pending_count = PendingCount(self.pending, optimizer.name)
         self.targets: list[Variable] = []
         self.buffers: list[Variable] = []
         # Whether a model weighs the micro-batches.
@@ -173,18 +174,18 @@ class Window:
 
         def close() -> None:
             due = count >= backend.read(self.steps)
-            with self.ledger.holding(xp.where(due, unapplied, count)):
+            with self.pending_count.holding(xp.where(due, unapplied, count)):
                 self._gate(due, count, sure)
 
         self.replicas.together(close)
 
     def accumulate(self, gradients: list[Tensor | None], weight: Any) -> None:
         count, _ = self._fold(gradients, weight, self._begin(gradients, weight), None)
-        self.ledger.record(count)
+        self.pending_count.record(count)
 
     def flush(self) -> None:
         def close() -> None:
-            count = self.ledger.open(retrying=True)
+            count = self.pending_count.open(retrying=True)
             with backend.after(backend.progress()):
                 self._gate(count > 0, count, set())
 
@@ -205,7 +206,7 @@ class Window:
         if self.replicas.count > 1 and self.replicas.is_running_one():
             seen, weight, *sums = self.replicas.total([seen, backend.read(self.weight), *sums])
             divisor = weight if self.optimizer.reduction == "mean" else divisor
-        live = (seen > 0) & (self.ledger.open(retrying=True) > 0)
+        live = (seen > 0) & (self.pending_count.open(retrying=True) > 0)
         divisor = xp.where(divisor > 0, divisor, 1.0) * (self.optimizer.loss_scale_factor or 1)
         means = self._means(range(len(sums)), sums, divisor, in_place=False)
         return [ops.where(live[i], mean, 0.0) for i, mean in enumerate(means)]
@@ -249,7 +250,7 @@ class Window:
         """
         given = [gradient for gradient in gradients if gradient is not None]
         with backend.after(*given[-1:], weight, *backend.shape_checks(gradients, self.targets)):
-            return self.ledger.open()
+            return self.pending_count.open()
 
     def _fold(
         self, gradients: list[Tensor | None], weight: Any, pending: Tensor, others: Any
@@ -266,7 +267,7 @@ class Window:
             or (isinstance(weight, float) and np.dtype(self.dtype).type(weight) > 0)
         )
         first = pending == 0
-        with self.ledger.holding(self.if_torn(pending), others):
+        with self.pending_count.holding(self.if_partly_written(pending), others):
             seen = xp.where(first, 0.0, backend.read(self.seen))
             is_weighed, (weight, scale) = (
                 weight is not None,
@@ -281,10 +282,10 @@ class Window:
         sure = {i for i, given in enumerate(present) if given and surely_counts}
         return xp.where(pending < 0, pending, pending + 1), sure
 
-    def if_torn(self, pending: Tensor) -> Tensor:
-        torn = mark(Fault.TORN_WINDOW, pending)
+    def if_partly_written(self, pending: Tensor) -> Tensor:
+        partial_fold = mark(Fault.PARTIAL_FOLD, pending)
         # An empty window is overwritten anyway, but another replica may have gone on.
-        return torn if self.replicas.count > 1 else xp.where(pending == 0, 0, torn)
+        return partial_fold if self.replicas.count > 1 else xp.where(pending == 0, 0, partial_fold)
 
     def _weigh(
         self, gradients: list[Tensor | None], given: Any, pending: Tensor
@@ -356,7 +357,7 @@ class Window:
             update_if(due & self._has_gradient())
         else:  # reading `seen` crosses replicas, which must not happen inside a window
             backend.when(due, lambda: update_if(self._has_gradient()), ())
-        self.ledger.record(xp.where(due, 0, count))
+        self.pending_count.record(xp.where(due, 0, count))
 
     def _has_gradient(self) -> Tensor:
         return xp.any(backend.read(self.seen) > 0)
@@ -404,11 +405,11 @@ class Window:
 
     def _divide_buffers(self, update: Update, divisor: Tensor) -> list[Tensor]:
         entry = backend.read(self.pending)
-        with self.ledger.holding(mark(Fault.TORN_WINDOW, update.count)):
+        with self.pending_count.holding(mark(Fault.PARTIAL_FOLD, update.count)):
             sums = backend.values([self.buffers[i] for i in update.positions])
             means = self._means(update.positions, sums, divisor, in_place=True)
             update.has_divided = True
-        self.ledger.record(entry)
+        self.pending_count.record(entry)
         return means
 
     def step_from_moments(self, i: int, rate: Tensor) -> None:

@@ -1,6 +1,7 @@
 """How much a micro-batch counts: the number that its loss divides by."""
 
 import math
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -8,12 +9,17 @@ import keras
 
 from .. import compat
 from ..protocols import Model
+from ..warnings import AccumulationWarning
 from .loss_terms import Term, added_losses, rows_of
 
 Count = Callable[[Any, Any, Any, Any], Any]
 WHOLE_BATCH = (
-    "Or give `fit` the whole large batch, with `split_batches(model, size, whole_batch_loss=True)`."
+    "Or give `fit` the whole large batch, with `split_batches(model, size)` and no other option."
 )
+
+
+class CannotCombine(ValueError):
+    """The results of a step on micro-batches cannot be combined into the large batch's."""
 
 
 def check_count(count: Any) -> None:
@@ -36,8 +42,7 @@ class Counter:
         self.remedy = f"`{call}, count=...)`"
         self.sums = reductions == {"sum"}
         self._proportions: list[float] | None = None
-        # Whether the loss has been tried for an averaging of its own.
-        self.has_tried = count is not None or self.sums
+        self._has_warned = False
 
     def weight(self, terms: list[Term], x: Any, y: Any, y_pred: Any, sample_weight: Any) -> Any:
         """The weight, or `None` for a sum. Raises if no single weight is right."""
@@ -48,6 +53,22 @@ class Counter:
             return None
         return terms[-1].count() if terms else rows_of(y_pred if x is None else x)
 
+    def warn_of_one_number(self, terms: list[Term], x: Any, y: Any, y_pred: Any) -> None:
+        """Rows are the weight of a loss that shows no terms, which holds only if it is their mean."""
+        doubtful = [f"The loss '{term.name}'" for term in terms if not term.is_elementwise]
+        if not terms and (_has_tokens(y) or (_has_tokens(x) and _has_positions(y_pred))):
+            doubtful = ["The model's own loss"]
+        if doubtful and not (self.count or self.sums or self._has_warned):
+            self._has_warned = True
+            warnings.warn(
+                f"{doubtful[0]} returns one number, so its micro-batches are weighed by their "
+                "rows, which is right only for a mean over rows. Give its divisor as "
+                f"{self.remedy}, with a function of (x, y, y_pred, sample_weight), or make it "
+                f"return one value per position. {WHOLE_BATCH}",
+                AccumulationWarning,
+                stacklevel=2,
+            )
+
     def _check_single_weight(self, terms: list[Term], y_pred: Any) -> None:
         summed = {term.is_summed for term in terms if term.values is not None}
         sums = {reduction == "sum" for reduction in self._reductions}
@@ -55,7 +76,7 @@ class Counter:
             raise self._no_single_weight("one output's loss is a sum and another's is a mean")
         if len(summed | sums) > 1:
             kind, wanted = ("sums", "sum") if summed == {True} else ("averages", "mean")
-            raise ValueError(
+            raise CannotCombine(
                 f"The loss {kind} over the batch, so no weight gives the large batch's gradient "
                 f'unless the optimizer has `reduction="{wanted}"`.'
             )
@@ -89,8 +110,21 @@ class Counter:
         return proportions == self._proportions
 
     def _no_single_weight(self, reason: str) -> ValueError:
-        return ValueError(
+        return CannotCombine(
             f"No single weight per micro-batch gives the large batch's gradient: {reason}. Make "
             "the parts of the loss average over the same positions, or choose a weight yourself "
             f"with {self.remedy}. {WHOLE_BATCH}"
         )
+
+
+def _leaves(structure: Any) -> list[Any]:
+    return [leaf for leaf in keras.tree.flatten(structure) if hasattr(leaf, "shape")]
+
+
+def _has_tokens(structure: Any) -> bool:
+    rows = (leaf for leaf in _leaves(structure) if any(n != 1 for n in tuple(leaf.shape)[1:]))
+    return any("int" in keras.backend.standardize_dtype(leaf.dtype) for leaf in rows)
+
+
+def _has_positions(structure: Any) -> bool:
+    return any(len(leaf.shape) > 2 for leaf in _leaves(structure))

@@ -1,6 +1,5 @@
-"""Make the logged loss that of the large batch."""
+"""Make the logged loss that of the large batch, when a window of steps makes one batch."""
 
-from collections.abc import Callable
 from typing import Any
 
 from keras import ops
@@ -9,38 +8,48 @@ from .. import compat
 from ..backends import backend
 from ..protocols import Model, Tensor, Variable
 
+WINDOW_TOTALS = "window_totals"
+
+
+def prepare(model: Model) -> None:
+    """On JAX, a step cannot make a variable."""
+    for tracker in compat.loss_trackers(model):
+        _window_totals(tracker)
+
+
+def _window_totals(tracker: Any) -> Variable:
+    """The open window's loss, its weight and its rows."""
+    if WINDOW_TOTALS not in vars(tracker):
+        with backend.building():
+            totals = tracker.add_variable((3,), "zeros", tracker.dtype, name=WINDOW_TOTALS)
+        vars(tracker)[WINDOW_TOTALS] = totals
+    return vars(tracker)[WINDOW_TOTALS]
+
 
 def counted(value: Tensor, weight: Any) -> tuple[Tensor, Any]:
     """A loss and its weight, both zero if the micro-batch does not count: it may be 0 / 0."""
-    if weight is None or (isinstance(weight, int | float) and weight > 0):
+    if isinstance(weight, int | float) and weight > 0:
         return value, weight
     weight = ops.cast(weight, "float32")
     counts = ops.isfinite(weight) & (weight > 0)
     return ops.where(counts, value, ops.zeros_like(value)), ops.where(counts, weight, 0.0)
 
 
-def prepare_for_sums(model: Model) -> None:
-    for tracker in compat.loss_trackers(model):
-        _window_totals(tracker)
+def log_in_window(tracker: Any, value: Tensor, weight: Any, rows: Any, opens_window: Any) -> None:
+    """Keras logs the mean of the batches' losses, by their rows. Here the batch is the window.
 
-
-def _window_totals(tracker: Any) -> Variable:
-    """The loss and the rows of the open window."""
-    if "window_totals" not in vars(tracker):
-        with backend.building():
-            totals = tracker.add_variable((2,), "zeros", tracker.dtype, name="window_totals")
-        vars(tracker)["window_totals"] = totals
-    return vars(tracker)["window_totals"]
-
-
-def log_sum(
-    tracker: Any, update: Callable[..., Any], value: Tensor, rows: Any, opens_window: Tensor
-) -> None:
-    """Keras logs the mean of the batches' sums, weighed by rows. Here the batch is the window."""
+    A `weight` of `None` means that the loss is a sum, and `rows` of `None` that each batch counts 1.
+    """
     totals = _window_totals(tracker)
-    value, rows = ops.cast(value, totals.dtype), ops.cast(rows, totals.dtype)
-    is_new = ops.logical_or(opens_window, ops.equal(tracker.count.value, 0))
-    before = ops.where(is_new, 0.0, totals.value)
-    totals.assign(before + ops.stack([ops.stop_gradient(value), rows]))
-    # Times `rows`, this is by how much the window's loss times its rows has grown.
-    update(before[0] + value * ops.divide_no_nan(before[1] + rows, rows), sample_weight=rows)
+    before = ops.where(opens_window, 0.0, totals.value)
+    value = ops.stop_gradient(ops.cast(value, totals.dtype))
+    if weight is None:
+        loss, total = before[0] + value, before[1]
+    else:
+        weight = ops.cast(weight, totals.dtype)
+        total = before[1] + weight
+        loss = before[0] + (value - before[0]) * ops.divide_no_nan(weight, total)
+    rows = ops.ones_like(loss) if rows is None else before[2] + ops.cast(rows, totals.dtype)
+    totals.assign(ops.stack([loss, total, rows]))
+    tracker.total.assign_add(loss * rows - before[0] * before[2])
+    tracker.count.assign_add(rows - before[2])

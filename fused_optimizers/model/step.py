@@ -1,7 +1,7 @@
 """One call of a model's step, watched for the weight of its micro-batch."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import Any, Self
 
@@ -9,14 +9,28 @@ import keras
 from keras import ops
 
 from .. import compat
-from ..backends import backend
+from ..backends import Runner, backend, devices
 from ..core.window import Window
 from ..protocols import Model, Tensor
 from ..shadowing import wrapped
-from . import averaging, logs, regularizers
-from .counting import Counter
-from .frameworks import framework
+from . import logs
+from .counting import CannotCombine, Counter
 from .loss_terms import Term, rows_of, watching
+
+
+def times(loss: Any, factor: Any) -> Tensor:
+    loss = ops.convert_to_tensor(loss)
+    return loss * ops.cast(factor, loss.dtype)
+
+
+def regularizers_times(model: Model, factor: Any) -> AbstractContextManager[None]:
+    """A sum over micro-batches must hold the regularizers of the weights once."""
+
+    @backend.untraced
+    def scaled(stock: Callable[[], list[Tensor]]) -> list[Tensor]:
+        return [times(loss, factor) for loss in stock()]
+
+    return compat.wrap_regularizers(model, scaled)
 
 
 class Step(ExitStack):
@@ -34,40 +48,35 @@ class Step(ExitStack):
         self._has_weight = self._called_loss = self._is_lazy = False
         self._hooked_trackers: set[int] = set()
 
-    def begin(self, may_skip_loss: bool) -> Self:
-        """A step that `may_skip_loss` does not have it run ahead, until it has called it."""
-        self._is_lazy = self.training and may_skip_loss and framework.confines_the_loss
+    def begin(self, is_own: bool) -> Self:
+        """A step that `is_own` may edit its batch, or skip the loss. So that is not run ahead."""
+        self._is_lazy = self.training and is_own and Runner.confines_the_loss
         try:
             self._hook()
             if self.training and not self._is_lazy:
-                framework.run_loss_ahead(self._model, self._arguments)
+                Runner.run_loss_ahead(self._model, self._arguments)
         except BaseException:
             self.close()
             raise
         return self
 
     def _hook(self) -> None:
-        self.push(self._end)
         self.enter_context(wrapped(self._model, "compute_loss", self._compute_loss))
         self._weigh_logs()
-
-    def _end(self, failure: type[BaseException] | None, *_: Any) -> None:
-        if self._batch and not failure and not self._counter.has_tried:
-            self._counter.has_tried = True
-            averaging.warn_if_rows_may_be_wrong(self._terms, self._batch, self._counter.remedy)
 
     # The weight
 
     def weight(self) -> Any:
         """This replica's or rank's own weight."""
         if not self._has_weight and self._called_loss:  # under `jax.grad`
-            self._is_lazy = False
-            framework.run_loss_ahead(self._model, self._arguments)
+            self._is_lazy, (x, y, _, sample_weight) = False, self._batch
+            x = keras.utils.unpack_x_y_sample_weight(self._arguments[-1])[0] if x is None else x
+            Runner.run_loss_ahead(self._model, (self._arguments[0], (x, y, sample_weight)))
         elif not self._has_weight and self._counter.count:
             x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(self._arguments[-1])
             self._weight, self._has_weight = self._counter.count(x, y, None, sample_weight), True
         if not self._has_weight:
-            raise ValueError(
+            raise CannotCombine(
                 "A micro-batch's weight is found in `compute_loss`, which this model's "
                 f"`{'train' if self.training else 'test'}_step` has not called. Call it, or pass "
                 f"`count=`, the number that the loss averages over: {self._counter.remedy}."
@@ -95,9 +104,13 @@ class Step(ExitStack):
             loss = stock(*given, **keywords)
         if not count:
             self._weight = self._counter.weight(terms, *batch)
+        self._check_terms(terms, batch)
         self._terms, self._batch, self._called_loss = terms, batch, True
-        self._has_weight = not self._is_lazy
+        self._has_weight = not self._is_lazy or isinstance(self._weight, int | float | None)
         return loss
+
+    def _check_terms(self, terms: list[Term], batch: list[Any]) -> None:
+        raise NotImplementedError
 
     # The logged loss
 
@@ -128,31 +141,43 @@ class WeighedStep(Step):
     def _hook(self) -> None:
         super()._hook()
         model, windows = self._model, self._windows
-        self._ranks, weight = framework.across_ranks(model, self.weight, self)
-        self._total_weight = weight or self.weight
+        self._total_weight = devices.weigh_ranks(model, self.weight, self)
         for window in windows:
             self.enter_context(window.weighed_by(self._total_weight))
         for optimizer in compat.inner_optimizers(model.optimizer):
             if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
                 replica = windows[0].replicas.current
                 self.enter_context(wrapped(optimizer, "check_finite", self._is_finite, replica))
-        if self._counter.sums:
-            with framework.optimizer_state(model, self._arguments):
-                self._opens_window, is_first_to_count = windows[0].emptiness()
-            # A sum over micro-batches, and over ranks, must hold the regularizers once.
-            share = ops.cast(is_first_to_count, "float32") / self._ranks
-            self.enter_context(regularizers.of_weights_times(model, share))
+        with Runner.readable(model, self._arguments[0]):
+            self._opens_window, is_first_to_count = windows[0].emptiness()
+        if self._counter.sums:  # over micro-batches, and over ranks
+            ranks = devices.replicas(model) / devices.loss_divisor(model)
+            share = ops.cast(is_first_to_count, "float32") / ranks
+            self.enter_context(regularizers_times(model, share))
+
+    def _check_terms(self, terms: list[Term], batch: list[Any]) -> None:
+        self._counter.warn_of_one_number(terms, *batch[:3])
 
     @backend.untraced
     def _log(
         self, tracker: Any, update: Callable[..., Any], values: Tensor, sample_weight: Any = None
     ) -> None:
-        values, weight = logs.counted(values, self._weight_if_any())
+        model, value = self._model, ops.cast(values, "float32")
+        if len(value.shape) or len(getattr(sample_weight, "shape", ())):
+            update(values, sample_weight=sample_weight)
+            return
         if self._counter.sums:
-            rows = rows_of(self._arguments[-1]) if sample_weight is None else sample_weight
-            logs.log_sum(tracker, update, values * self._ranks, rows, self._opens_window)
+            value, weight = devices.summed(model, [value])[0] / devices.loss_divisor(model), None
         else:
-            update(values, sample_weight=sample_weight if weight is None else weight)
+            weight = self._weight_if_any()
+            value, weight = logs.counted(
+                value, rows_of(self._arguments[-1]) if weight is None else weight
+            )
+            if devices.replicas(model) > 1:
+                weight = ops.cast(weight, "float32")
+                total, weight = devices.summed(model, [value * weight, weight])
+                value = ops.divide_no_nan(total, weight)
+        logs.log_in_window(tracker, value, weight, sample_weight, self._opens_window)
 
     @backend.untraced
     def _is_finite(self, stock: Callable[..., Tensor], gradients: list[Tensor]) -> Tensor:

@@ -3,14 +3,14 @@
 from ..optimizers.conversion import find_all
 from ..protocols import Model
 from .counting import Count, check_count
-from .seam import Seam, seam_of
+from .hooks import StepHooks, hooks_of
 
 
 def weigh_batches(model: Model, count: Count | None = None) -> None:
     """Make `fit` and `train_on_batch` weigh each micro-batch by the size of its loss.
 
     Without this all micro-batches count equally, which is wrong for a short last batch and for
-    padded sequences. The logged training loss is weighted in the same way. The weighing
+    padded sequences. The logged training loss becomes the large batch's too. The weighing
     continues after a new `compile`. After `load_model`, call this again; a warning says so.
 
     ```python
@@ -34,4 +34,4 @@ def weigh_batches(model: Model, count: Count | None = None) -> None:
             f"Received: a model whose optimizer is {type(optimizer).__name__}"
         )
     check_count(count)
-    (seam_of(model) or Seam(model)).weigh_by(count)
+    (hooks_of(model) or StepHooks(model)).weigh_by(count)

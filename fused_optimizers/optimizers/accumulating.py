@@ -10,7 +10,7 @@ import numpy as np
 
 from .. import compat
 from ..backends import backend
-from ..backends.base import Function
+from ..backends.base.optimizer import Function
 from ..core import arguments
 from ..core.advice import Advice
 from ..core.micro_batch import checked_gradients, checked_weight
@@ -272,7 +272,7 @@ class Accumulating(Updating):
     def pending_steps(self) -> Tensor:
         """The number of micro-batches in the open window, as a scalar tensor."""
         with backend.counter_scope():
-            return keras.ops.convert_to_tensor(self._window.ledger.count())
+            return keras.ops.convert_to_tensor(self._window.pending_count.value())
 
     @property
     def skipped_steps(self) -> Tensor:

@@ -100,7 +100,7 @@ def builtin_window_from_file(
 
 def to_stock(window: Window, decay: float, stock_config: Callable[[], dict[str, Any]]) -> Optimizer:
     optimizer = window.optimizer
-    if fault := window.ledger.fault():
+    if fault := window.pending_count.fault():
         raise ValueError(fault)
     if pending := int(window.pending.numpy()):
         raise ValueError(

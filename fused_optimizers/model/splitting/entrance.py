@@ -1,37 +1,36 @@
-"""`split_batches`, and what it leaves on the model's seam."""
+"""`split_batches`."""
 
 import math
 import numbers
-from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any, Literal
 
 import keras
 
 from ... import compat
-from ...backends import backend
-from ...optimizers.conversion import find_all
 from ...protocols import Model
-from ..counting import Count, Counter, check_count
-from ..frameworks import framework
-from ..seam import Seam, seam_of
-from . import limits
-from .batch import Batch, TrainingBatch, predict
-from .micro_step import Rules
+from ..counting import Count, check_count
+from ..hooks import StepHooks, hooks_of
+from . import batch_norm
 from .sizing import Sizer
-from .whole_loss import CutCalls
+from .splitter import Splitter, check_layers
+from .way import SplitOptions
 
 
 class Split:
-    """The result of `split_batches`."""
+    """The result of `split_batches`. Once that is undone or replaced, its attributes are `None`."""
 
-    def __init__(self, splitter: "Splitter | None") -> None:
+    def __init__(self, splitter: Splitter | None) -> None:
         self._splitter = splitter
 
     @property
     def micro_batch_size(self) -> int | None:
         """The size in use; `None` until "auto" has chosen one."""
-        return self._splitter.size if self._splitter else None
+        return self._splitter.size if self._splitter and self._splitter.is_active else None
+
+    @property
+    def whole_batch_loss(self) -> bool | None:
+        """Whether the calls are cut, rather than one pass taken; `None` until the first batch."""
+        return self._splitter.cuts if self._splitter and self._splitter.is_active else None
 
     def __repr__(self) -> str:
         return f"Split(micro_batch_size={self.micro_batch_size})"
@@ -46,8 +45,9 @@ def split_batches(
     micro_batch_size: int | Literal["auto"] | None,
     *,
     count: Count | None = None,
-    whole_batch_loss: bool = False,
+    whole_batch_loss: bool | None = None,
     memory_limit: int | None = None,
+    batch_norm_passes: int | Literal["exact"] = 1,
 ) -> Split:
     """Make the model take each batch in micro-batches, with the result of the whole batch.
 
@@ -62,24 +62,35 @@ def split_batches(
     ```
 
     Args:
-        model: A Keras model. With a `train_step` of its own, it needs an accumulating optimizer.
+        model: A Keras model, with any loss, `train_step` and optimizers.
         micro_batch_size: The most rows that one device holds at once. `"auto"` finds the largest
             that fits, at the first batch. `None` undoes the call.
-        count: A micro-batch's weight, as for `weigh_batches`.
-        whole_batch_loss: Compute the loss once, on the outputs of the whole batch, as a
-            contrastive loss needs. It costs a second forward pass.
+        count: A micro-batch's weight, as for `weigh_batches`. It asks for one pass.
+        whole_batch_loss: `True` runs the step once, on the whole batch, and cuts only its calls
+            of the model and its sub-models, which costs a second forward pass. `False` takes one
+            pass, with the whole step on each micro-batch. By default the calls are cut, unless
+            one pass is known to be right or the outputs are very large.
         memory_limit: For `"auto"`, the most bytes that a device may hold; on a CPU, the process.
             By default, what is available.
+        batch_norm_passes: With more than 1, training BatchNormalization comes nearer to the large
+            batch's, in at most that many times the time. `"exact"` goes on until it is there.
 
     Returns:
-        An object whose `micro_batch_size` is the size in use.
+        An object whose `micro_batch_size` and `whole_batch_loss` tell what is in use.
     """
     if not isinstance(model, keras.Model):
         raise ValueError(f"`model` must be a Keras model. Received: {type(model).__name__}")
     check_count(count)
-    if not isinstance(whole_batch_loss, bool):
+    if not isinstance(whole_batch_loss, bool | None):
         raise ValueError(
-            f"`whole_batch_loss` must be a bool. Received: whole_batch_loss={whole_batch_loss!r}"
+            "`whole_batch_loss` must be a bool, or `None` to leave the choice to us. "
+            f"Received: whole_batch_loss={whole_batch_loss!r}"
+        )
+    passes = batch_norm.check_passes(batch_norm_passes)
+    if passes != 1 and whole_batch_loss is False:
+        raise ValueError(
+            "`batch_norm_passes` cuts the model's calls, so leave `whole_batch_loss` out. "
+            f"Received: batch_norm_passes={passes!r}, whole_batch_loss=False"
         )
     size: Any = micro_batch_size
     is_auto = isinstance(size, str) and size == "auto"
@@ -94,84 +105,14 @@ def split_batches(
             f"Received: memory_limit={memory_limit!r}, micro_batch_size={size!r}"
         )
     if size is None:
-        if seam := seam_of(model):
-            seam.split_by(None)
+        if hooks := hooks_of(model):
+            hooks.split_by(None)
         return Split(None)
-    seam = seam_of(model) or Seam(model)
-    limits.check_layers(model)
-    if getattr(model, "optimizer", None) is not None and not whole_batch_loss:
-        limits.optimizer_of(model, "train_step" in seam.own_steps)
-    size = Sizer(model, memory_limit, whole_batch_loss) if is_auto else int(size)
-    seam.split_by(splitter := Splitter(model, seam, size, count, whole_batch_loss))
+    check_layers(model)
+    if passes != 1:
+        batch_norm.check_layers(compat.all_layers(model))
+    hooks = hooks_of(model) or StepHooks(model)
+    size = Sizer(model, memory_limit) if is_auto else int(size)
+    splitter = Splitter(model, hooks, size, SplitOptions(count, whole_batch_loss, passes))
+    hooks.split_by(splitter)
     return Split(splitter)
-
-
-class Splitter:
-    def __init__(
-        self,
-        model: Model,
-        seam: Seam,
-        size: int | Sizer,
-        count: Count | None,
-        whole_batch_loss: bool,
-    ) -> None:
-        self._model, self._seam, self._size, self.count = model, seam, size, count
-        self.whole_batch_loss, self.is_auto = whole_batch_loss, isinstance(size, Sizer)
-        self._notices = limits.Notices()
-        self._counters: dict[Any, Counter] = {}
-        self._compiled: Any = None
-
-    @property
-    def size(self) -> int | None:
-        return self._size if isinstance(self._size, int) else self._size.size
-
-    def compiled(self, name: str, step: Callable[..., Any], make: Callable[[], Any]) -> Any:
-        """The function through which Keras is to call this step."""
-        return make() if isinstance(self._size, int) else self._size.fitting(name, step, make)
-
-    def counter(self, training: bool) -> Counter:
-        model, is_weighed = self._model, self._seam.connect()
-        ours = find_all(model.optimizer)
-        if training and "train_step" in self._seam.own_steps:
-            ours = find_all(limits.optimizer_of(model, True))
-        losses = [loss for loss in keras.tree.flatten(model.loss) if loss is not None]
-        declared = {getattr(loss, "reduction", "mean") for loss in losses}
-        reductions = {"sum" if each in ("sum", "none", None) else "mean" for each in declared}
-        # A window of several batches must combine them as the batch does its micro-batches.
-        steers = [o for o in ours if training and (is_weighed or o._state.chosen_steps > 1)]
-        if steers or not reductions:
-            reductions = {optimizer.reduction for optimizer in steers or ours} or {"mean"}
-        count = self.count or (self._seam.count if is_weighed else None)
-        count = None if reductions == {"sum"} else count
-        if (compiled := compat.loss_trackers(model)[0]) is not self._compiled:
-            self._compiled, self._counters = compiled, {}
-        key = (frozenset(reductions), id(count))
-        if key not in self._counters:
-            call = f"split_batches(model, {repr('auto') if self.is_auto else self.size}"
-            self._counters[key] = Counter(model, count, reductions, call)
-        return self._counters[key]
-
-    @backend.untraced
-    def run(self, name: str, step: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-        if isinstance(sizer := self._size, int):
-            return self._run(name, step, arguments, sizer)
-        self._notices.names_batch_norm = sizer.cuts(name)  # a trace may not know its rows
-        with sizer.marking_the_update() if name == "train_step" else nullcontext():
-            # A step that is called directly, and not through Keras, has had no search.
-            return self._run(name, step, arguments, sizer.size_for(name) or sizer.size or 1)
-
-    def _run(self, name: str, step: Callable[..., Any], arguments: Any, size: int) -> Any:
-        model, is_own, training = self._model, name in self._seam.own_steps, name == "train_step"
-        limits.check_layers(model)
-        if self.whole_batch_loss and name != "predict_step":
-            calls = CutCalls(model, size, self._notices)
-            with calls, self._seam.weighing(name, arguments):
-                result = step(*arguments)
-            calls.require_a_call()
-            return result
-        with framework.runner(model, step, arguments, size) as runner:
-            if name == "predict_step":
-                return runner.result(predict(runner))
-            is_weighed = training and self._seam.connect()
-            rules = Rules(self.counter(training), is_own, is_weighed, self._notices)
-            return runner.result((TrainingBatch if training else Batch)(runner, rules).finish())

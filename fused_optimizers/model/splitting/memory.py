@@ -1,9 +1,7 @@
 """The memory that a process has, and that an optimizer is going to take."""
 
 import ctypes
-import math
 import platform
-import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -12,8 +10,11 @@ from typing import Any
 import keras
 
 from ... import compat
+from ...backends.base.memory import bytes_of
+from ...core.rules import rule_of
+from ...optimizers.accumulating import Accumulating
 from ...protocols import Model
-from ..frameworks.trial import bytes_of
+from .. import members
 
 _OWN_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 # By a control group's controllers, which version 2 leaves empty: its folder, the files with its
@@ -60,10 +61,19 @@ def of_unbuilt_state(model: Model, optimizers: list[Any]) -> float:
 
 
 def _copies(optimizer: Any) -> float:
-    """Its state in copies of the weights, from a twin that is built on one small weight."""
-    with warnings.catch_warnings(action="ignore"):  # of functions that could not be saved
-        config = optimizer.get_config() | {"learning_rate": 0.1}
-    config.pop("gradient_transform", None)
-    twin, weight = type(optimizer).from_config(config), keras.Variable("zeros", (64, 64), name="w")
-    twin.build([weight])
-    return sum(math.prod(variable.shape) for variable in twin.variables) / math.prod(weight.shape)
+    """Its state in copies of the weights, from a twin that is built on one small weight.
+
+    The twin is made from attributes, since a user's optimizer need not have a config.
+    """
+    is_ours = isinstance(optimizer, Accumulating)
+    twin = object.__new__(rule_of(type(optimizer)) if is_ours else type(optimizer))
+    for name, value in vars(optimizer).items():
+        plain = next((kind for kind in (list, dict, set) if isinstance(value, kind)), None)
+        vars(twin)[name] = plain(value) if plain else value
+    steps = None if is_ours else optimizer.gradient_accumulation_steps
+    keras.optimizers.Optimizer.__init__(  # for a list of variables of its own
+        twin, 0.1, use_ema=optimizer.use_ema, gradient_accumulation_steps=steps, name="twin"
+    )
+    twin.build([weight := keras.Variable("zeros", (64, 64), name="w")])
+    buffers = is_ours and optimizer._window.has_buffer
+    return members.size_of(twin.variables) / members.size_of([weight]) + buffers

@@ -1,43 +1,59 @@
 """The model's step on one micro-batch, with its update and its logs held back."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NoReturn
 
 import keras
 from keras import ops
 
 from ... import compat
-from ...backends import backend
-from ...core.micro_batch import checked_gradients, checked_weight, is_overwritten
-from ...protocols import Tensor, Variable
+from ...backends import Runner, backend
+from ...backends.base import step as base
+from ...backends.base.loop import Part, Tensors, Totals, harmless, widened
+from ...compat import is_overwritten, name_of
+from ...core.micro_batch import checked_gradients, checked_weight
+from ...protocols import Model, Tensor, Variable
 from ...shadowing import wrapped
-from .. import regularizers
-from ..counting import Counter
-from ..frameworks import framework
-from ..frameworks.runner import Part, Runner, Totals, harmless, wide_dtype
-from ..step import Step
-from . import limits
+from ..counting import CannotCombine, Counter
+from ..loss_terms import Term
+from ..step import Step, regularizers_times
+from . import arrays
+from .notices import WarnOnce
+from .way import Way
 
 # What a micro-batch without weight counts. It vanishes beside any other, and a batch of nothing
 # else keeps its regularizers, as it does unsplit.
 _NEXT_TO_NOTHING = 1e-20
 
 
+def refusal(reason: str) -> CannotCombine:
+    return CannotCombine(
+        f"`split_batches` cannot give this model's large batch in one pass: {reason} Leave out "
+        "`count=` and `whole_batch_loss=False`, and the step runs once, on the whole batch."
+    )
+
+
 @dataclass
-class Rules:
+class BatchRecord:
+    """How one batch is split, and what its micro-batches have shown. It outlives their trace."""
+
+    way: Way
     counter: Counter
-    # Whether the step is the model's own, and whether `weigh_batches` is in force too.
-    is_own: bool
+    notices: WarnOnce
+    # Whether `weigh_batches` is in force too, and whether the optimizer's buffers may be used.
     is_weighed: bool
-    notices: limits.Notices
-
-
-@dataclass
-class Sheet:
-    """What the micro-batches of one batch have shown. Without tensors, it outlives a trace."""
-
+    may_use_buffers: bool
+    # Whether the metrics are computed once, from the outputs of the whole batch; and their form.
+    keeps_outputs: bool = False
+    outputs: Any = None
+    # The batch's rows on all replicas, and the running micro-batch's share of them.
+    all_rows: Any = None
+    share: Any = None
+    # The part of the weights' regularizers that this batch must hold, if the loss sums.
+    regularizers: Any = 1.0
     # The metrics whose updates were held back, by the name of their number.
     trackers: dict[str, Any] = field(default_factory=dict)
     # The structure of the step's logs, and for each leaf that is a metric's result, how to get it.
@@ -61,30 +77,32 @@ class MicroStep(Step):
 
     training = False
 
-    def __init__(self, runner: Runner, rules: Rules, sheet: Sheet, micro_batch: Any) -> None:
-        super().__init__(runner.model, rules.counter, runner.arguments(micro_batch))
-        self._runner, self._rules, self._sheet = runner, rules, sheet
-        rows = (runner.rows_in(micro_batch), runner.rows)
-        own, whole = (max(n, 1) if isinstance(n, int) else ops.maximum(n, 1) for n in rows)
-        # Of the batch's rows.
-        self._share = own / whole
+    def __init__(self, runner: base.Runner, record: BatchRecord, micro_batch: Any) -> None:
+        super().__init__(runner.model, record.counter, runner.arguments(micro_batch))
+        self._runner, self._record, self._is_own = runner, record, record.way.has_own_step
+        rows = (runner.loop.rows_in(micro_batch), runner.loop.rows, record.all_rows)
+        own, local, whole = (
+            max(n, 1) if isinstance(n, int) else ops.maximum(_float32(n), 1) for n in rows
+        )
+        self._share, record.share = own / local, own / whole
+        self._outputs: Tensors = {}
         self._numbers: dict[str, Any] = {}
         self._weighed: dict[str, Callable[[], Tensor]] = {}
         self._results: dict[int, tuple[Any, Callable[[], Any], str | None]] = {}
 
     def run(self) -> Part:
-        with self.begin(self._rules.is_own):
+        with self.begin(self._is_own):
             self._read_logs(self._runner.call(self._arguments))
             weighed = {name: read() for name, read in self._weighed.items()}
             weight, scale, counts = self._weighing
         numbers = {"weight": weight, "divisor": scale} | self._numbers
         for name, value in weighed.items():
-            value = harmless(_widened(value), counts)
+            value = harmless(widened(value), counts)
             numbers[name] = value * ops.cast(scale, value.dtype)
-        return self._part({name: _widened(x) for name, x in numbers.items()})
+        return self._part({name: widened(x) for name, x in numbers.items()})
 
     def _part(self, numbers: dict[str, Tensor]) -> Part:
-        return Part(Totals({}, {}, numbers), *self._weighing[1:])
+        return Part(Totals({}, {}, numbers), self._outputs, {}, *self._weighing[1:])
 
     @cached_property
     def _weighing(self) -> tuple[Any, Any, Any]:
@@ -98,18 +116,28 @@ class MicroStep(Step):
 
     def _hook(self) -> None:
         super()._hook()
-        model, sums = self._model, self._counter.sums
+        model, record = self._model, self._record
         self.enter_context(self._runner.alone())
         self.enter_context(compat.watching_metric_functions(model, self._metric_function))
         self.enter_context(wrapped(model, "get_metrics_result", self._result))
-        for metric in model.metrics if self._rules.is_own else ():
+        for metric in model.metrics if self._is_own else ():
             self.enter_context(wrapped(metric, "result", self._result))
-        self.enter_context(regularizers.of_activity_like_the_loss(model, sums, self._share))
-        if sums:
-            self.enter_context(regularizers.of_weights_times(model, self._share_of_regularizers()))
+        if record.keeps_outputs:
+            self.enter_context(wrapped(model, "compute_metrics", self._keep_outputs))
+        if self._counter.sums:
+            self.enter_context(
+                regularizers_times(model, _float32(record.share) * record.regularizers)
+            )
 
-    def _share_of_regularizers(self) -> Any:
-        return self._share
+    def _check_terms(self, terms: list[Term], batch: list[Any]) -> None:
+        if self._record.way.is_certain and not all(term.is_elementwise for term in terms):
+            raise refusal("a loss gives one number for the whole batch.")
+
+    @backend.untraced
+    def _keep_outputs(self, _: Any, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Any:
+        self._record.outputs, outputs = arrays.unpack(y_pred, "output")
+        self._outputs = {key: ops.stop_gradient(x) for key, x in outputs.items()}
+        return {}
 
     # Metrics. One number for the micro-batch is held back, and the rest add up by themselves.
 
@@ -125,8 +153,8 @@ class MicroStep(Step):
             update(values, sample_weight=sample_weight)
             return
         # Where the loss is run ahead, the second update is the same one.
-        earlier = sum(self._sheet.trackers[name] is tracker for name in self._weighed)
-        name = self._sheet.name_for(tracker, 0 if framework.confines_the_loss else earlier)
+        earlier = sum(self._record.trackers[name] is tracker for name in self._weighed)
+        name = self._record.name_for(tracker, 0 if Runner.confines_the_loss else earlier)
         self._weighed[name] = self._runner.keep(tracker, values)
         if sample_weight is not None:
             self._numbers[f"{name} rows"] = sample_weight
@@ -138,13 +166,15 @@ class MicroStep(Step):
         value = function(*pair, **keywords)
         if len(getattr(value, "shape", ())):
             return value
-        name, value = self._sheet.name_for(metric), ops.stop_gradient(_widened(value))
-        is_counted = self._counter.count is not None
-        by_rows = self._rules.notices.is_mean_of_rows(
-            metric.name, partial(function, **keywords), pair, is_counted
-        )
-        if by_rows or self._counter.sums:
-            self._numbers[f"{name} mean"] = value * ops.cast(self._share, value.dtype)
+        name, value = self._record.name_for(metric), ops.stop_gradient(widened(value))
+        if self._counter.count is None and self._runner.loop.cuts():
+            self._record.notices.warn(
+                f"The metric '{metric.name}' returns one number, and its mean over micro-batches "
+                "may differ from the large batch's. Make it return one value per row, or a "
+                "`keras.metrics.Metric` that keeps sums."
+            )
+        if self._counter.sums:
+            self._numbers[f"{name} mean"] = value * ops.cast(self._record.share, value.dtype)
         else:
             self._weighed[name] = lambda: value
         return ops.zeros((0,))  # for which the metric counts nothing
@@ -157,10 +187,10 @@ class MicroStep(Step):
         return result
 
     def _read_logs(self, logs: Any) -> None:
-        self._sheet.logs = keras.tree.map_structure(lambda _: 0, logs)
+        self._record.logs = keras.tree.map_structure(lambda _: 0, logs)
         for place, value in enumerate(keras.tree.flatten(logs)):
             if id(value) in self._results:
-                self._sheet.results[place] = self._results[id(value)][1:]
+                self._record.results[place] = self._results[id(value)][1:]
             elif value is not None:
                 self._weighed[f"log {place}"] = partial(_mean, value)
 
@@ -177,11 +207,10 @@ class TrainingMicroStep(MicroStep):
     tracks = False
 
     def __init__(
-        self, runner: Runner, rules: Rules, sheet: Sheet, micro_batch: Any, optimizer: Any, due: Any
+        self, runner: base.Runner, record: BatchRecord, micro_batch: Any, optimizer: Any
     ) -> None:
-        """`due` is the part of the regularizers that this batch must hold, if the loss sums."""
-        super().__init__(runner, rules, sheet, micro_batch)
-        self._optimizer, self._due = optimizer, due
+        super().__init__(runner, record, micro_batch)
+        self._optimizer = optimizer
         self._squares: dict[int, Tensor] = {}
 
     def _hook(self) -> None:
@@ -193,23 +222,18 @@ class TrainingMicroStep(MicroStep):
         is_dynamic = isinstance(self._optimizer, keras.optimizers.LossScaleOptimizer)
         if is_dynamic or self._optimizer.loss_scale_factor:
             self.enter_context(wrapped(self._optimizer, "scale_loss", self._scale_loss))
-        if self._runner.cuts():
-            self.enter_context(self._rules.notices.of_batch_norm(self._model))
         if self.take:
-            self.enter_context(self._runner.streaming(self._sheet.variables, self._take_early))
+            self.enter_context(self._runner.streaming(self._record.variables, self._take_early))
 
     @backend.untraced
     def _take_early(self, place: int, gradient: Tensor) -> bool:
-        variable = self._sheet.variables[place]
+        variable = self._record.variables[place]
         if not self.take or not self._has_weight or is_overwritten(variable):
             return False
         gradients = {place: backend.gradient(gradient, variable)}
         self._measure(gradients)
-        self.take(Part(Totals(gradients, {}, {}), *self._factor))
+        self.take(Part(Totals(gradients, {}, {}), {}, {}, *self._factor))
         return True
-
-    def _share_of_regularizers(self) -> Any:
-        return ops.cast(self._share, "float32") * self._due
 
     @cached_property
     def _damping(self) -> Any:
@@ -234,14 +258,14 @@ class TrainingMicroStep(MicroStep):
         given = trainable_variables
         variables = list(compat.model_variables(self._optimizer) if given is None else given)
         self._gradients = checked_gradients(list(grads), variables)
-        known = self._sheet.variables
+        known = self._record.variables
         if known and list(map(id, known)) != list(map(id, variables)):
-            raise limits.refusal("its `train_step` updates other variables at each call.")
-        self._sheet.variables = variables
+            raise refusal("its `train_step` updates other variables at each call.")
+        self._record.variables = variables
         if weight is not None:
             self._weight, self._has_weight = weight, True
-        if self._rules.is_own:
-            self.enter_context(limits.no_writes_to_weights(self._model))
+        if self._is_own:
+            self.enter_context(_no_writes_to_weights(self._model))
 
     def _stateless_apply(
         self, _: Any, optimizer_variables: Any, grads: Any, trainable_variables: Any, **options: Any
@@ -250,26 +274,26 @@ class TrainingMicroStep(MicroStep):
         return trainable_variables, optimizer_variables
 
     def _refuse_second(self, *_: Any, **__: Any) -> None:
-        raise limits.refusal(
+        raise refusal(
             "its `train_step` makes more than one update, and each would need the one before it, "
             "on the whole batch."
         )
 
     def _part(self, numbers: dict[str, Tensor]) -> Part:
-        if self._gradients is None and self._rules.is_own:
-            raise limits.refusal("its `train_step` did not call the optimizer's `apply`.")
+        if self._gradients is None and self._is_own:
+            raise refusal("its `train_step` did not call the optimizer's `apply`.")
         totals = Totals({}, {}, numbers)
         for i, gradient in enumerate(self._gradients or ()):
             if gradient is not None:
                 kind = (
-                    totals.ranges if is_overwritten(self._sheet.variables[i]) else totals.gradients
+                    totals.ranges if is_overwritten(self._record.variables[i]) else totals.gradients
                 )
                 kind[i] = gradient
         self._gradients = None
         self._measure(totals.gradients)
         if self._squares:
             numbers.update(self._for_statistics())
-        return Part(totals, *self._factor)
+        return Part(totals, self._outputs, {}, *self._factor)
 
     def _measure(self, gradients: dict[int, Tensor]) -> None:
         if self.tracks and gradients:
@@ -279,10 +303,12 @@ class TrainingMicroStep(MicroStep):
     def _for_statistics(self) -> dict[str, Tensor]:
         """A summed loss has no weight, so its gradient counts as the sum of one for each row."""
         (scale, _), zero = self._factor, ops.zeros(())
-        rows = self._runner.rows_in(self._arguments[-1])
+        rows = self._runner.loop.rows_in(self._arguments[-1])
         weight = _float32(rows if self._counter.sums else self._weighing[0])
-        factor = ops.divide_no_nan(ops.square(_float32(scale) * self._sheet.unit), weight)
-        squares = ops.stack([self._squares.get(i, zero) for i in range(len(self._sheet.variables))])
+        factor = ops.divide_no_nan(ops.square(_float32(scale) * self._record.unit), weight)
+        squares = ops.stack(
+            [self._squares.get(i, zero) for i in range(len(self._record.variables))]
+        )
         return {
             "squares": ops.where(weight > 0, squares * factor, 0.0),
             "parts": _float32(weight > 0),
@@ -295,15 +321,27 @@ class TrainingMicroStep(MicroStep):
         _, scale, counts = self._weighing
         if "_damping" in vars(self):
             scale = _float32(scale) / _float32(self._damping)
-        if not self._sheet.has_unit:
-            self._sheet.has_unit = True
-            self._sheet.unit = max(scale, 1.0) if isinstance(scale, float) else 1.0
-        return scale / self._sheet.unit, counts
+        if not self._record.has_unit:
+            self._record.has_unit = True
+            self._record.unit = max(scale, 1.0) if isinstance(scale, float) else 1.0
+        return scale / self._record.unit, counts
 
 
-def _widened(value: Any) -> Tensor:
-    value = ops.convert_to_tensor(value)
-    return ops.cast(value, wide_dtype(value))
+@contextmanager
+def _no_writes_to_weights(model: Model) -> Iterator[None]:
+    """For the rest of a `train_step`, whose update is put off until the last micro-batch."""
+
+    def refuse(variable: Variable, *_: Any) -> NoReturn:
+        raise refusal(
+            f"its `train_step` changes '{name_of(variable)}' after the optimizer's call, which "
+            "would happen at each micro-batch, and before the update."
+        )
+
+    with ExitStack() as stack:
+        made = (v for layer in compat.all_layers(model) for v in compat.own_weights(layer)[0])
+        for variable in made:
+            stack.enter_context(wrapped(variable, "assign", partial(refuse, variable)))
+        yield
 
 
 def _float32(value: Any) -> Tensor:
@@ -311,4 +349,4 @@ def _float32(value: Any) -> Tensor:
 
 
 def _mean(value: Any) -> Tensor:
-    return ops.stop_gradient(ops.mean(_widened(value)))
+    return ops.stop_gradient(ops.mean(widened(value)))

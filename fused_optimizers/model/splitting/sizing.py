@@ -1,24 +1,20 @@
 """`split_batches(model, "auto")`: find a size that fits, and a smaller one when it stops to."""
 
-import logging
 import math
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import keras
 
 from ... import compat
-from ...backends import backend
+from ...backends import MemoryEstimator, devices
+from ...backends.base import memory as base
+from ...backends.base.memory import Setting
+from ...backends.base.step import Execution
 from ...protocols import Model
-from ...shadowing import wrapped
-from ..frameworks import framework
-from ..frameworks.runner import snapshot
-from ..frameworks.trial import Piece, Setting, Trial
-from . import limits, memory
+from . import memory
 
-_logger = logging.getLogger("fused_optimizers")
 _REMEDIES = (
     "Shorter inputs, `keras.RematScope` and mixed precision save activations. LoRA, frozen layers "
     "and an optimizer with less state save the rest."
@@ -48,12 +44,13 @@ def largest_that_fits(start: int, rows: int, excess: Callable[[int], float]) -> 
 class Sizer:
     """Holds a size for each kind of step, since only training keeps its activations."""
 
-    def __init__(self, model: Model, memory_limit: int | None, whole_batch_loss: bool) -> None:
-        self._model, self._memory_limit, self._whole = model, memory_limit, whole_batch_loss
+    def __init__(self, model: Model, memory_limit: int | None) -> None:
+        self._model, self._memory_limit = model, memory_limit
         self._sizes: dict[str, int] = {}
         # The steps whose size was set by memory, not by their batch.
         self._limited: set[str] = set()
-        self._reported: int | None = None
+        # By step: the shapes of the batches that have been tried.
+        self._tried: dict[str, list[list[tuple[int, ...]]]] = defaultdict(list)
         # The process's memory outside any step, and the most that a step has needed.
         self._floor, self._reusable = math.inf, 0.0
         self._updating: Any = None
@@ -69,74 +66,44 @@ class Sizer:
         """That of training, once there is one."""
         return self._sizes.get("train_step") or next(iter(self._sizes.values()), None)
 
-    def fitting(
-        self, name: str, step: Callable[..., Any], make: Callable[[], Callable[..., Any]]
-    ) -> Callable[..., Any]:
-        """In place of the function that `make` compiles for this step at the present size."""
-        model = self._model
-        optimizers = list(limits.optimizers_in(model).values()) if name == "train_step" else []
-        setting = Setting(model, name, step, optimizers, self._whole, partial(self._at_size, name))
-        checked: list[list[tuple[int, ...]]] = []
-        compiled = {self._sizes.get(name): make()}
-
-        def function(piece: Piece) -> Callable[..., Any]:
-            if (key := self._sizes.get(name)) not in compiled:
-                compiled.clear()
-                with framework.trial.readable(setting, piece):
-                    compiled[key] = make()
-            return compiled[key]
-
-        @backend.untraced
-        def fitted(*arguments: Any) -> Any:
-            results = []
-            for piece in framework.trial.pieces(setting, *arguments):
-                self._prepare(setting, piece, checked)
-                results.append(self._run(setting, piece, function))
-                self._agree(name)
-            return next(reversed(results))  # `StopIteration` tells Keras that the data have ended
-
-        return fitted
-
-    @contextmanager
-    def _at_size(self, name: str, size: int) -> Iterator[None]:
-        sizes, self._sizes = self._sizes, self._sizes | {name: size}
-        try:
-            yield
-        finally:
-            self._sizes = sizes
-
     # Before a batch
 
-    def _prepare(self, setting: Setting, piece: Piece, checked: list[Any]) -> None:
+    def prepare(self, name: str, setting: Setting, execution: Execution) -> None:
         """Try each batch that is larger, in any dimension, than those before it."""
         try:
-            for batch in piece.batches:
-                trial = framework.trial(setting, batch, piece.state)
+            for batch in execution.batches:
+                trial = MemoryEstimator(setting, batch, execution.state)
                 shapes = trial.shapes()
-                if shapes and not any(_covers(earlier, shapes) for earlier in checked):
-                    self._search(setting, trial)
-                    checked.append(shapes)
-                self._sizes.setdefault(setting.name, 1)  # the step will say what is wrong
+                if shapes and not any(_covers(earlier, shapes) for earlier in self._tried[name]):
+                    self._search(name, setting, trial)
+                    self._tried[name].append(shapes)
+                self._sizes.setdefault(name, 1)  # the step will say what is wrong
         except MemoryError:
-            framework.trial.least_of_ranks(self._model, 0)
+            devices.least(self._model, 0)
             raise
-        self._agree(setting.name)
+        self.agree(name)
 
-    def _search(self, setting: Setting, trial: Trial) -> None:
-        name, rows = setting.name, max(trial.shapes()[0][0], 1)
+    def forget(self, name: str) -> None:
+        """The step has changed, and needs a new search."""
+        self._tried.pop(name, None)
+        self._sizes.pop(name, None)
+        self._limited.discard(name)
+
+    def _search(self, name: str, setting: Setting, trial: base.MemoryEstimator) -> None:
+        rows = max(trial.shapes()[0][0], 1)
         needs: dict[int, float] = {0: 0.0}
         most = self._memory(trial)[1]
         # On a CPU, the process holds what all its devices do.
-        devices = 1 if trial.device_memory() else trial.devices
+        copies = 1 if trial.device_memory() else trial.devices
 
         def beside() -> float:
-            state = memory.of_unbuilt_state(self._model, setting.optimizers) * devices
+            state = memory.of_unbuilt_state(self._model, setting.optimizers) * copies
             return self._memory(trial)[0] + state + trial.reserve()
 
         def excess(size: int) -> float:
             if size not in needs:
                 try:
-                    needs[size] = devices * trial.need(size, (most - beside()) / devices)
+                    needs[size] = copies * trial.need(size, (most - beside()) / copies)
                 except Exception as error:
                     if not trial.is_out_of_memory(error):
                         raise
@@ -161,7 +128,7 @@ class Sizer:
         elif name not in self._limited:
             self._sizes[name] = max(size, self._sizes.get(name, 0))
 
-    def _memory(self, trial: Trial) -> tuple[float, float]:
+    def _memory(self, trial: base.MemoryEstimator) -> tuple[float, float]:
         """The bytes in use outside a step, and the most that there may be."""
         if on_device := trial.device_memory():
             used, most = on_device
@@ -177,65 +144,44 @@ class Sizer:
         self._sizes[name] = size
         self._limited.add(name)
 
-    def _agree(self, name: str) -> None:
-        if not (least := framework.trial.least_of_ranks(self._model, self._sizes[name])):
+    def agree(self, name: str) -> None:
+        if not (least := devices.least(self._model, self._sizes[name])):
             raise MemoryError(f"Not even one row fits on another rank. {_REMEDIES}")
         if least < self._sizes[name]:
             self._limit(name, least)
-        if self.size != self._reported:
-            self._reported = self.size
-            _logger.warning("split_batches chose micro-batches of %d rows.", self.size)
 
-    # A batch
+    # A batch that runs out of memory all the same
 
-    def _run(self, setting: Setting, piece: Piece, function: Callable[[Piece], Any]) -> Any:
-        name, is_stateful = setting.name, piece.state is None
-        if is_stateful and setting.optimizers and self._updating is None:
-            with framework.variable_scope(self._model):
+    def begin(self, trains: bool) -> None:
+        """Before a batch. Once weights are being written, it cannot be done again."""
+        if trains and self._updating is None and keras.backend.backend() != "jax":
+            with devices.variable_scope(self._model):
                 self._updating = keras.Variable(
                     0.0, trainable=False, aggregation="only_first_replica"
                 )
-        while True:
-            undo = snapshot(self._model) if is_stateful else lambda: None
-            try:
-                result = piece.call(function(piece))
-            except Exception as error:
-                has_written = self._updating is not None and bool(self._updating.numpy())
-                if not framework.trial.is_out_of_memory(error) or has_written:
-                    raise
-                if not framework.trial.may_repeat(setting, piece):
-                    raise
-                undo()
-                rows = max(
-                    framework.trial(setting, b, piece.state).shapes()[0][0] for b in piece.batches
-                )
-                if (size := min(self._sizes[name], rows)) <= 1:
-                    error.add_note(f"Not even one row fits. {_REMEDIES}")
-                    raise
-                self._limit(name, size // 2)
-            else:
-                return result
-            finally:
-                if self._updating is not None:
-                    self._updating.assign(0.0)
+        if self._updating is not None:
+            self._updating.assign(0.0)
 
-    @contextmanager
-    def marking_the_update(self) -> Iterator[None]:
-        """Around a `train_step`. Once weights are being written, its batch is not done again."""
+    def mark_the_update(self) -> Any:
+        """Inside the step. In a graph, the update must wait for the result."""
+        if self._updating is None:
+            return None
+        self._updating.assign(1.0)
+        return keras.ops.convert_to_tensor(self._updating) + 0
 
-        @backend.untraced
-        def apply(stock: Callable[..., Any], grads: Any, *rest: Any, **keywords: Any) -> Any:
-            with backend.after(*(grads := list(grads))):
-                self._updating.assign(1.0)
-                mark = keras.ops.convert_to_tensor(self._updating) + 0
-            with backend.after(mark):
-                return stock(grads, *rest, **keywords)
-
-        with ExitStack() as stack:
-            for optimizer in limits.optimizers_in(self._model).values():
-                if self._updating is not None:
-                    stack.enter_context(wrapped(optimizer, "apply", apply))
-            yield
+    def halve(self, name: str, setting: Setting, execution: Execution, error: Exception) -> bool:
+        """After a failure. Returns whether the batch is to be done again, at the new size."""
+        has_written = self._updating is not None and bool(self._updating.numpy())
+        if name not in self._sizes or has_written or not MemoryEstimator.is_out_of_memory(error):
+            return False
+        if not MemoryEstimator.may_repeat(setting, execution):
+            return False
+        trials = (MemoryEstimator(setting, batch, execution.state) for batch in execution.batches)
+        if (size := min(self._sizes[name], max(trial.shapes()[0][0] for trial in trials))) <= 1:
+            error.add_note(f"Not even one row fits. {_REMEDIES}")
+            return False
+        self._limit(name, size // 2)
+        return True
 
 
 def _covers(large: list[tuple[int, ...]], small: list[tuple[int, ...]]) -> bool:

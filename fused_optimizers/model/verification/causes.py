@@ -1,18 +1,16 @@
-"""Name why micro-batches miss the large batch's gradient, and the remedy for each cause."""
+"""Name what it is about a compiled loss that micro-batches miss, and the remedy for each cause."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import keras
 import numpy as np
 
-from ... import compat
 from ...protocols import Model
 from ..counting import WHOLE_BATCH
 from ..loss_terms import Term
-from ..seam import counter_of
-from .passes import Call, Pass, as_array, restoring, take_rows
+from .runs import Losses, as_array, take_rows
 
 
 def norm(arrays: Iterable[Any]) -> float:
@@ -29,98 +27,24 @@ def relative_error(value: Any, reference: Any) -> float:
     return ratio(norm([np.subtract(value, reference)]), norm([reference]))
 
 
-def _flat(structure: Any) -> np.ndarray:
-    tensors = [leaf for leaf in keras.tree.flatten(structure) if keras.ops.is_tensor(leaf)]
-    return np.concatenate([np.zeros(0), *(as_array(tensor).ravel() for tensor in tensors)])
-
-
-def _listed(layers: list[Any]) -> str:
-    return ", ".join(f"{layer.name} ({type(layer).__name__})" for layer in layers)
-
-
 @dataclass
 class Evidence:
     model: Model
-    whole: Pass
-    parts: list[Pass]
+    whole: Losses
+    parts: list[Losses]
     rows: list[slice]
-    # The rows that go through the layers together: fewer than a part's, if only its calls are cut.
-    layer_rows: list[slice]
     # The factor by which the optimizer takes each micro-batch's gradient.
     shares: np.ndarray
     optimizer_sums: bool
     tolerance: float
-    # The relative difference between two runs of the large batch.
-    noise: float
 
-    def causes(self) -> list[str]:
-        coupling = [*self._coupling_layers(), *self._stateful_layers()]
-        causes = list(coupling)
-        if len(self.parts) > 1:
-            causes += [*self._reductions(), *self._counts(), *self._coupling_losses()]
-        if not coupling:  # otherwise every value downstream differs anyway
-            causes += self._auxiliary_losses()
-        return causes
+    def of_the_loss(self) -> list[str]:
+        return [*self._reductions(), *self._counts(), *self._coupling_losses()]
 
     def _differs(self, value: Any, reference: Any) -> bool:
         if np.shape(value) != np.shape(reference):
             return True
         return not relative_error(value, reference) <= self.tolerance
-
-    def _couples(self, call: Call) -> bool:
-        """Whether the layer, given only some rows of its input, computes other values for them."""
-        total = self.whole.rows
-        inputs = (call.arguments, call.keywords)
-        arguments, keywords = take_rows(inputs, self.layer_rows[0], total)
-        with restoring(call.layer.weights):  # again, as a later layer may have changed its output
-            output = call.layer(*call.arguments, **call.keywords)
-        expected = _flat(take_rows(output, self.layer_rows[0], total))
-        results = []
-        for _ in range(2):
-            with restoring(call.layer.weights):
-                results.append(_flat(call.layer(*arguments, **keywords)))
-        return not self._differs(*results) and self._differs(results[0], expected)
-
-    def _innermost(self, is_at_fault: Callable[[Call], bool]) -> list[Any]:
-        found: list[Any] = []
-        for call in self.whole.calls:  # inner layers return first
-            inner = compat.all_layers(call.layer)
-            if not any(layer in found for layer in inner) and is_at_fault(call):
-                found.append(call.layer)
-        return found
-
-    def _coupling_layers(self) -> Iterator[str]:
-        found = self._innermost(self._couples)
-        norms = [x.name for x in found if isinstance(x, keras.layers.BatchNormalization)]
-        others = [x for x in found if x.name not in norms]
-        if norms:
-            yield (
-                f"BatchNormalization couples rows, as it normalises each micro-batch by its own "
-                f"statistics: {', '.join(norms)}. Use GroupNormalization or LayerNormalization, "
-                "or freeze it. `match_batch_norm` corrects only its moving statistics."
-            )
-        if others:
-            yield (
-                f"These layers couple rows: {_listed(others)}. Make each row's output depend on "
-                "that row alone."
-            )
-
-    def _remembers(self, call: Call) -> bool:
-        """Whether a call changes the layer's weights, so that the next gives another output."""
-        runs = []
-        for _ in range(2):
-            with restoring(call.layer.weights):
-                runs.append([_flat(call.layer(*call.arguments, **call.keywords)) for _ in range(2)])
-        return not self._differs(runs[0][0], runs[1][0]) and self._differs(*runs[0])
-
-    def _stateful_layers(self) -> Iterator[str]:
-        if found := self._innermost(self._remembers):
-            yield (
-                "These layers change their own weights at each training call, so they advance "
-                f"{len(self.layer_rows)} times where the large batch advances them once: "
-                f"{_listed(found)}. No optimizer can undo that. For SpectralNormalization, more "
-                "`power_iterations` narrow the gap."
-            )
 
     def _by_term(self) -> Iterator[tuple[Term, list[Term]]]:
         for index, term in enumerate(self.whole.terms):
@@ -228,17 +152,18 @@ class Evidence:
                     f"keep the rows that belong together in one micro-batch. {WHOLE_BATCH}"
                 )
 
-    def _auxiliary_losses(self) -> Iterator[str]:
-        accumulated = np.dot(self.shares, [part.added_loss for part in self.parts])
-        allowed = max(self.tolerance, 3 * self.noise)
-        if relative_error(accumulated, self.whole.added_loss) > allowed:
+    def of_added_losses(self, noise: float, is_weighed: bool) -> Iterator[str]:
+        accumulated = np.dot(self.shares, [part.added for part in self.parts])
+        allowed = max(self.tolerance, 3 * noise)
+        if relative_error(accumulated, self.whole.added) > allowed:
             yield (
                 "The auxiliary losses (`add_loss`, activity regularizers) come to "
-                f"{accumulated:.4g} over the micro-batches and {self.whole.added_loss:.4g} on the "
-                "large batch. Make each a mean over the same rows or tokens as the main loss."
+                f"{accumulated:.4g} over the micro-batches and {self.whole.added:.4g} on the "
+                "large batch. Make each a mean over the same rows or tokens as the main loss. "
+                + WHOLE_BATCH
             )
         regularized = any(w.regularizer for w in self.model.trainable_weights)
-        if self.optimizer_sums and regularized and not counter_of(self.model):
+        if self.optimizer_sums and regularized and not is_weighed:
             yield (
                 'With `reduction="sum"`, the auxiliary losses of weight regularizers count once '
                 "per micro-batch. Call `weigh_batches(model)`, or use `weight_decay`."

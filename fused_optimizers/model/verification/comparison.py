@@ -1,28 +1,40 @@
-"""Compare one large batch's gradient with that of its micro-batches."""
+"""Compare a model's step on one large batch with that step as it is split or accumulated."""
 
+import warnings
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import ExitStack
+from functools import partial
+from itertools import count
 from typing import Any
 
 import keras
 import numpy as np
+from keras import ops
 
 from ... import compat
+from ...backends import devices
 from ...core.arguments import check_steps
 from ...optimizers.conversion import find_all
 from ...protocols import Model
-from .. import regularizers
-from ..counting import WHOLE_BATCH
-from ..seam import Splitter, counter_of, seam_of
-from ..splitting.limits import Notices
-from ..splitting.whole_loss import CutCalls
-from . import passes
-from .causes import Evidence, norm, ratio
+from ...shadowing import shadowed
+from ...warnings import AccumulationWarning
+from .. import members, noise, rollback
+from ..counting import CannotCombine
+from ..hooks import hooks_of
+from ..splitting import batch_norm, inspection
+from ..splitting.notices import WarnOnce
+from ..splitting.splitter import Splitter
+from ..splitting.way import SplitOptions, Way
+from . import runs
+from .causes import Evidence, norm, ratio, relative_error
 from .report import Report
+from .runs import Batch, Update
 from .sample import Sample, take_sample
 
 # Relative errors that rounding explains, by the least precise dtype that the model computes in.
 _TOLERANCES = {"float64": 1e-5, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
+_STEP = "train_step"
+_REMEDY = "Give `fit` the whole large batch, with `split_batches(model, size)` and no other option."
 
 
 def verify(
@@ -34,9 +46,9 @@ def verify(
 ) -> Report:
     """Check whether this model's micro-batches give the large batch's gradient.
 
-    The model is judged as it is set up now: its loss, its optimizer's `reduction`, and
-    `weigh_batches` or `split_batches` if one was called. Nothing changes: weights, moving
-    statistics, the optimizer and seeds stay as they were. Dropout and other noise are switched
+    The model's real `train_step` runs on the large batch, and as it is set up now: split, or
+    accumulated, and weighed if `weigh_batches` was called. Nothing changes: updates are held back,
+    and moving statistics, metrics and seeds are put back. Dropout and other noise are switched
     off, and reported.
 
     ```python
@@ -45,8 +57,7 @@ def verify(
     ```
 
     Args:
-        model: A compiled model that trains by the gradient of `compute_loss`. It is built if it
-            has no weights yet.
+        model: A compiled model. It is built if it has no weights yet.
         x: What `fit` takes. Arrays, or a task's raw strings, are one large batch, which must fit
             in memory once; a few rows for each micro-batch are enough. A dataset's first
             `accumulation_steps` batches are the micro-batches. A generator loses those.
@@ -60,40 +71,36 @@ def verify(
     """
     if not getattr(model, "compiled", False):
         raise ValueError("`verify` needs the model's loss: call `compile` first.")
-    given, splitter = (x, y, sample_weight), _splitter(model)
+    given, hooks = (x, y, sample_weight), hooks_of(model)
+    splitter: Any = hooks and hooks.splitter
     if accumulation_steps is not None:
         accumulation_steps = check_steps(accumulation_steps)
-    if splitter and (accumulation_steps is None or splitter.whole_batch_loss):
+    if splitter:
         steps = max((o.accumulation_steps for o in find_all(model.optimizer)), default=1)
-        sample = take_sample(model, given, steps)
-        size = -(-sample.parts[0].stop // accumulation_steps) if accumulation_steps else None
-        cut = sample.cut_to(size or _size_for(sample, splitter))
-        sample = sample if splitter.whole_batch_loss else cut
+        sample = take_sample(model, given, steps, accumulation_steps)
+        size = _size_for(sample, splitter, accumulation_steps)
     else:
-        sample = cut = take_sample(model, given, accumulation_steps or _own_steps(model))
-    if not model.built:
-        model(sample.batch[0])
-    if not model.trainable_variables:
-        raise ValueError("`verify` needs a model with trainable weights.")
-    noisy = passes.noise_layers(model)
-    with passes.untouched(model) as rewind, passes.silenced(noisy):
-        return _compare(model, sample, cut.parts, noisy, rewind)
+        sample = take_sample(model, given, accumulation_steps or _own_steps(model))
+        size = sample.parts[0].stop
+    return _Comparison(model, sample, size, splitter).report()
 
 
-def _splitter(model: Model) -> Splitter | None:
-    seam = seam_of(model)
-    return seam.splitter if seam else None
-
-
-def _size_for(sample: Sample, splitter: Splitter) -> int:
-    """The split's size. "auto" may have none yet, or one that leaves the sample whole."""
-    half = max(sample.parts[0].stop // 2, 1)
-    return min(splitter.size or half, half) if splitter.is_auto else splitter.size or half
+def _size_for(sample: Sample, splitter: Splitter, micro_batches: int | None) -> int:
+    rows, half = sample.parts[-1].stop, max(sample.parts[0].stop // 2, 1)
+    size = -(-rows // micro_batches) if micro_batches else splitter.size or half
+    if splitter.is_auto and not micro_batches:  # its size may leave the sample whole
+        size = min(size, half)
+    if rows <= size and len(sample.parts) == 1:
+        raise ValueError(
+            f"`verify` needs more rows than the {size} of one micro-batch. Received: {rows} rows"
+        )
+    return size
 
 
 def _own_steps(model: Model) -> int:
-    found = {optimizer.accumulation_steps for optimizer in find_all(model.optimizer)}
-    found = found or {getattr(model.optimizer, "gradient_accumulation_steps", None) or 0} - {0}
+    optimizers = members.optimizers_of(model)
+    found = {ours.accumulation_steps for each in optimizers for ours in find_all(each)}
+    found = found or {each.gradient_accumulation_steps or 0 for each in optimizers} - {0}
     if len(found) != 1:
         raise ValueError(
             "Pass `accumulation_steps`, since the model's optimizer has no single value of its "
@@ -102,78 +109,256 @@ def _own_steps(model: Model) -> int:
     return found.pop()
 
 
-def _compare(
-    model: Model,
-    sample: Sample,
-    layer_rows: list[slice],
-    noisy: list[Any],
-    rewind: Callable[[], None],
-) -> Report:
-    batch, rows = sample.batch, sample.parts
-    batches = [passes.take_rows(batch, some, rows[-1].stop) for some in rows]
-    optimizers = find_all(model.optimizer)
-    counter = counter_of(model)
-    sums = counter.sums if counter else any(o.reduction == "sum" for o in optimizers)
-    tolerance = max(_TOLERANCES.get(layer.compute_dtype, 0) for layer in compat.all_layers(model))
+class _Comparison:
+    """One gradient is kept, and the others are taken from it in place. So a model that can train
+    can be checked."""
 
-    def as_in_training(some: slice) -> AbstractContextManager[Any]:
-        if (splitter := _splitter(model)) is None:
-            return nullcontext()
-        if splitter.whole_batch_loss:
-            return CutCalls(model, layer_rows[0].stop, Notices(names_batch_norm=False))
-        share = (some.stop - some.start) / rows[-1].stop
-        return regularizers.of_activity_like_the_loss(model, sums, share)
-
-    # Every pass starts from the same weights, but not from the same seeds. One gradient is kept,
-    # and the others are taken from it in place, so that a model that can train can be checked.
-    missing = [np.array(part) for part in passes.gradient(model, batch)]
-    size = norm(missing)
-    if not np.isfinite(size):
-        raise ValueError(
-            "The large batch's own gradient is not finite, so nothing can be compared."
+    def __init__(self, model: Model, sample: Sample, size: int, splitter: Splitter | None) -> None:
+        self._model, self._sample, self._size, self._hooks = model, sample, size, hooks_of(model)
+        self._notices = WarnOnce(collects=True)
+        self._splitter = splitter and splitter.rehearsal(size, self._notices)
+        self._unsplit = self._hooks.steps[_STEP] if self._hooks else model.train_step
+        self._is_own = (
+            _STEP in self._hooks.own_steps if self._hooks else members.is_own(model, _STEP)
         )
-    rewind()
-    noise = ratio(norm(map(np.subtract, passes.gradient(model, batch), missing)), size)
-    rewind()
-    whole = passes.forward(model, batch, record_calls=True)
-    rewind()
-    parts = []
-    for some, part in zip(rows, batches, strict=True):
-        with as_in_training(some):
-            parts.append(passes.forward(model, part))
-    rewind()
-    shares = np.array([part.weight for part in parts])
-    shares = shares if sums else shares / (shares.sum() or 1)
-    with ExitStack() as later:
-        for share, some, part in zip(shares.tolist(), rows, batches, strict=True):
-            if not share:
-                continue
-            with as_in_training(some):
-                for rest, gradient in zip(missing, passes.gradient(model, part), strict=True):
-                    rest -= share * gradient
-            if sums and counter:  # only the first has the regularizers
-                later.enter_context(compat.wrap_regularizers(model, lambda _: []))
-    rewind()
-    error = ratio(norm(missing), size)
+        total = sample.parts[-1].stop
+        self._batches = [runs.take_rows(sample.batch, rows, total) for rows in sample.parts]
+        # For each update of the step: what the large batch's gradients lack of being matched.
+        self._missing: list[dict[int, np.ndarray]] = []
 
-    notes = sample.notes + _notes(model, noisy, noise > tolerance)
-    refusal = next((part.weighing_error for part in parts if part.weighing_error), None)
-    causes = [refusal] if refusal else []
-    if error > tolerance or np.isnan(error):
-        evidence = Evidence(model, whole, parts, rows, layer_rows, shares, sums, tolerance, noise)
-        causes += evidence.causes()
-        if not causes and not error <= 3 * noise:
-            causes = [
-                "The layers and the compiled loss show no cause, so the model's own `compute_loss` "
-                "probably averages over something else than rows, sums, or couples rows. Make it a "
-                "mean over rows, or give its divisor as `weigh_batches(model, count=...)`. "
-                + WHOLE_BATCH
+    def report(self) -> Report:
+        model = self._model
+        runs.build(model, self._unsplit, self._sample.batch, self._is_own)
+        if not model.trainable_variables:
+            raise ValueError("`verify` needs a model with trainable weights.")
+        self._tolerance = max(_TOLERANCES.get(x.compute_dtype, 0) for x in compat.all_layers(model))
+        with ExitStack() as stack:
+            if self._hooks:
+                self._hooks.prepare_logs()
+                stack.enter_context(shadowed(self._hooks, splitter=self._splitter, _counter=None))
+            stack.enter_context(
+                warnings.catch_warnings(action="ignore", category=AccumulationWarning)
+            )
+            stack.enter_context(devices.full_precision())
+            self._rewind = stack.enter_context(rollback.untouched(model))
+            self._way = self._inspect()
+            stack.enter_context(noise.in_inference(noisy := noise.layers_of(model)))
+            return self._compare(noisy)
+
+    def _inspect(self) -> Way:
+        """The row check, before any noise is switched off: a layer may shuffle rows."""
+        if self._splitter:
+            way = self._splitter.way(_STEP)
+        else:
+            way = Way(self._model, _STEP, self._is_own, SplitOptions(None, self._is_own))
+        execution = runs.execution_of(self._model, self._sample.batch)
+        inspection.inspect(self._model, way, self._unsplit, execution, self._size, True)
+        return way
+
+    # The runs
+
+    def _start(self) -> None:
+        self._rewind()
+        self._model.reset_metrics()
+
+    def _run_whole(self) -> tuple[Any, np.ndarray]:
+        """Its logs, and what it does to the weights beside its updates."""
+
+        def keep(update: Update) -> None:
+            self._missing.append({place: np.array(x) for place, x in update.gradients})
+
+        self._start()
+        is_accumulated = len(self._batches) > 1
+        with batch_norm.warning(self._way.layers if is_accumulated else (), self._notices):
+            logs = runs.run(self._model, self._unsplit, self._sample.batch, keep)
+        return logs, self._weights()
+
+    def _weights(self) -> np.ndarray:
+        return np.array([norm([runs.as_array(weight)]) for weight in self._model.weights])
+
+    def _noise(self) -> float:
+        """How far the large batch's gradient moves with the next seeds."""
+        seeds = [(v, ops.copy(v.value)) for v in members.seeds_of(self._model)]
+        generators, distances = devices.save_generators(), list[float]()
+        self._start()
+        for variable, value in seeds:
+            variable.assign(value)
+        generators()
+
+        def compare(update: Update) -> None:
+            first = self._missing[min(len(distances), len(self._missing) - 1)]
+            distances.append(norm(x - first[i] for i, x in update.gradients if i in first))
+
+        runs.run(self._model, self._unsplit, self._sample.batch, compare)
+        return norm([distances])
+
+    def _run_parts(
+        self, step: Callable[..., Any], receive: Callable[[int, int, Update], None]
+    ) -> Any:
+        """`receive` gets each update, after the number of its micro-batch and its own."""
+        self._start()
+        for part, batch in enumerate(self._batches):
+
+            def call(part: int = part, batch: Batch = batch) -> Any:
+                numbers = count()
+                return runs.run(self._model, step, batch, lambda x: receive(part, next(numbers), x))
+
+            with ExitStack() as stack:
+                for ours in find_all(self._model.optimizer):  # as if it had got the earlier ones
+                    stack.enter_context(
+                        shadowed(ours._window, emptiness=partial(tuple, [np.bool_(not part)] * 2))
+                    )
+                if self._splitter and step is not self._unsplit:
+                    execution = runs.execution_of(self._model, batch)
+                    logs = self._splitter.attempt(_STEP, execution, call)
+                else:
+                    logs = call()
+        return logs
+
+    def _accumulate(self, step: Callable[..., Any]) -> tuple[Any, np.ndarray]:
+        """Take the micro-batches' gradients from the large batch's. Returns logs, and the shares."""
+        shares, sums = np.ones((len(self._missing), len(self._batches))), set()
+
+        def weigh(part: int, number: int, update: Update) -> None:
+            if number < len(shares):
+                shares[number, part] = update.weight if np.isfinite(update.weight) else 0
+                sums.update([number] * update.sums)
+
+        def subtract(part: int, number: int, update: Update) -> None:
+            if number < len(shares) and (share := float(shares[number, part])):
+                for place, x in update.gradients:
+                    rest = self._missing[number].setdefault(place, np.zeros_like(x))
+                    rest -= share * x
+
+        if len(self._batches) > 1:
+            self._run_parts(step, weigh)
+            for number, row in enumerate(shares):
+                row /= 1 if number in sums else row.sum() or 1
+        return self._run_parts(step, subtract), shares[0]
+
+    def _size_of_missing(self) -> float:
+        return norm(x for update in self._missing for x in update.values())
+
+    def _compare(self, noisy: list[Any]) -> Report:
+        model, refusal = self._model, None
+        start = self._weights()
+        logs, weights = self._run_whole()
+        if not self._missing:
+            raise ValueError("`verify` needs a `train_step` that calls an optimizer of the model.")
+        if not np.isfinite(size := self._size_of_missing()):
+            raise ValueError(
+                "The large batch's own gradient is not finite, so nothing can be compared."
+            )
+        self._noise_level = ratio(self._noise(), size)
+        try:
+            own_logs, shares = self._accumulate(model.train_step)
+        except CannotCombine as error:
+            refusal = str(error)
+            own_logs, shares = self._accumulate(self._unsplit)
+        error_size, own_weights = ratio(self._size_of_missing(), size), self._weights()
+
+        causes = [*filter(None, [refusal]), *self._layer_causes()]
+        is_off = not error_size <= self._tolerance
+        if is_off and len(self._batches) > 1 and not self._is_own:
+            causes += self._loss_causes(shares, has_others=len(causes) > bool(refusal))
+        if self._is_own and not (self._splitter and self._way.cuts and len(self._batches) == 1):
+            causes += self._step_causes()
+        if is_off and not causes and not error_size <= 3 * self._noise_level:
+            causes.append(self._other_cause())
+        if not causes and self._noise_level <= self._tolerance:
+            causes += self._state_causes(start, weights, own_weights)
+            causes += self._log_causes(logs, own_logs) if len(self._batches) == 1 else []
+        notes = self._sample.notes + _notes(model, noisy, self._noise_level > self._tolerance)
+        return Report(not causes, error_size, tuple(causes), tuple(notes), refusal)
+
+    # The causes
+
+    def _layer_causes(self) -> list[str]:
+        way, is_cut = self._way, self._splitter and self._way.cuts and len(self._batches) == 1
+        # That one pass was taken is no fault, unless the comparison shows one.
+        causes = [message for message in self._notices.given.values() if message != way.warning]
+        for found in way.findings.values():
+            causes += [] if found.descends and is_cut else found.faults
+            if found.rewriters and not is_cut:
+                causes.append(
+                    "These layers change their own weights at each call, and so at each "
+                    f"micro-batch: {members.listed(found.rewriters)}. {_REMEDY}"
+                )
+        return list(dict.fromkeys(causes))
+
+    def _loss_causes(self, shares: np.ndarray, has_others: bool) -> list[str]:
+        model, is_weighed = self._model, bool(self._hooks)
+        self._start()
+        whole = runs.losses(model, self._sample.batch)
+        self._start()
+        parts = [runs.losses(model, batch) for batch in self._batches]
+        sums = any(optimizer.reduction == "sum" for optimizer in find_all(model.optimizer))
+        evidence = Evidence(model, whole, parts, self._sample.parts, shares, sums, self._tolerance)
+        # After a layer at fault, every value differs anyway.
+        added = [] if has_others else evidence.of_added_losses(self._noise_level, is_weighed)
+        return [*evidence.of_the_loss(), *added]
+
+    def _step_causes(self) -> list[str]:
+        """What noise would hide: a `train_step` that mixes rows at random, or updates in turns."""
+        if len(self._missing) > 1:
+            return [
+                "The model's `train_step` makes several updates, and each needs the one before it, "
+                f"on the whole batch. {_REMEDY}"
             ]
-    if counter:
-        causes = [c.replace("`weigh_batches(model, count=...)`", counter.remedy) for c in causes]
-    if any(not o._window.has_buffer and hasattr(o, "beta_2") for o in optimizers):
-        notes.append("With `buffer=False`, Adam's update is AdamA's even on an exact gradient.")
-    return Report(not causes, error, tuple(causes), tuple(notes), refusal)
+        total, inputs = self._sample.parts[-1].stop, []
+        for order in (np.arange(total), np.arange(total) % -(-total // 2)):
+            self._start()
+            batch = keras.tree.map_structure(
+                lambda x, order=order: x if x is None else ops.take(x, order, 0), self._sample.batch
+            )
+            inputs.append(runs.inputs_of_calls(self._model, self._way, self._unsplit, batch))
+        pairs = ((a[: total // 2], b[: total // 2]) for a, b in zip(*inputs, strict=False))
+        if any(a.dtype.kind == "f" and relative_error(a, b) > self._tolerance for a, b in pairs):
+            return [f"The model's `train_step` mixes rows before it calls a model. {_REMEDY}"]
+        return []
+
+    def _other_cause(self) -> str:
+        passes = self._splitter.options.batch_norm_passes if self._splitter else 1
+        if passes not in (1, "exact") and batch_norm.training_layers(self._way.layers):
+            return (
+                f"With `batch_norm_passes={passes}`, BatchNormalization only comes near the large "
+                'batch\'s. Give it more passes, or `"exact"`.'
+            )
+        if self._splitter and self._way.warning:
+            return self._way.warning
+        if self._splitter and self._way.cuts and len(self._batches) == 1:
+            return "The calls were cut, so one of them couples rows in a way that a few rows do not show."
+        own = next((f"own `{m}`" for m in (_STEP, "compute_loss") if self._has_own(m)), "loss")
+        return (
+            f"The model's {own} does not give the mean over its micro-batches. It may couple rows, "
+            "sum over them, or work on the gradient. If it only averages over something else than "
+            f"rows, give that number as `count=`. {_REMEDY}"
+        )
+
+    def _has_own(self, method: str) -> bool:
+        return self._is_own if method == _STEP else members.is_own(self._model, method)
+
+    def _state_causes(self, start: np.ndarray, whole: np.ndarray, parts: np.ndarray) -> list[str]:
+        """Of the weights' norms, before the step and after it."""
+        allowed = 10 * self._tolerance * np.abs(whole - start) + self._tolerance / 10 * whole
+        names = [
+            compat.name_of(self._model.weights[i])
+            for i in np.flatnonzero(np.abs(parts - whole) > allowed)
+        ]
+        if not names:
+            return []
+        return [
+            f"The step changes '{names[0]}' at each micro-batch, not once for the batch. {_REMEDY}"
+        ]
+
+    def _log_causes(self, whole: Any, parts: Any) -> list[str]:
+        pairs = zip(keras.tree.flatten_with_path(whole), keras.tree.flatten(parts), strict=False)
+        return [
+            f"The logged value {'.'.join(map(str, path))!r} is not the large batch's. {_REMEDY}"
+            for (path, a), b in pairs
+            if a is not None and self._tolerance <= _TOLERANCES["float32"]
+            if not np.allclose(runs.as_array(b), runs.as_array(a), 10 * self._tolerance, 1e-5, True)
+        ]
 
 
 def _notes(model: Model, noisy: list[Any], still_noisy: bool) -> list[str]:
@@ -189,6 +374,6 @@ def _notes(model: Model, noisy: list[Any], still_noisy: bool) -> list[str]:
             "The model draws noise that cannot be switched off, so the error includes that noise, "
             "and a fault smaller than it can go unseen."
         )
-    if type(model).train_step is not keras.Model.train_step:
-        notes.append("The model has its own `train_step`. Only `compute_loss` was checked.")
+    if any(not o._window.has_buffer and hasattr(o, "beta_2") for o in find_all(model.optimizer)):
+        notes.append("With `buffer=False`, Adam's update is AdamA's even on an exact gradient.")
     return notes

@@ -10,7 +10,7 @@ import numpy as np
 
 from ... import compat
 from ...protocols import Model
-from .passes import Batch
+from .runs import Batch
 
 
 @dataclass
@@ -20,32 +20,19 @@ class Sample:
     parts: list[slice]
     notes: list[str]
 
-    def cut_to(self, size: int) -> "Sample":
-        """With each part cut into micro-batches of `size` rows."""
-        parts = [
-            slice(start, min(start + size, part.stop))
-            for part in self.parts
-            for start in range(part.start, part.stop, size)
-        ]
-        if len(parts) < 2:
-            raise ValueError(
-                f"`verify` needs more rows than the {size} of one micro-batch. "
-                f"Received: {self.parts[-1].stop} rows"
-            )
-        return Sample(self.batch, parts, self.notes)
 
-
-def take_sample(model: Model, given: Batch, steps: int) -> Sample:
+def take_sample(model: Model, given: Batch, steps: int, count: int | None = None) -> Sample:
+    """In `steps` parts. Of a dataset it takes as many batches, or `count`."""
     if _is_dataset(given[0]):
-        batches = [_preprocessed(model, batch) for batch in _first_batches(given, steps)]
+        batches = [_preprocessed(model, batch) for batch in _first_batches(given, count or steps)]
     else:
         batch = _preprocessed(model, given)
         batches = [_unpacked(compat.arrays_as_batch(*batch, _rows(batch)))]
     sizes = [_rows(batch) for batch in batches]
     total = sum(sizes)
-    if total < steps:
+    if total < (least := max(steps, count or 1)):
         raise ValueError(
-            f"`verify` needs at least accumulation_steps={steps} rows. Received: {total} rows"
+            f"`verify` needs at least accumulation_steps={least} rows. Received: {total} rows"
         )
     size = -(-total // steps)  # as `fit` cuts: equal micro-batches, and a short last one
     ends = accumulate(sizes) if len(batches) == steps else [*range(size, total, size), total]

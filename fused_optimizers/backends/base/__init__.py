@@ -1,0 +1,1 @@
+"""What each framework supplies, with the defaults that they share."""

@@ -1,0 +1,96 @@
+"""Replicas, precision and random state. This default is one device."""
+
+import random
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import Any
+
+import numpy as np
+
+from ...protocols import Model, Tensor, Variable
+from .loop import Tensors
+
+
+def first_devices(devices: list[Any], count: int | None) -> list[Any]:
+    if count is not None and count > len(devices):
+        raise ValueError(f"{count} devices were asked for, and there are {len(devices)}.")
+    return devices[:count]
+
+
+class Devices:
+    # A replica runs the step on its own rows: one of a `tf.distribute` strategy, or a torch rank.
+    # JAX runs one step on all rows.
+
+    def replicas(self, model: Model) -> int:
+        return 1
+
+    def loss_divisor(self, model: Model) -> int:
+        """What Keras divides a replica's mean losses by, and multiplies its logged loss by."""
+        return 1
+
+    def local_batch(self, model: Model, batch: Any) -> Any:
+        """The first replica's part of what Keras's compiled function gets."""
+        return batch
+
+    def summed(self, model: Model, values: Sequence[Any]) -> list[Any]:
+        """On a replica: the sums of small tensors over all replicas."""
+        return list(values)
+
+    def least(self, model: Model, value: int) -> int:
+        """The smallest of the processes' values."""
+        return value
+
+    def exchanged(self, model: Model, gradients: Tensors, variables: Sequence[Variable]) -> Tensors:
+        """What to give the optimizer, so that it applies the sum of the replicas' gradients."""
+        return gradients
+
+    def weigh_ranks(
+        self, model: Model, weight: Callable[[], Any], step: ExitStack
+    ) -> Callable[[], Any]:
+        """If `fit` averages the gradients of several processes, make that their weighted mean.
+
+        A weight of `None` makes it their sum. This lasts as long as `step`. Returns a function
+        that gives the weight of what the optimizer gets.
+        """
+        return weight
+
+    def check_weights(self, model: Model) -> None:
+        """Raise if the way in which the weights lie on the devices rules splitting out."""
+
+    def variable_scope(self, model: Model) -> AbstractContextManager[Any]:
+        """A scope in which a new variable is replicated as the model's are."""
+        return nullcontext()
+
+    def find(self) -> None:
+        """Make the framework look for accelerators now, and log what it logs about that."""
+
+    def data_parallel(self, count: int | None) -> tuple[AbstractContextManager[Any], int]:
+        """A scope that replicates a model on `count` devices, or on all; and their number."""
+        raise NotImplementedError
+
+    def full_precision(self) -> AbstractContextManager[Any]:
+        """A scope in which no accelerator rounds float32 products, as TF32 does."""
+        raise NotImplementedError
+
+    # State that is in no Keras variable
+
+    def reseed(self, seed: int) -> None:
+        """Seed the framework's own global generator, if Keras's layers draw from it."""
+
+    def buffers(self, layer: Any) -> list[Tensor]:
+        """Those of a wrapped torch module."""
+        return []
+
+    def save_generators(self) -> Callable[[], None]:
+        """What winds the global random generators back to where they are now."""
+        of_python, of_numpy = random.getstate(), np.random.get_state()
+
+        def restore() -> None:
+            random.setstate(of_python)
+            np.random.set_state(of_numpy)
+
+        return restore
+
+    def save_buffers(self, layers: Sequence[Any]) -> Callable[[], None]:
+        """What puts the layers' `buffers` back."""
+        return lambda: None

@@ -1,0 +1,223 @@
+"""The loop over the micro-batches of one batch. This default is a loop in Python."""
+
+from collections.abc import Callable, Mapping, Sequence, Set
+from typing import Any, NamedTuple
+
+import keras
+from keras import ops
+
+from ...protocols import Tensor
+
+Tensors = dict[Any, Tensor]
+
+
+class Totals(NamedTuple):
+    """What micro-batches come to."""
+
+    gradients: Tensors
+    # The "gradients" of float8 scales: new ranges, of which the widest counts.
+    ranges: Tensors
+    # Small tensors that add up as they are.
+    numbers: Tensors
+
+
+class Part(NamedTuple):
+    """What one micro-batch gives."""
+
+    values: Totals
+    # Arrays with a row for each of its rows.
+    rows: Tensors
+    # New values for the state, which the next micro-batch gets.
+    changes: Tensors
+    # The factor for its gradients.
+    scale: Any = 1.0
+    # Whether it has a weight, or `None` if it surely has. If not, its gradients may hold NaN.
+    counts: Any = None
+
+
+class Outcome(NamedTuple):
+    """What all micro-batches give: their totals, their rows joined, and the last changes."""
+
+    totals: Totals
+    rows: Tensors
+    changes: Tensors
+
+
+class Job:
+    """The body of a loop. A compiler calls `run` once for each size of micro-batch."""
+
+    # The keys of the state that holds seeds, and the sums of metrics. Each device has its own.
+    seeds: Set[Any] = frozenset()
+    metrics: Set[Any] = frozenset()
+    # Whether JAX will differentiate the loop itself.
+    is_differentiated = False
+    # In a Python loop, the sums of the gradients so far. `run` may add to them in place.
+    sums: Tensors
+
+    def run(self, state: Tensors, micro_batch: Any) -> Part:
+        raise NotImplementedError
+
+    def take(self, part: Part) -> Part:
+        """The part, without the gradients that the job sums by itself."""
+        return part
+
+    # What a traced loop starts from
+
+    def zero_gradients(self, like: Tensors) -> Tensors:
+        return {key: zeros(x.shape, x) for key, x in like.items()}
+
+    def zero_totals(self, like: Totals) -> Totals:
+        ranges, numbers = ({key: zeros(x.shape, x) for key, x in xs.items()} for xs in like[1:])
+        return Totals(self.zero_gradients(like.gradients), ranges, numbers)
+
+    def first_value(self, key: Any, like: Any) -> Tensor:
+        """For a change to something that the state does not hold."""
+        return ops.zeros(tuple(like.shape), like.dtype)
+
+
+def has_rows(leaf: Any) -> bool:
+    return len(getattr(leaf, "shape", ())) > 0
+
+
+def map_rows(function: Callable[..., Any], *structures: Any) -> Any:
+    """Apply `function` to each array. `None` and scalars stay whole."""
+    return keras.tree.map_structure(
+        lambda *leaves: function(*leaves) if has_rows(leaves[0]) else leaves[0], *structures
+    )
+
+
+def dtype_of(tensor: Any) -> str:
+    return str(keras.backend.standardize_dtype(tensor.dtype))
+
+
+def is_float(tensor: Any) -> bool:
+    """Whether it can have a gradient."""
+    return dtype_of(tensor).startswith(("float", "bfloat", "complex"))
+
+
+def wide_dtype(tensor: Any) -> str:
+    dtype = dtype_of(tensor)
+    return dtype if dtype.startswith(("float64", "complex")) else "float32"
+
+
+def widened(value: Any) -> Tensor:
+    value = ops.convert_to_tensor(value)
+    return ops.cast(value, wide_dtype(value))
+
+
+def zeros(shape: Any, like: Any) -> Tensor:
+    return ops.zeros(tuple(shape), wide_dtype(like))
+
+
+def harmless(value: Tensor, counts: Any) -> Tensor:
+    """`value`, without the NaN of a micro-batch whose mean is 0 / 0."""
+    if counts is None:
+        return value
+    return ops.where(ops.logical_or(counts, ops.isfinite(value)), value, ops.zeros_like(value))
+
+
+def scaled(gradient: Tensor, scale: Any) -> Tensor:
+    gradient = widened(gradient)
+    is_one = isinstance(scale, float) and scale == 1
+    return gradient if is_one else gradient * ops.cast(scale, gradient.dtype)
+
+
+class Loop:
+    # The devices among which this loop divides the rows. Replicas have a loop each.
+    devices = 1
+
+    def __init__(self, batch: Any, size: int) -> None:
+        self.batch, self.size = batch, size
+        arrays = list(filter(has_rows, keras.tree.flatten(batch)))
+        if len({leaf.shape[0] for leaf in arrays} - {None}) > 1 or not arrays:
+            raise ValueError(
+                "`split_batches` cuts each array of a batch along its first dimension, so that "
+                "must be the same for all. Keep what belongs to no row, such as a table, in the "
+                f"model. Received: arrays of shapes {[tuple(leaf.shape) for leaf in arrays]}"
+            )
+        self.rows = self.rows_in(batch)
+
+    @staticmethod
+    def rows_in(batch: Any) -> Any:
+        """An int, or a tensor if the trace does not know it."""
+        return next(filter(has_rows, keras.tree.flatten(batch))).shape[0]
+
+    @property
+    def count(self) -> Any:
+        """The micro-batches of one device."""
+        return (self.rows // self.devices + self.size - 1) // self.size
+
+    def cuts(self) -> bool:
+        """Whether a device may get more than one micro-batch."""
+        return not isinstance(self.rows, int) or self.count > 1
+
+    # Rows
+
+    def take(self, leaf: Any, start: Any, size: Any) -> Any:
+        return leaf[start : start + size]
+
+    def micro_batch(self, start: Any, size: Any) -> Any:
+        return map_rows(lambda leaf: self.take(leaf, start, size), self.batch)
+
+    def concatenate(self, parts: Sequence[Any]) -> Any:
+        return ops.concatenate(parts)
+
+    def pick(self, places: Sequence[int]) -> Any:
+        """A batch of these rows."""
+        return map_rows(
+            lambda leaf: self.concatenate([self.take(leaf, i, 1) for i in places]), self.batch
+        )
+
+    # The loop
+
+    def fold(self, job: Job, state: Mapping[Any, Tensor]) -> Outcome:
+        totals, rows, changes = Totals({}, {}, {}), dict[Any, Any](), Tensors()
+        for start in range(0, max(self.rows, 1), self.size):
+            micro_batch = self.micro_batch(start, min(self.size, self.rows - start))
+            job.sums = totals.gradients
+            part = job.take(job.run({**state, **changes}, micro_batch))
+            totals, changes = self.add(totals, part), changes | part.changes
+            rows = {key: self._append(rows.get(key), x, start) for key, x in part.rows.items()}
+            del part  # or its gradients would outlive the next micro-batch's
+        return Outcome(totals, {key: self._joined(x) for key, x in rows.items()}, changes)
+
+    def _append(self, held: Any, rows: Tensor, start: int) -> Any:
+        return [*(held or ()), rows]
+
+    def _joined(self, held: Any) -> Tensor:
+        return self.concatenate(held)
+
+    def repeat(self, advance: Callable[[Any], tuple[Any, Any]], value: Any, times: int) -> Any:
+        """Advance `value` at most `times` times. `advance` gives the next, and whether to stop."""
+        for _ in range(times):
+            value, is_done = advance(value)
+            if is_done:
+                break
+        return value
+
+    def over_devices(self, value: Tensor) -> Tensor:
+        """Inside `Job.run`: the sum over this loop's devices."""
+        return value
+
+    # Sums
+
+    def add(self, totals: Totals, part: Part) -> Totals:
+        def merged(combine: Callable[..., Tensor], held: Any, new: Any) -> Any:
+            return held | {k: combine(held[k], x) if k in held else x for k, x in new.items()}
+
+        ranges = {
+            i: harmless(ops.cast(x, "float32"), part.counts) for i, x in part.values.ranges.items()
+        }
+        return Totals(
+            totals.gradients | self.add_gradients(totals.gradients, part),
+            merged(ops.maximum, totals.ranges, ranges),
+            merged(ops.add, totals.numbers, part.values.numbers),
+        )
+
+    def add_gradients(self, sums: Tensors, part: Part) -> Tensors:
+        """The new sum for each of the part's gradients. `sums` may be overwritten."""
+        terms = {i: scaled(g, part.scale) for i, g in self.harmless_gradients(part).items()}
+        return {i: sums[i] + term if i in sums else term for i, term in terms.items()}
+
+    def harmless_gradients(self, part: Part) -> Tensors:
+        return {i: harmless(g, part.counts) for i, g in part.values.gradients.items()}

@@ -1,0 +1,250 @@
+"""What a back end supplies, with defaults written for a compiler that fuses them."""
+
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+from keras import ops
+
+from ... import compat
+from ...protocols import Optimizer, Tensor, Variable
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Action = Callable[[], None]
+Repeater = Callable[[Callable[..., None], Sequence[Any], Sequence[Variable]], None]
+
+
+class Replicas:
+    """The copies of the model that fold on their own. This default is the only copy."""
+
+    count = 1
+
+    def __init__(self) -> None:
+        # Held for each call of the optimizer, so that threads may share it.
+        self.lock: AbstractContextManager[Any] = threading.RLock()
+
+    def current(self) -> int:
+        """Who is calling: the replica's index, or without a strategy the thread."""
+        return threading.get_ident()
+
+    def is_running_one(self) -> bool:
+        """Whether the caller is one replica of a strategy, and not outside them all."""
+        return False
+
+    def check_context(self) -> None:
+        """Raise if a micro-batch cannot be folded from here."""
+
+    def meet(self) -> Any:
+        """Wait until every replica is here. Returns their `Backend.progress`."""
+        return None
+
+    def together(self, action: Action) -> None:
+        """Run `action` once for all replicas. A per-replica sum reads as its total there."""
+        action()
+
+    def each(self, action: Action) -> None:
+        """From inside `together`, run `action` on every replica."""
+        action()
+
+    def total(self, values: list[Tensor]) -> list[Tensor]:
+        """On a replica, sum each value over the replicas."""
+        return values
+
+
+class Backend:
+    # The namespace for arithmetic on the window's counters.
+    xp: Any = ops
+    # Whether `divide` overwrites the sums when it may.
+    divides_in_place = False
+
+    def untraced(self, function: Function) -> Function:
+        """Decorate a function that the framework must run as plain Python, not rewrite."""
+        return function
+
+    def entry(self, method: Function) -> Function:
+        """Decorate an optimizer's method: it is `untraced`, and records no gradients."""
+        return self.untraced(method)
+
+    def replicas(self, optimizer: Optimizer) -> Replicas:
+        return Replicas()
+
+    def building(self) -> AbstractContextManager[Any]:
+        """The scope in which state is made and first assigned."""
+        return nullcontext()
+
+    def beside(self, variable: Variable) -> AbstractContextManager[Any]:
+        """The scope in which state is made on the device of `variable`."""
+        return nullcontext()
+
+    def unshare(self, variables: Iterable[Variable]) -> None:
+        """Give each variable an array of its own, if an assignment does not copy."""
+
+    def repeater(self) -> Repeater:
+        """A function of `(action, tensors, variables)` that runs `action(*tensors)`.
+
+        It may reuse the trace of an earlier call with the same shapes. So the actions must differ
+        in nothing but these tensors and variables.
+        """
+        return lambda action, tensors, _: action(*tensors)
+
+    # Failure
+
+    def is_atomic(self) -> bool:
+        """Whether the running call changes all of its state or none."""
+        return compat.stateless_scope() is not None
+
+    def is_deferred(self) -> bool:
+        """Whether operations are being recorded, to run later in any order that data allows."""
+        return False
+
+    def progress(self) -> Any:
+        """If deferred: a token for the side effects so far on this device."""
+        return None
+
+    def after(self, *inputs: Any) -> AbstractContextManager[Any]:
+        """If deferred: a scope that runs only once these tensors and tokens are done."""
+        return nullcontext()
+
+    def refuse(self, code: Tensor, messages: dict[int, str]) -> None:
+        """Raise the message for `code`, if it has one and the framework can raise here."""
+        known = self.known(code)
+        if known is not None and int(known) in messages:
+            raise RuntimeError(messages[int(known)])
+
+    # Counters
+
+    def counter_scope(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def read(self, counter: Variable) -> Tensor:
+        return ops.convert_to_tensor(counter.value)
+
+    def write(self, counter: Variable, value: Tensor) -> None:
+        counter.assign(value)
+
+    def cast(self, value: Any, dtype: str) -> Tensor:
+        return ops.cast(value, dtype)
+
+    def known(self, value: Any) -> np.ndarray | None:
+        """The value on the host, or `None` if it exists only when a trace runs."""
+        return np.asarray(ops.convert_to_numpy(value))
+
+    def snapshot(self, variable: Variable) -> Tensor:
+        """The value now, unaffected by later assignments."""
+        return ops.copy(variable.value)
+
+    # Gradients
+
+    def values(self, variables: Sequence[Variable]) -> list[Tensor]:
+        return [self.read(variable) for variable in variables]
+
+    def gradient(self, value: Any, variable: Variable) -> Tensor:
+        """`value` as a tensor that `fold` takes."""
+        return ops.convert_to_tensor(value, sparse=False)
+
+    def dense(self, gradient: Tensor) -> Tensor:
+        """A result of `gradient` in full, with duplicate rows summed."""
+        return gradient
+
+    def shape_checks(
+        self, gradients: Sequence[Tensor | None], variables: Sequence[Variable]
+    ) -> list[Tensor]:
+        """Tensors that fail if a shape unknown to the trace turns out wrong."""
+        return []
+
+    def all_finite(self, gradients: Sequence[Tensor]) -> Tensor:
+        return ops.all(ops.stack([ops.all(ops.isfinite(g)) for g in gradients]))
+
+    def squares(self, gradients: Sequence[Tensor]) -> Tensor:
+        """The squared norm of each gradient, as a float32 vector on the device."""
+        return ops.stack(list(map(self.square, gradients))) if gradients else ops.zeros((0,))
+
+    def square(self, gradient: Tensor) -> Tensor:
+        return ops.sum(ops.square(ops.cast(gradient, "float32")))
+
+    def fold(
+        self,
+        buffers: Sequence[Variable],
+        gradients: Sequence[Tensor | None],
+        scale: Tensor | None,
+        first: Tensor,
+    ) -> None:
+        """Add `scale * gradient` to each buffer, which counts as zero if `first`.
+
+        A `scale` of `None` is 1. Stale buffers and gradients of scale zero may hold NaN, so
+        they are left out by selection: NaN survives a multiplication by zero.
+        """
+
+        def fold(buffer: Variable, gradient: Tensor | None = None) -> None:
+            total = ops.where(first, 0.0, buffer.value)
+            if gradient is not None:
+                total += self.scaled(ops.cast(gradient, buffer.dtype), scale)
+            buffer.assign(total)
+
+        repeat = self.repeater()
+        for buffer, gradient in zip(buffers, gradients, strict=True):
+            repeat(partial(fold, buffer), [] if gradient is None else [gradient], [buffer])
+
+    def scaled(self, gradient: Tensor, scale: Tensor | None) -> Tensor:
+        if scale is None:
+            return gradient
+        return ops.where(scale > 0, gradient * ops.cast(scale, gradient.dtype), 0.0)
+
+    def divide(self, sums: list[Tensor], divisor: Tensor, in_place: bool = False) -> list[Tensor]:
+        """Each sum over `divisor`. `in_place` allows the sums to be overwritten."""
+        # XLA fuses a product into each of its users, but writes a quotient out to memory.
+        inverse = 1 / divisor
+        return [total * ops.cast(inverse, total.dtype) for total in sums]
+
+    def blend(
+        self,
+        moments: Sequence[Variable],
+        gradients: Sequence[Tensor],
+        keep: Sequence[Tensor],
+        scale: Tensor,
+        squared: bool,
+    ) -> None:
+        """Set each moment to `keep * moment + scale * gradient`, or the gradient's square."""
+        for moment, gradient, kept in zip(moments, gradients, keep, strict=True):
+            gradient = ops.cast(gradient, moment.dtype)
+            term = ops.square(gradient) if squared else gradient
+            moment.assign(
+                moment.value * ops.cast(kept, moment.dtype) + term * ops.cast(scale, moment.dtype)
+            )
+
+    # The gate and the update
+
+    def when(self, condition: Any, action: Action, writes: Sequence[Variable]) -> None:
+        """Run `action`, which assigns only to `writes`, if `condition` holds. A real branch."""
+        if condition:
+            action()
+
+    def unstack(self, flags: Tensor) -> list[Tensor]:
+        """A traced vector as the conditions for `guard`."""
+        return list(ops.unstack(flags))
+
+    def guard(self, condition: Tensor, action: Action, assigner: Optimizer | None) -> None:
+        """Let the assignments of `action` stand only if `condition` holds, as it mostly does.
+
+        `assigner` is given if all of them go through that optimizer's `assign` methods.
+        """
+        self.when(condition, action, ())
+
+    def fused(self, action: Action, variables: Sequence[Variable]) -> None:
+        """Run `action`, which is plain arithmetic on `variables`, in as few passes as possible."""
+        action()
+
+    def kernel(self, rule: type) -> Callable[..., None] | None:
+        """A faster update for a stock rule, taking (optimizer, sums, variables, rate, divisor).
+
+        The gradients are the sums over the divisor. The sums may be overwritten, unless a
+        `gradient_transform` returned them; the divisor is then 1.
+        """
+        return None
+
+    def stateless_inputs(self, values: Sequence[Tensor]) -> list[Tensor]:
+        """The caller's state, in a form that a stateless call may work on."""
+        return list(values)

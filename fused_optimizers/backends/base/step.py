@@ -1,0 +1,158 @@
+"""How Keras calls a model's step, and how the step holds its state. This default is eager."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import keras
+from keras import ops
+
+from ... import compat
+from ...protocols import Model, Tensor, Variable
+from .loop import Job, Loop, Outcome, Tensors
+
+# Hands tensors of a step to a function on the host, as soon as they have values.
+Export = Callable[[Tensors, Callable[[Tensors], None]], None]
+
+
+@dataclass
+class Execution:
+    """One call of a compiled function of Keras's, which can be made again."""
+
+    call: Callable[[Callable[..., Any]], Any]
+    batches: list[Any]
+    # On JAX, what the step gets beside its batch.
+    state: Any = None
+
+    def arguments(self, batch: Any) -> tuple[Any, ...]:
+        return (batch,) if self.state is None else (self.state, batch)
+
+
+class WithoutAssignments(keras.StatelessScope):
+    """Variables stay themselves, and so keep their gradients."""
+
+    def __init__(self) -> None:
+        super().__init__(collect_losses=True)
+
+    def add_update(self, update: tuple[Variable, Tensor]) -> None:
+        pass
+
+    def get_current_value(self, variable: Variable) -> Any:
+        return compat.own_value(variable)  # Keras's regularizers take `None` for the value
+
+
+class Runner(ExitStack):
+    """Runs `step` on micro-batches. Inside its block, variables act as in eager code."""
+
+    # Whether it has `streaming`. A graph needs no such help.
+    streams = False
+    # Whether a value that is made while the loss is differentiated cannot be used outside that.
+    confines_the_loss = False
+
+    def __init__(
+        self, model: Model, step: Callable[..., Any], arguments: tuple[Any, ...], loop: Loop
+    ) -> None:
+        super().__init__()
+        self.model, self.step, self.loop = model, step, loop
+
+    # Keras's compiled functions
+
+    @staticmethod
+    def executions(model: Model, name: str, *arguments: Any) -> Iterator[Execution]:
+        """A call's work. Training goes batch by batch, so that none is done twice."""
+        [batches] = arguments
+        for some in [batches] if name != "train_step" else [[one] for one in batches]:
+            yield Execution(partial(lambda some, function: function(some), some), some)
+
+    @staticmethod
+    def readable(model: Model, state: Any) -> AbstractContextManager[Any]:
+        """A scope in which the variables have their values, though `fit` may have taken those."""
+        return nullcontext()
+
+    @staticmethod
+    def is_eager() -> bool:
+        """Whether the running step's tensors have values, and its assignments take effect."""
+        return True
+
+    @staticmethod
+    def is_traced(model: Model) -> bool:
+        """Whether the model's steps will not be eager."""
+        return False
+
+    @staticmethod
+    def state_of(model: Model) -> Any:
+        """What `train_step` gets beside its batch."""
+        return None
+
+    @staticmethod
+    def logs_of(model: Model, result: Any) -> Any:
+        """Of what `train_step` has returned. The model takes over the state in it."""
+        return result
+
+    @staticmethod
+    def call_eagerly(model: Model, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Call it as Keras calls a step, but on its own: on each replica, or on this rank."""
+        return function(*arguments)
+
+    @classmethod
+    def dry_run(cls, model: Model, function: Callable[..., Any], *arguments: Any) -> None:
+        """Call `function(export, *arguments)` for what it exports. No variable changes."""
+
+        def run(*arguments: Any) -> None:
+            with WithoutAssignments():
+                function(cls.export, *arguments)
+
+        cls.call_eagerly(model, run, *arguments)
+
+    @staticmethod
+    def export(tensors: Tensors, receive: Callable[[Tensors], None]) -> None:
+        """The `Export` of `call_eagerly`."""
+        receive(tensors)
+
+    # A step's loss
+
+    @staticmethod
+    def run_loss_ahead(model: Model, arguments: tuple[Any, ...]) -> None:
+        """Compute the loss before `train_step` does, if a value made there cannot leave it."""
+
+    # One micro-batch
+
+    def arguments(self, batch: Any) -> tuple[Any, ...]:
+        return (batch,)
+
+    def alone(self) -> AbstractContextManager[Any]:
+        """A scope for `call`, in which it waits for no other process: they may call less often."""
+        return nullcontext()
+
+    def call(self, arguments: tuple[Any, ...]) -> Any:
+        """The step's logs or predictions."""
+        return self.step(*arguments)
+
+    def keep(self, tracker: Any, value: Tensor) -> Callable[[], Tensor]:
+        """Inside `call`, hold a value meant for a `Mean` metric. The result reads it afterwards."""
+        value = ops.stop_gradient(value)
+        return lambda: value
+
+    def streaming(
+        self, variables: Sequence[Variable], take: Callable[[int, Tensor], bool]
+    ) -> AbstractContextManager[Any]:
+        """A scope for `call`, in which `take` may get each gradient, with its place, at its birth.
+
+        One that it accepts is freed, and the step sees `None`.
+        """
+        raise NotImplementedError
+
+    # The batch
+
+    def fold(self, job: Job) -> Outcome:
+        """For a job that keeps its state in the model's variables."""
+        return self.loop.fold(job, {})
+
+    def apply(self, optimizer: Any, gradients: list[Any], variables: Sequence[Variable]) -> None:
+        optimizer.apply(gradients, variables)
+
+    def result(self, value: Any) -> Any:
+        """What Keras expects of the step, given its logs or predictions."""
+        return value

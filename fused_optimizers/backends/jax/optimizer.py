@@ -1,0 +1,86 @@
+"""JAX: state lives in a `StatelessScope`, and the gate is one `lax.cond` over it."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import keras
+import numpy as np
+from jax import numpy as jnp
+
+from ... import compat
+from ...protocols import Optimizer, Tensor, Variable
+from ...shadowing import shadowed
+from ..base.optimizer import Action, Backend
+
+
+class JaxBackend(Backend):
+    def known(self, value: Any) -> np.ndarray | None:
+        if isinstance(value, keras.Variable):
+            if compat.stateless_scope() is None and compat.is_purged(value):
+                return None
+            value = value.value
+        if isinstance(value, jax.core.Tracer):
+            return None
+        if isinstance(value, jax.Array) and value.is_deleted():  # donated to a step that failed
+            return None
+        return np.asarray(value)
+
+    def unshare(self, variables: Iterable[Variable]) -> None:
+        # `fit` donates its state, and no array can be donated twice.
+        addresses = set()
+        for variable in variables:
+            if compat.stateless_scope() is None and compat.is_purged(variable):
+                continue
+            value = variable.value
+            if isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer):
+                address = value.addressable_data(0).unsafe_buffer_pointer()
+                if address in addresses:
+                    variable.assign(jnp.copy(value))
+                addresses.add(address)
+
+    def square(self, gradient: Tensor) -> Tensor:
+        if not isinstance(gradient, jax.Array) or gradient.ndim < 2:
+            return super().square(gradient)
+        # Older XLA writes the squares out before it sums them, which a dot product avoids. It is
+        # taken by rows: there, one long float32 product loses several digits.
+        rows = gradient.astype("float32")
+        return jnp.vecdot(rows, rows, precision="highest").sum()
+
+    def when(self, condition: Tensor, action: Action, writes: Sequence[Variable]) -> None:
+        if self.known(condition) is not None:
+            super().when(condition, action, writes)
+            return
+        outer = compat.stateless_scope()
+        current = [variable.value for variable in writes]
+
+        def taken() -> list[Tensor]:
+            with keras.StatelessScope() as scope:
+                if outer is not None:  # scopes do not nest by themselves
+                    scope.state_mapping.update(outer.state_mapping)
+                action()
+                return [variable.value for variable in writes]
+
+        results = jax.lax.cond(condition, taken, lambda: current)
+        for variable, value in zip(writes, results, strict=True):
+            variable.assign(value)
+
+    def unstack(self, flags: jax.Array) -> list[Tensor]:
+        # Without the barrier each index is fused into its users, and no two kernels are alike.
+        return list(jax.lax.optimization_barrier(list(flags)))
+
+    def guard(self, condition: Tensor, action: Action, assigner: Optimizer | None) -> None:
+        # A selection fuses with the arithmetic, where a branch per variable would copy it. It
+        # is made at each assignment, so that no later one needs a value already overwritten.
+        scope = compat.stateless_scope()
+        assign = scope.add_update
+
+        def select(update: tuple[Variable, Tensor]) -> None:
+            variable, value = update
+            assign((variable, jnp.where(condition, value, variable.value)))
+
+        with shadowed(scope, add_update=select):
+            action()
+
+
+backend = JaxBackend()

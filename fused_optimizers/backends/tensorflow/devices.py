@@ -1,0 +1,54 @@
+"""TensorFlow's strategies, and its precision."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any
+
+import tensorflow as tf
+
+from ...protocols import Model
+from ..base.devices import Devices, first_devices
+
+
+class TensorFlowDevices(Devices):
+    def replicas(self, model: Model) -> int:
+        return int(model.distribute_strategy.num_replicas_in_sync)
+
+    def loss_divisor(self, model: Model) -> int:
+        return self.replicas(model)
+
+    def local_batch(self, model: Model, batch: Any) -> Any:
+        return model.distribute_strategy.experimental_local_results(batch)[0]
+
+    def summed(self, model: Model, values: Sequence[Any]) -> list[Any]:
+        if self.replicas(model) == 1:
+            return list(values)
+        # Copies, since a constant may lie on no replica's device.
+        placed = [tf.identity(tf.stop_gradient(value)) for value in values]
+        return list(tf.distribute.get_replica_context().all_reduce("SUM", placed))
+
+    def variable_scope(self, model: Model) -> AbstractContextManager[Any]:
+        scope: AbstractContextManager[Any] = model.distribute_strategy.scope()
+        return scope
+
+    def full_precision(self) -> AbstractContextManager[Any]:
+        settings, scope = tf.config.experimental, ExitStack()
+        enable = settings.enable_tensor_float_32_execution
+        scope.callback(enable, settings.tensor_float_32_execution_enabled())
+        enable(False)
+        return scope
+
+    def find(self) -> None:
+        tf.config.list_physical_devices()
+
+    def data_parallel(self, count: int | None) -> tuple[AbstractContextManager[Any], int]:
+        kind = "GPU" if tf.config.list_physical_devices("GPU") else "CPU"
+        if kind == "CPU" and count:
+            [cpu] = tf.config.list_physical_devices("CPU")
+            parts = [tf.config.LogicalDeviceConfiguration()] * count
+            tf.config.set_logical_device_configuration(cpu, parts)
+        devices = first_devices(tf.config.list_logical_devices(kind), count)
+        return tf.distribute.MirroredStrategy(devices).scope(), len(devices)
+
+
+devices = TensorFlowDevices()

@@ -1,0 +1,208 @@
+"""Micro-batches on TensorFlow: in a graph, one `tf.while_loop` whose body is traced once."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import keras
+import tensorflow as tf
+from tensorflow import Tensor
+
+from ..base import loop
+from ..base.loop import Job, Outcome, Part, Tensors, harmless, has_rows, scaled
+from .optimizer import backend
+
+_UNEVEN = "split_batches_needs_the_same_first_dimension_in_each_array_of_a_batch"
+
+
+def _length(leaf: Any) -> Any:
+    if leaf.shape[0] is not None:
+        return leaf.shape[0]
+    return leaf.nrows(tf.int32) if isinstance(leaf, tf.RaggedTensor) else tf.shape(leaf)[0]
+
+
+def _is_rows(gradient: Any) -> bool:
+    return isinstance(gradient, tf.IndexedSlices)
+
+
+@contextmanager
+def _replicas_apart() -> Iterator[None]:
+    """Around the tracing of a loop's body, in which replicas cannot meet."""
+    try:
+        yield
+    except RuntimeError as error:
+        if "merge_call" not in str(error):
+            raise
+        raise ValueError(
+            "Under `split_batches`, each replica runs through its micro-batches on its own, and "
+            "this model makes them meet, as a `synchronized` BatchNormalization does. Use "
+            "`weigh_batches` and an accumulating optimizer."
+        ) from error
+
+
+def _invariant(leaf: Any) -> Any:
+    """The shape that a loop's variable keeps. Only a ragged one grows."""
+    if not isinstance(leaf, tf.RaggedTensor):
+        return leaf.shape
+    shape = [None, *leaf.shape[1:]]
+    return tf.RaggedTensorSpec(shape, leaf.dtype, leaf.ragged_rank, leaf.row_splits.dtype)
+
+
+class Loop(loop.Loop):
+    def __init__(self, batch: Any, size: int) -> None:
+        super().__init__(batch, size)
+        lengths = list(map(_length, filter(has_rows, keras.tree.flatten(self.batch))))
+        if len(lengths) > 1 and not all(isinstance(length, int) for length in lengths):
+            tf.debugging.assert_equal(tf.stack(lengths), lengths[0], _UNEVEN.replace("_", " "))
+            # XLA drops assertions, but must compile this.
+            empty = tf.stack([tf.zeros([length, 0]) for length in lengths], name=_UNEVEN)
+            self.rows = tf.shape(empty)[1]
+
+    @staticmethod
+    def rows_in(batch: Any) -> Any:
+        return _length(next(filter(has_rows, keras.tree.flatten(batch))))
+
+    def take(self, leaf: Any, start: Any, size: Any) -> Any:
+        """Rows past the end repeat the last one, or are empty if `leaf` is sparse."""
+        if isinstance(leaf, tf.SparseTensor):
+            shape = tf.stack([tf.cast(size, tf.int64), *tf.unstack(leaf.dense_shape)[1:]])
+            corner = [tf.cast(start, tf.int64)] + [0] * (len(leaf.shape) - 1)
+            rows = tf.sparse.slice(leaf, corner, shape)
+            rows = tf.SparseTensor(rows.indices, rows.values, shape)
+        else:  # a slice would not compile under XLA, in a loop that a short batch never enters
+            rows = tf.gather(leaf, tf.minimum(start + tf.range(size), self.rows - 1))
+        if not isinstance(leaf, tf.RaggedTensor):
+            rows.set_shape([size if isinstance(size, int) else None, *leaf.shape[1:]])
+        return rows
+
+    def concatenate(self, parts: Sequence[Any]) -> Any:
+        is_sparse = isinstance(parts[0], tf.SparseTensor)
+        return tf.sparse.concat(0, parts) if is_sparse else tf.concat(parts, 0)
+
+    # The loop
+
+    def fold(self, job: Job, state: Mapping[Any, Any]) -> Outcome:
+        if tf.executing_eagerly():
+            return super().fold(job, state)
+        size, rows = self.size, self.rows
+        if isinstance(rows, int):
+            size = min(size, rows)
+            count, left = divmod(rows, size) if rows else (1, 0)
+        else:
+            count = tf.maximum(rows - 1, 0) // size
+            left = rows - count * size
+        # A variable as an argument would be another one inside, without its gradient.
+        given = {key: x for key, x in state.items() if isinstance(x, tf.Tensor)}
+        run = tf.function(
+            lambda given, micro_batch: job.run({**state, **given}, micro_batch), autograph=False
+        )
+        with _replicas_apart():  # this also builds what is still unbuilt, which a loop cannot
+            like = run.get_concrete_function(given, self.micro_batch(0, size)).structured_outputs
+
+        def advance(so_far: Outcome, start: Any, size: Any, after: Any = None) -> Outcome:
+            micro_batch = self._held_back(self.micro_batch(start, size), after)
+            part = job.take(run(given | so_far.changes, micro_batch))
+            rows = {k: self._write(so_far.rows.get(k), x, start) for k, x in part.rows.items()}
+            changes = {
+                k: tf.ensure_shape(part.changes[k], x.shape) for k, x in so_far.changes.items()
+            }
+            return Outcome(self.add(so_far.totals, part), rows, changes)
+
+        changes = {
+            key: given[key] if key in given else job.first_value(key, x)
+            for key, x in like.changes.items()
+        }
+        so_far, offset = Outcome(job.zero_totals(like.values), {}, changes), 0
+        if isinstance(rows, int) and all(map(_has_known_rows, like.rows.values())):
+            so_far.rows.update({key: self._blank(x) for key, x in like.rows.items()})
+        elif like.rows:  # the one micro-batch that may be short comes first, and gives the shapes
+            if isinstance(left, int) and not left:
+                count, left = count - 1, size
+            so_far, offset, left = advance(so_far, 0, left), left, 0
+        start = (tf.constant(0), so_far)
+        done, so_far = tf.while_loop(
+            lambda i, _: i < count,
+            lambda i, so_far: (i + 1, advance(so_far, offset + i * size, size)),
+            start,
+            tf.nest.map_structure(_invariant, start),
+            parallel_iterations=1,
+        )
+        if not isinstance(left, int) or left:
+            with tf.control_dependencies([done]):
+                so_far = advance(so_far, count * size, left, done)
+        return so_far
+
+    def _held_back(self, micro_batch: Any, after: Tensor | None) -> Any:
+        """XLA heeds no control edge, and would merge a cut call's two runs of its last rows."""
+        if after is None or not backend.is_atomic():
+            return micro_batch
+        from tensorflow.compiler.tf2xla.python import xla
+
+        def behind_the_loop(leaf: Any) -> Any:
+            is_dense = isinstance(leaf, tf.Tensor) and leaf.dtype.is_floating
+            return xla.optimization_barrier(leaf, after)[0] if is_dense else leaf
+
+        return keras.tree.map_structure(behind_the_loop, micro_batch)
+
+    def _blank(self, like: Tensor) -> Tensor:
+        if _has_known_rows(like) and isinstance(self.rows, int):
+            return tf.zeros([self.rows, *like.shape[1:]], like.dtype)
+        blank = tf.zeros(tf.concat([[self.rows], tf.shape(like)[1:]], 0), like.dtype)
+        return tf.ensure_shape(blank, [tf.get_static_value(self.rows), *like.shape[1:]])
+
+    def _write(self, whole: Any, rows: Any, start: Any) -> Any:
+        if isinstance(rows, tf.RaggedTensor):
+            return rows if whole is None else tf.concat([whole, rows], 0)
+        whole = self._blank(rows) if whole is None else whole
+        places = (start + tf.range(_length(rows)))[:, None]
+        return tf.ensure_shape(tf.tensor_scatter_nd_update(whole, places, rows), whole.shape)
+
+    def repeat(self, advance: Callable[[Any], tuple[Any, Any]], value: Any, times: int) -> Any:
+        if tf.executing_eagerly():
+            return super().repeat(advance, value, times)
+
+        def body(i: Tensor, value: Any, _: Tensor) -> tuple[Any, ...]:
+            new, is_done = advance(value)
+            kept = tf.nest.map_structure(lambda x, old: tf.ensure_shape(x, old.shape), new, value)
+            return i + 1, kept, tf.convert_to_tensor(is_done)
+
+        def goes_on(i: Tensor, _: Any, is_done: Tensor) -> Tensor:
+            return (i < times) & ~is_done
+
+        return tf.while_loop(goes_on, body, (0, value, False), parallel_iterations=1)[1]
+
+    # Sums
+
+    def add_gradients(self, sums: Tensors, part: Part) -> Tensors:
+        results: dict[Any, Tensor] = {}
+        for i, gradient in self.harmless_gradients(part).items():
+            if not _is_rows(gradient):
+                term = scaled(gradient, part.scale)
+                results[i] = sums[i] + term if i in sums else term
+                continue
+            rows = scaled(gradient.values, part.scale)
+            table = sums[i] if i in sums else tf.zeros(gradient.dense_shape, rows.dtype)
+            results[i] = tf.tensor_scatter_nd_add(table, gradient.indices[:, None], rows)
+        return {
+            i: tf.ensure_shape(x, sums[i].shape) if i in sums else x for i, x in results.items()
+        }
+
+    def harmless_gradients(self, part: Part) -> dict[Any, Tensor]:
+        gradients: dict[Any, Tensor] = part.values.gradients
+        if part.counts is None or not gradients:
+            return gradients
+        values = {i: g.values if _is_rows(g) else g for i, g in gradients.items()}
+
+        def cleaned() -> Tensors:
+            return {i: harmless(x, part.counts) for i, x in values.items()}
+
+        # Only XLA makes the selection for free. Elsewhere it takes three passes.
+        values = cleaned() if backend.is_atomic() else tf.cond(part.counts, lambda: values, cleaned)
+        return {
+            i: tf.IndexedSlices(values[i], g.indices, g.dense_shape) if _is_rows(g) else values[i]
+            for i, g in gradients.items()
+        }
+
+
+def _has_known_rows(x: Any) -> bool:
+    return isinstance(x, tf.Tensor) and bool(x.shape[1:].is_fully_defined())

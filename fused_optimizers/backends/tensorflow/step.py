@@ -1,0 +1,73 @@
+"""A model's step on TensorFlow: eager, or a graph, on each replica of a strategy."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import tensorflow as tf
+
+from ...protocols import Model
+from ..base import step
+from ..base.loop import Tensors
+from ..base.step import Execution
+from .optimizer import backend
+
+
+def is_first_replica() -> bool:
+    replica = tf.distribute.get_replica_context().replica_id_in_sync_group
+    return not tf.get_static_value(replica)
+
+
+class Runner(step.Runner):
+    @staticmethod
+    def executions(model: Model, name: str, *arguments: Any) -> Iterator[Execution]:
+        if name == "predict_step":
+            yield from step.Runner.executions(model, name, *arguments)
+            return
+        for batch in islice(arguments[0], model.steps_per_execution):
+            call = partial(lambda batch, function: function(iter([batch])), batch)
+            yield Execution(call, [batch])
+
+    @staticmethod
+    def is_eager() -> bool:
+        return bool(tf.executing_eagerly())
+
+    @staticmethod
+    def is_traced(model: Model) -> bool:
+        return not (model.run_eagerly or tf.config.functions_run_eagerly())
+
+    @staticmethod
+    def call_eagerly(model: Model, function: Callable[..., Any], *arguments: Any) -> Any:
+        strategy = model.distribute_strategy  # a mirrored variable has a gradient only inside it
+        results = strategy.run(backend.untraced(lambda *given: function(*given)), arguments)
+        return strategy.experimental_local_results(results)[0]
+
+    @staticmethod
+    def export(tensors: Tensors, receive: Callable[[Tensors], None]) -> None:
+        if is_first_replica() and tf.executing_eagerly():
+            receive(tensors)
+
+    @classmethod
+    def dry_run(cls, model: Model, function: Callable[..., Any], *arguments: Any) -> None:
+        """A step may work in a graph only. Of that graph, only what the exports need is run."""
+        if not cls.is_traced(model):
+            super().dry_run(model, function, *arguments)
+            return
+        exports: list[tuple[Tensors, Callable[[Tensors], None]]] = []
+
+        def trace() -> None:
+            graph = tf.compat.v1.get_default_graph()
+
+            def export(tensors: Tensors, receive: Callable[[Tensors], None]) -> None:
+                # What a branch or a loop computes cannot be fetched.
+                if is_first_replica() and tf.compat.v1.get_default_graph() is graph:
+                    exports.append((tf.nest.map_structure(tf.identity, tensors), receive))
+
+            cls.call_eagerly(model, partial(function, export), *arguments)
+
+        traced = tf.compat.v1.wrap_function(trace, [])
+        if exports:
+            values = traced.prune([], [tensors for tensors, _ in exports])()
+            for tensors, (_, receive) in zip(values, exports, strict=True):
+                receive(tensors)

@@ -1,0 +1,151 @@
+"""A cut call's gradient on torch.
+
+`torch.utils.checkpoint` would keep the graph of every micro-batch, and on a CPU those small
+objects pin the heap between the freed activations.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from keras.layers import TorchModuleWrapper
+from torch import Tensor
+
+from ... import compat
+from ..base.autodiff import Autodiff, Gradient
+from ..base.loop import Tensors
+from .loop import add_in_place
+from .step import WORTH_A_HOOK
+
+_CHANGED = (
+    "Under `split_batches`, a call is run again for its gradient, and its weights or inputs have "
+    "been changed in place since, or its graph has been freed. Take the gradient before the "
+    "optimizer's call, or call the model again after it."
+)
+
+
+@contextmanager
+def _without_hooks(weights: Iterable[Tensor]) -> Iterator[None]:
+    """A weight's hooks must see its gradient once: the sum."""
+    with ExitStack() as stack:
+        for hooks in filter(None, map(compat.gradient_hooks, weights)):
+            stack.callback(hooks.update, dict(hooks))
+            hooks.clear()
+        yield
+
+
+def _sample(tensors: Iterable[Tensor]) -> Tensor:
+    """A few numbers of each weight. A write through `.data` passes torch's own check."""
+    weights = [x.detach() for x in tensors if isinstance(x, torch.nn.Parameter)]
+    rows = [x.ravel()[:: x.numel() // 16 + 1].float() for x in weights if x.is_contiguous()]
+    rows = [row.to(rows[0].device) for row in rows]
+    return torch.cat(rows).nan_to_num() if rows else torch.zeros(0)
+
+
+class _Attached(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, given: tuple[Any, ...], *_: Tensor) -> Any:
+        outputs, sources, saved, context.gradient = given
+        context.keys = list(outputs), list(sources), list(saved)
+        context.set_materialize_grads(False)
+        context.save_for_backward(*saved.values())
+        context.sample = _sample(saved.values())
+        return tuple(x.detach() for x in outputs.values())
+
+    @staticmethod
+    def backward(context: Any, *upstream: Tensor | None) -> Any:
+        outputs, sources, keys = context.keys
+        try:
+            saved = dict(zip(keys, context.saved_tensors, strict=True))
+        except RuntimeError as error:
+            raise RuntimeError(_CHANGED) from error
+        seeds = {key: g for key, g in zip(outputs, upstream, strict=True) if g is not None}
+        if seeds and not torch.equal(_sample(saved.values()), context.sample):
+            raise RuntimeError(_CHANGED)
+        found = context.gradient(saved, seeds) if seeds else {}
+        return None, *map(found.get, sources)
+
+
+class TorchAutodiff(Autodiff):
+    def is_dense(self, tensor: Any) -> bool:
+        return bool(tensor.layout == torch.strided)
+
+    def detached(self, tensor: Tensor) -> Tensor:
+        if isinstance(tensor, torch.nn.Parameter):  # a wrapped module reads it by itself
+            return tensor
+        return tensor.detach().requires_grad_(tensor.requires_grad)
+
+    def constant(self, tensor: Tensor) -> Tensor:
+        return tensor.detach()
+
+    def sources(self, tensors: dict[Any, Tensor]) -> Tensors:
+        if not torch.is_grad_enabled():
+            return {}
+        # A weight that is also an argument has one gradient.
+        return dict({id(x): (key, x) for key, x in tensors.items() if x.requires_grad}.values())
+
+    @contextmanager
+    def watching(self, network: Any, weights: Tensors) -> Iterator[None]:
+        yield
+        layers = (x for x in compat.all_layers(network) if not isinstance(x, TorchModuleWrapper))
+        variables = (v for layer in layers for group in compat.own_weights(layer) for v in group)
+        known = set(map(id, map(compat.own_value, variables)))
+        others = (x for x in network.parameters() if x.requires_grad and id(x) not in known)
+        weights.update({f"parameter {id(x)}": x for x in others})
+
+    def present_settings(self) -> Callable[[], AbstractContextManager[Any]]:
+        kind = compat.torch_device().type
+        if not torch.amp.is_autocast_available(kind):
+            return ExitStack
+        dtype, is_enabled = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+        return partial(torch.autocast, kind, dtype, True) if is_enabled else ExitStack
+
+    def products(
+        self,
+        function: Callable[[Tensors], tuple[dict[Any, Tensor], Any]],
+        sources: dict[Any, Tensor],
+        seeds: Tensors,
+        sums: Tensors | None = None,
+    ) -> tuple[Tensors, Any]:
+        sources = {
+            k: x if x.requires_grad else x.detach().requires_grad_() for k, x in sources.items()
+        }
+        with torch.enable_grad():
+            outputs, rest = function(sources)
+        used = [key for key in seeds if key in outputs and outputs[key].requires_grad]
+        if not used:
+            return {}, rest
+        added = set()
+
+        def add(key: Any, sums: Tensors, gradient: Tensor | None) -> Tensor | None:
+            """Frees each gradient as soon as it exists, which saves a copy of the weights."""
+            if gradient is None or gradient.is_sparse:
+                return None
+            add_in_place(sums, {key: gradient}, 1.0)
+            added.add(key)
+            return gradient.new_zeros(()).expand_as(gradient)
+
+        with _without_hooks(sources.values()), ExitStack() as stack:
+            for key, source in sources.items():
+                if sums and key in sums and source.numel() >= WORTH_A_HOOK:
+                    stack.callback(source.register_hook(partial(add, key, sums)).remove)
+            found = torch.autograd.grad(
+                [outputs[key] for key in used],
+                list(sources.values()),
+                [seeds[key] for key in used],
+                create_graph=sums is None,
+                allow_unused=True,
+            )
+        pairs = zip(sources, found, strict=True)
+        return {k: g.to_dense() for k, g in pairs if g is not None and k not in added}, rest
+
+    def attach(
+        self, outputs: Tensors, sources: Tensors, saved: Tensors, gradient: Gradient
+    ) -> Tensors:
+        attached = _Attached.apply((outputs, sources, saved, gradient), *sources.values())
+        return dict(zip(outputs, attached, strict=True))
+
+
+autodiff = TorchAutodiff()

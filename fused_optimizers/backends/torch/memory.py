@@ -1,0 +1,100 @@
+"""What a step needs on torch: one or two rows are run, and each new storage is counted."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ... import compat
+from ..base import memory
+from ..base.memory import Footprint, Setting, Stop
+from ..base.step import Execution, WithoutAssignments
+from .step import Runner
+
+
+def _storages(values: Any) -> dict[int, torch.Tensor]:
+    tensors = (x for x in tree_leaves(values) if isinstance(x, torch.Tensor))
+    return {id(x.untyped_storage()): x for x in tensors if x.layout == torch.strided}
+
+
+def _on_meta(function: Any, arguments: Any, keywords: dict[str, Any]) -> tuple[Any, Any]:
+    """The operation's inputs and result, with shapes but without memory."""
+    keywords = keywords | ({"device": "meta"} if "device" in keywords else {})
+    given = tree_map_only(torch.Tensor, lambda x: x.to("meta"), (arguments, keywords))
+    return given, function(*given[0], **given[1])
+
+
+def _new(given: Any, result: Any) -> list[torch.Tensor]:
+    old = _storages(given)
+    return [x for key, x in _storages(result).items() if key not in old]
+
+
+class _Meter(TorchDispatchMode):
+    """From the operation that would pass the budget on, it follows the shapes alone."""
+
+    def __init__(self, footprint: Footprint) -> None:
+        super().__init__()
+        self._footprint = footprint
+
+    def __torch_dispatch__(
+        self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        footprint, keywords, foreseen = self._footprint, kwargs or {}, None
+        with suppress(Exception):  # some results' shapes depend on the data
+            foreseen = _on_meta(function, args, keywords)
+        size = sum(x.untyped_storage().nbytes() for x in _new(*foreseen)) if foreseen else 0
+        if max(footprint.peak, footprint.live + size) <= footprint.budget:
+            given, result = (args, keywords), function(*args, **keywords)
+        elif foreseen:
+            given, result = foreseen
+        else:
+            raise Stop
+        for x in _new(given, result):
+            footprint.watch(x.untyped_storage(), x.shape, x.untyped_storage().nbytes())
+        return result
+
+
+class MemoryEstimator(memory.MemoryEstimator):
+    slack_on_cpu = 2.6
+
+    def __init__(self, setting: Setting, batch: Any, state: Any) -> None:
+        super().__init__(setting, batch, state)
+        if setting.is_stock:
+            self.update_copies = 4.0  # Keras's own rules make each term for all weights at once
+
+    @staticmethod
+    def is_out_of_memory(error: Exception) -> bool:
+        on_cpu = isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
+        return on_cpu or isinstance(error, MemoryError | torch.OutOfMemoryError)
+
+    @staticmethod
+    def may_repeat(setting: Setting, execution: Execution) -> bool:
+        """DistributedDataParallel cannot start again once a backward pass has reported to it."""
+        setting.model.zero_grad()
+        return not (setting.cuts and compat.ranks_of(setting.model))
+
+    def device_memory(self) -> tuple[float, float] | None:
+        device = next((v.value.device for v in self._model.weights), torch.device("cpu"))
+        if device.type != "cuda":
+            return None
+        free, _ = torch.cuda.mem_get_info(device)
+        return torch.cuda.memory_allocated(device), torch.cuda.memory_reserved(device) + free
+
+    def _measure(self, rows: int, budget: float) -> Footprint:
+        setting, footprint = self._setting, Footprint(budget)
+
+        def run() -> None:
+            with WithoutAssignments(), suppress(Stop), _Meter(footprint):
+                setting.sampled_step(rows, self._batch)
+
+        try:
+            with torch.set_grad_enabled(bool(setting.optimizers)):
+                Runner.call_eagerly(self._model, run)
+        except Exception:
+            if footprint.peak <= budget:  # otherwise, something could not do without data
+                raise
+        self.took = min(max(self.took, footprint.peak), budget)
+        return footprint

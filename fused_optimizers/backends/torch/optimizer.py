@@ -1,0 +1,180 @@
+"""torch: the window is steered from the host, and the arithmetic is multi-tensor and in place."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from functools import wraps
+from typing import Any
+
+import keras
+import numpy as np
+import torch
+from torch import Tensor
+
+from ... import compat
+from ...compat import values_of
+from ...protocols import Variable
+from ..base.optimizer import Backend, Function
+from . import kernels
+
+
+def _local(tensor: Tensor) -> Tensor:
+    """This rank's part of a DTensor, as under Keras's `ModelParallel`; or else the tensor."""
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
+def _matching(gradient: Tensor, state: Tensor) -> Tensor:
+    """The part of `gradient` that belongs to `_local(state)`."""
+    if not hasattr(state, "to_local"):
+        return gradient.full_tensor() if hasattr(gradient, "to_local") else gradient
+    if not hasattr(gradient, "to_local"):
+        gradient = type(state.data).from_local(gradient, state.device_mesh)
+    return gradient.redistribute(state.device_mesh, state.placements).to_local()
+
+
+class TorchBackend(Backend):
+    # The counters are CPU tensors that NumPy shares. Steering the window then never waits for a
+    # device, and there is no second copy to go stale when a checkpoint is loaded.
+    xp = np
+    divides_in_place = True
+
+    def untraced(self, function: Function) -> Function:
+        return torch.compiler.disable(function)
+
+    def entry(self, method: Function) -> Function:
+        @wraps(method)
+        def checked(*arguments: Any, **keywords: Any) -> Any:
+            if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+                raise RuntimeError(
+                    "An accumulating optimizer cannot be captured in a CUDA graph: the host steers "
+                    "its window, so every replay would repeat this one step of it. Capture the "
+                    "forward and backward passes only, and call the optimizer outside the graph."
+                )
+            return method(*arguments, **keywords)
+
+        return self.untraced(torch.no_grad()(checked))
+
+    def counter_scope(self) -> AbstractContextManager[Any]:
+        return keras.device("cpu")
+
+    def _shared(self, counter: Any) -> Any:
+        if "shared_array" not in vars(counter):
+            counter.shared_array = counter.value.detach().numpy()
+        return counter.shared_array
+
+    def read(self, counter: Variable) -> Tensor:
+        if compat.stateless_scope() is not None:
+            return self.known(counter)
+        return self._shared(counter).copy()
+
+    def write(self, counter: Variable, value: Tensor) -> None:
+        if compat.stateless_scope() is not None:
+            counter.assign(np.asarray(value))
+        else:
+            self._shared(counter)[...] = value
+
+    def cast(self, value: Any, dtype: str) -> Tensor:
+        return np.asarray(self.known(value), dtype)
+
+    def known(self, value: Any) -> np.ndarray | None:
+        if isinstance(value, keras.Variable):
+            value = value.value
+        if isinstance(value, torch.Tensor):
+            return np.array(keras.ops.convert_to_numpy(value))
+        return np.asarray(value)
+
+    def snapshot(self, variable: Variable) -> Tensor:
+        return variable.value.detach().clone()
+
+    def values(self, variables: Sequence[Variable]) -> list[Tensor]:
+        return values_of(variables)
+
+    def gradient(self, value: Any, variable: Variable) -> Tensor:
+        if not isinstance(value, torch.Tensor):
+            return keras.ops.convert_to_tensor(value, variable.dtype)
+        return value.to_dense() if value.is_sparse else value
+
+    def all_finite(self, gradients: Sequence[Tensor]) -> Tensor:
+        # The extremes are finite only if everything is, and finding them takes one pass.
+        parts = [part for part in map(_local, gradients) if part.numel()]
+        extremes = [torch.stack(part.aminmax()).isfinite() for part in parts]
+        finite = torch.stack(extremes).all() if extremes else torch.tensor(True)
+        for mesh in dict.fromkeys(g.device_mesh for g in gradients if hasattr(g, "to_local")):
+            finite = finite.to(mesh.device_type, torch.int32)
+            for group in mesh.get_all_groups():
+                torch.distributed.all_reduce(finite, torch.distributed.ReduceOp.MIN, group)
+        return np.bool_(finite.item())
+
+    def squares(self, gradients: Sequence[Tensor]) -> Tensor:
+        if not gradients:
+            return super().squares(gradients)
+        with torch.no_grad():
+            if gradients[0].is_cpu or any(hasattr(g, "to_local") for g in gradients):
+                return torch.stack(list(map(self.square, gradients)))
+            norms = torch._foreach_norm([g.float() for g in gradients])
+            return torch.stack(norms).square()
+
+    def square(self, gradient: Tensor) -> Tensor:
+        if hasattr(gradient, "to_local"):
+            return gradient.float().square().sum().full_tensor()
+        return torch.dot(flat := gradient.float().ravel(), flat)
+
+    def fold(
+        self,
+        buffers: Sequence[Variable],
+        gradients: Sequence[Tensor | None],
+        scale: Tensor | None,
+        first: Tensor,
+    ) -> None:
+        factor = 1.0 if scale is None else float(scale)
+        sums, terms, idle = [], [], []
+        for total, gradient in zip(values_of(buffers), gradients, strict=True):
+            if gradient is None or factor == 0:
+                idle.append(_local(total))
+            else:
+                sums.append(_local(total))
+                terms.append(_matching(gradient, total))
+        if first and idle:
+            torch._foreach_zero_(idle)
+        if sums and first:
+            torch._foreach_copy_(sums, terms)
+            if factor != 1:
+                torch._foreach_mul_(sums, factor)
+        elif sums:
+            torch._foreach_add_(sums, terms, alpha=factor)
+
+    def divide(self, sums: list[Tensor], divisor: Tensor, in_place: bool = False) -> list[Tensor]:
+        if not sums:
+            return sums
+        if not in_place:
+            return list(torch._foreach_div(sums, float(divisor)))
+        kernels.divide_in_place(list(map(_local, sums)), float(divisor))
+        return sums
+
+    def blend(
+        self,
+        moments: Sequence[Variable],
+        gradients: Sequence[Tensor],
+        keep: Sequence[Tensor],
+        scale: Tensor,
+        squared: bool,
+    ) -> None:
+        values = values_of(moments)
+        gradients = list(map(_matching, gradients, values))
+        values = list(map(_local, values))
+        for value, kept in zip(values, keep, strict=True):
+            if kept != 1:
+                value.mul_(float(kept))
+        if squared:
+            torch._foreach_addcmul_(values, gradients, gradients, float(scale))
+        else:
+            torch._foreach_add_(values, gradients, alpha=float(scale))
+
+    def kernel(self, rule: type) -> Callable[..., None] | None:
+        return kernels.kernel(rule)
+
+    def stateless_inputs(self, values: Sequence[Tensor]) -> list[Tensor]:
+        # Our kernels work in place, and a stateless call must leave its arguments alone.
+        return [keras.ops.convert_to_tensor(value).detach().clone() for value in values]
+
+
+backend = TorchBackend()

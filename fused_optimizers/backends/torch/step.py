@@ -1,0 +1,62 @@
+"""A model's step on torch, which `fit` may have wrapped in DistributedDataParallel."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import compat
+from ...protocols import Model, Variable
+from ..base import step
+from ..base.loop import Loop
+
+# A hook takes as long as adding this many numbers. Smaller gradients are added in one call.
+WORTH_A_HOOK = 1 << 16
+
+
+class Runner(step.Runner):
+    streams = True
+
+    def __init__(
+        self, model: Model, step: Callable[..., Any], arguments: tuple[Any, ...], loop: Loop
+    ) -> None:
+        super().__init__(model, step, arguments, loop)
+        if model.jit_compile and not model.run_eagerly:  # Keras's own compiling ends at our hook
+            self.step = torch.compile(step)
+
+    @staticmethod
+    def call_eagerly(model: Model, function: Callable[..., Any], *arguments: Any) -> Any:
+        with ExitStack() as stack:
+            for weight in filter(torch.is_tensor, map(compat.stored_value, model.weights)):
+                stack.callback(setattr, weight, "grad", weight.grad)
+                weight.grad = None
+            if compat.ranks_of(model):
+                stack.enter_context(compat.without_other_ranks(model))
+            return function(*arguments)
+
+    def alone(self) -> AbstractContextManager[Any]:
+        is_ranked = compat.ranks_of(self.model) is not None
+        return compat.apart_from_other_ranks(self.model) if is_ranked else nullcontext()
+
+    def call(self, arguments: tuple[Any, ...]) -> Any:
+        result = super().call(arguments)
+        if torch.is_grad_enabled():  # the part is then the gradients' only holder
+            self.model.zero_grad()
+        return result
+
+    def streaming(
+        self, variables: Sequence[Variable], take: Callable[[int, Tensor], bool]
+    ) -> AbstractContextManager[Any]:
+        def offer(place: int, weight: Tensor) -> None:
+            if weight.grad is not None and take(place, weight.grad):
+                weight.grad = None
+
+        hooks = ExitStack()
+        for place, weight in enumerate(map(compat.stored_value, variables)):
+            if weight.requires_grad and weight.numel() >= WORTH_A_HOOK:
+                hook = weight.register_post_accumulate_grad_hook(partial(offer, place))
+                hooks.callback(hook.remove)
+        return hooks

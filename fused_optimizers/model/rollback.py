@@ -1,0 +1,83 @@
+"""Put back what a step has changed."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+from keras import ops
+
+from .. import compat
+from ..backends import backend, devices
+from ..protocols import Model, Variable
+from ..shadowing import shadowed
+from . import members
+
+
+def save(model: Model, with_weights: bool = False) -> Callable[[], None]:
+    """What puts back the model's state, seeds and metrics. Weights are kept on the host."""
+    layers = compat.all_layers(model)
+    state = members.state_of([layer for layer in layers if layer.trainable])
+    before: list[tuple[Variable, Any]] = [
+        (variable, ops.copy(variable.value))
+        for variable in (*state, *members.seeds_of(model), *model.metrics_variables)
+    ]
+    known = {id(variable) for variable, _ in before}
+    if with_weights:
+        before += [(v, np.array(v.numpy())) for v in model.weights if id(v) not in known]
+
+    def restore() -> None:
+        for metric in model.metrics:  # one that the step has built
+            if any(id(variable) not in known for variable in metric.variables):
+                metric.reset_state()
+        for variable, value in before:
+            variable.assign(value)
+        backend.unshare(variable for variable, _ in before)
+
+    return restore
+
+
+class HostState:
+    """What layers change outside Keras's variables: generators, buffers and plain attributes."""
+
+    def __init__(self, layers: Sequence[Any]) -> None:
+        self._layers = layers
+        self.rewind_generators = devices.save_generators()
+        self.rewind_buffers = devices.save_buffers(layers)
+        # A layer that is yet to be built must stay so, once it is.
+        self._attributes = [
+            (layer, {k: x for k, x in vars(layer).items() if type(x) in (bool, int, float, str)})
+            for layer in layers
+            if layer.built
+        ]
+
+    def rewind(self) -> None:
+        self.rewind_generators()
+        self.rewind_buffers()
+
+    @contextmanager
+    def revisited(self) -> Iterator[None]:
+        """A block that begins with the state as it was, and leaves no trace."""
+        with ExitStack() as stack:
+            stack.callback(devices.save_generators())
+            stack.callback(devices.save_buffers(self._layers))
+            for layer, attributes in self._attributes:
+                stack.enter_context(shadowed(layer, **attributes))
+            self.rewind()
+            yield
+
+
+@contextmanager
+def untouched(model: Model) -> Iterator[Callable[[], None]]:
+    """A block that leaves no trace on the model. Gives a function that puts all back at once."""
+    host, restore = HostState(compat.all_layers(model)), save(model, with_weights=True)
+
+    def rewind() -> None:
+        restore()
+        host.rewind()
+
+    with host.revisited():
+        try:
+            yield rewind
+        finally:
+            restore()

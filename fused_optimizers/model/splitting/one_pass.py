@@ -1,0 +1,340 @@
+"""One pass: run the whole step on each micro-batch, and then update and log once."""
+
+from collections import Counter as Tally
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import cache, partial
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from ... import compat
+from ...backends import Loop, Runner, backend, devices
+from ...backends.base import step as base
+from ...backends.base.loop import Job, Outcome, Part, Tensors, Totals, has_rows, zeros
+from ...core.micro_batch import IN_BUFFER, is_tensor
+from ...core.statistics import Parts
+from ...optimizers.conversion import find_all
+from ...protocols import Model, Tensor
+from ...shadowing import wrapped
+from .. import logs, members
+from ..counting import Count, Counter
+from ..step import times
+from . import arrays, batch_norm, in_place_sum, row_check
+from .cut_calls import unchecked_totals
+from .in_place_sum import InPlaceSum
+from .micro_step import BatchRecord, MicroStep, TrainingMicroStep, refusal
+from .way import LARGE_OUTPUTS, Way
+
+_LARGEST_HALF = float(np.finfo("float16").max)
+
+
+def optimizer_of(model: Model, way: Way) -> Any:
+    """The optimizer through which `train_step` updates."""
+    found = way.optimizers if way.has_own_step else [model.optimizer]
+    if len(found) > 1 and not find_all(model.optimizer):  # `compile` makes one unasked
+        found = [optimizer for optimizer in found if optimizer is not model.optimizer]
+    if len(found) != 1:
+        names = ", ".join(optimizer.name for optimizer in found)
+        raise refusal(f"its `train_step` has several optimizers ({names}), or none.")
+    return found[0]
+
+
+def counter_for(
+    model: Model, way: Way, count: Count | None, is_weighed: bool, call: str
+) -> Counter:
+    ours = find_all(optimizer_of(model, way) if way.trains else model.optimizer)
+    losses = [loss for loss in keras.tree.flatten(model.loss) if loss is not None]
+    declared = {getattr(loss, "reduction", "mean") for loss in losses}
+    reductions = {"sum" if each in ("sum", "none", None) else "mean" for each in declared}
+    # A window of several batches must combine them as the batch does its micro-batches.
+    steers = [o for o in ours if way.trains and (is_weighed or o._state.chosen_steps > 1)]
+    if steers or not reductions:
+        reductions = {optimizer.reduction for optimizer in steers or ours} or {"mean"}
+    counter = Counter(model, None if reductions == {"sum"} else count, reductions, call)
+    return way.counters.setdefault(frozenset(reductions), counter)
+
+
+def run(
+    model: Model,
+    step: Callable[..., Any],
+    arguments: tuple[Any, ...],
+    size: int,
+    record: BatchRecord,
+) -> Any:
+    devices.check_weights(model)
+    with Runner(model, step, arguments, Loop(arguments[-1], size)) as runner:
+        return runner.result(
+            (TrainingBatch if record.way.trains else Batch)(runner, record).finish()
+        )
+
+
+def predict(model: Model, step: Callable[..., Any], arguments: tuple[Any, ...], size: int) -> Any:
+    devices.check_weights(model)
+    with Runner(model, step, arguments, Loop(arguments[-1], size)) as runner:
+        if not runner.loop.cuts():
+            return runner.result(runner.call(arguments))
+        job = _Prediction(runner)
+        rows = runner.fold(job).rows
+        return runner.result(arrays.pack(job.form, rows))
+
+
+class _Prediction(Job):
+    def __init__(self, runner: base.Runner) -> None:
+        self._runner = runner
+
+    def run(self, state: Tensors, micro_batch: Any) -> Part:
+        with self._runner.alone():
+            outputs = self._runner.call(self._runner.arguments(micro_batch))
+        self.form, found = arrays.unpack(outputs, "output")
+        rows = Loop.rows_in(micro_batch)
+        for shape in (tuple(x.shape) for x in found.values()):
+            if not shape or (isinstance(rows, int) and shape[0] not in (None, rows)):
+                raise ValueError(
+                    f"`split_batches` cannot join this model's predictions: an output of shape "
+                    f"{shape} does not have one row for each row of the input."
+                )
+        return Part(Totals({}, {}, {}), found, {})
+
+
+class Batch(Job):
+    """A `test_step`."""
+
+    def __init__(self, runner: base.Runner, record: BatchRecord) -> None:
+        self._model, self._runner, self._record = runner.model, runner, record
+        self._sums, self._replicas = record.counter.sums, devices.replicas(runner.model)
+        self._loss_divisor = devices.loss_divisor(runner.model)
+        record.all_rows, record.keeps_outputs = runner.loop.rows, self._needs_all_outputs()
+        if self._replicas > 1:
+            [record.all_rows] = devices.summed(self._model, [ops.cast(record.all_rows, "float32")])
+        record.regularizers = float(self._loss_divisor)
+
+    def _needs_all_outputs(self) -> bool:
+        """Keras's metrics add up over rows. Of any other, nothing is known."""
+        model, way = self._model, self._record.way
+        if way.has_own_step or (found := way.of_model) is None or found.against_one_pass:
+            return False
+        metrics = compat.metrics_as_given(model)
+        are_known = all(isinstance(metric, str) or compat.is_of_keras(metric) for metric in metrics)
+        if (
+            are_known
+            and not members.is_own(model, "compute_metrics")
+            and not (metrics and found.has_flat_output)
+        ):
+            return False
+        x = arrays.unpack(keras.utils.unpack_x_y_sample_weight(self._runner.loop.batch)[0], "")[1]
+        way.has_large_outputs |= found.expansion * row_check.elements(x, list(x)) > LARGE_OUTPUTS
+        return not way.has_large_outputs
+
+    def run(self, state: Tensors, micro_batch: Any) -> Part:
+        return MicroStep(self._runner, self._record, micro_batch).run()
+
+    def finish(self) -> Any:
+        """Run the whole batch, and return its logs."""
+        record, way = self._record, self._record.way
+        with ExitStack() as stack:
+            self._added: Tally[int] = Tally()
+            for layer in way.layers:
+                stack.enter_context(wrapped(layer, "add_loss", partial(self._add_loss, layer)))
+            if self._runner.loop.cuts():
+                stack.enter_context(batch_norm.warning(way.layers, record.notices))
+            totals, outputs, _ = self._fold()
+        if self._runner.loop.cuts():
+            for warning in filter(
+                None, [way.warning, *(way.of_model.faults if way.of_model else ())]
+            ):
+                record.notices.warn(warning)
+        # A failure must stop all that follows.
+        with backend.after(*keras.tree.flatten(totals), backend.progress()):
+            logs = self._close(self._over_replicas(totals))
+            if not record.keeps_outputs:
+                return logs
+            x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(self._runner.loop.batch)
+            y_pred = arrays.pack(record.outputs, outputs)
+            return self._model.compute_metrics(x, y, y_pred, sample_weight=sample_weight)
+
+    def _fold(self) -> Outcome:
+        return self._runner.fold(self)
+
+    @backend.untraced
+    def _add_loss(self, layer: Any, stock: Callable[[Any], None], losses: Any) -> None:
+        """The micro-batches' losses are averaged, or else summed. Each term must suit that."""
+        record, found = self._record, self._record.way.of_model
+        kinds = found.loss_kinds.get(id(layer)) if found else None
+        for loss in keras.tree.flatten(losses):
+            if compat.is_symbolic() or not ops.is_tensor(loss):
+                stock(loss)
+                continue
+            kind = "rows" if has_rows(loss) else "mean"
+            if kinds:
+                kind = kinds[self._added[id(layer)] % len(kinds)]
+                self._added[id(layer)] += 1
+            elif kind == "mean" and self._runner.loop.cuts():
+                record.notices.warn(unchecked_totals(layer))
+            if self._sums:
+                stock(times(loss, (record.share if kind == "mean" else 1) * self._loss_divisor))
+            else:
+                stock(loss if kind == "mean" else times(loss, 1 / record.share))
+
+    def _over_replicas(self, totals: Totals) -> Totals:
+        """Each replica then weighs and logs as one device would. Its rows stay its own."""
+        own = ("squares", "parts", "weight of parts") if self._loss_divisor > 1 else ()
+        names = [
+            name
+            for name in sorted(totals.numbers)
+            if name not in own and not name.endswith(" rows")
+        ]
+        sums = devices.summed(self._model, [totals.numbers[name] for name in names])
+        return totals._replace(numbers=totals.numbers | dict(zip(names, sums, strict=True)))
+
+    def _close(self, totals: Totals) -> Any:
+        numbers, record = totals.numbers, self._record
+
+        def value_of(name: str) -> Any:
+            if name not in numbers:
+                return numbers.get(f"{name} mean")
+            return numbers[name] / ops.cast(self._divisor(totals), numbers[name].dtype)
+
+        for name, tracker in record.trackers.items():
+            is_loss = any(tracker is each for each in compat.loss_trackers(self._model))
+            value = value_of(name) / (self._loss_divisor if is_loss and self._sums else 1)
+            self._log(tracker, is_loss, value, numbers.get(f"{name} rows"), totals)
+        result_of, leaves = cache(lambda source: source()), []
+        for place in range(len(keras.tree.flatten(record.logs))):
+            source, key = record.results.get(place, (None, None))
+            result = value_of(f"log {place}") if source is None else result_of(source)
+            leaves.append(result if key is None else result[key])
+        return keras.tree.pack_sequence_as(record.logs, leaves)
+
+    def _divisor(self, totals: Totals) -> Any:
+        return 1.0 if self._sums else totals.numbers["divisor"]
+
+    def _log(self, tracker: Any, is_loss: bool, value: Tensor, rows: Any, totals: Totals) -> None:
+        keras.metrics.Mean.update_state(tracker, value, rows)
+
+
+class TrainingBatch(Batch):
+    """A `train_step`. The optimizer is called once for the batch, as it is unsplit."""
+
+    def __init__(self, runner: base.Runner, record: BatchRecord) -> None:
+        super().__init__(runner, record)
+        self._optimizer = optimizer_of(self._model, record.way)
+        ours = find_all(self._optimizer)
+        if any(not o._window.has_buffer and o._state.chosen_steps > 1 for o in ours):
+            raise ValueError(
+                "`split_batches` cannot give this model's large batch: with `buffer=False`, the "
+                "batches of a window cannot be weighed. Make `batch_size` the whole large batch, "
+                "with `accumulation_steps=1`, or use `buffer=True`."
+            )
+        self._windows = [o._window for o in ours if o._window.has_buffer]
+        if self._windows:
+            self._opens_window, is_first_to_count = self._windows[0].emptiness()
+            if self._sums:
+                record.regularizers = ops.cast(is_first_to_count, "float32") * self._loss_divisor
+        self._sum: InPlaceSum | None = None
+        is_alone = self._replicas == 1 and runner.loop.devices == 1 and record.may_use_buffers
+        if is_alone and in_place_sum.is_possible(self._optimizer, self._sums):
+            self._sum = InPlaceSum(self._optimizer, lambda: record.variables)
+
+    def run(self, state: Tensors, micro_batch: Any) -> Part:
+        runner, record = self._runner, self._record
+        step = TrainingMicroStep(runner, record, micro_batch, self._optimizer)
+        step.tracks = any(window.statistics for window in self._windows)
+        # A step of the model's own may look at its gradients first.
+        if self._sum and runner.streams and self._optimizer.built and not record.way.has_own_step:
+            record.variables, step.take = self._model.trainable_weights, self.take
+            self._sum.open()  # in this thread: on an accelerator, the backward pass runs in another
+        return step.run()
+
+    def zero_gradients(self, like: Tensors) -> Tensors:
+        record = self._record
+        if self._sum:
+            return self._sum.start(list(like), record.unit)
+        return {place: zeros(record.variables[place].shape, g) for place, g in like.items()}
+
+    def take(self, part: Part) -> Part:
+        if not self._sum or self._sum.is_carried or not part.values.gradients:
+            return part
+        self._sum.add(self._runner.loop.harmless_gradients(part), part.scale * self._record.unit)
+        return part._replace(values=part.values._replace(gradients={}))
+
+    def _fold(self) -> Outcome:
+        if self._sum is None:
+            return super()._fold()
+        with self._sum:
+            outcome = super()._fold()
+            self._sum.finish(outcome.totals.gradients, self._record.unit)
+        return outcome
+
+    def _close(self, totals: Totals) -> Any:
+        if self._record.variables:
+            self._update(totals)
+        return super()._close(totals)
+
+    def _update(self, totals: Totals) -> None:
+        variables = self._record.variables
+        if self._sum:
+            gradients = dict.fromkeys(self._sum.places, IN_BUFFER) | totals.ranges
+        else:
+            gradients = self._mean_gradients(totals)
+        if isinstance(self._optimizer, keras.optimizers.LossScaleOptimizer):
+            gradients = self._overflowing_as_unsplit(gradients, set(totals.ranges))
+        with ExitStack() as stack:
+            for window in self._windows:
+                source = partial(self._window_weight, totals)
+                stack.enter_context(window.weighed_by(source, not self._record.is_weighed))
+                if window.statistics and "squares" in totals.numbers:
+                    stack.enter_context(window.statistics.made_of(self._parts(totals.numbers)))
+            ordered = [
+                ops.cast(gradient, variable.dtype) if is_tensor(gradient) else gradient
+                for i, variable in enumerate(variables)
+                for gradient in [gradients.get(i)]
+            ]
+            self._runner.apply(self._optimizer, ordered, variables)
+
+    def _parts(self, numbers: Tensors) -> Parts:
+        squares, count, weight = (numbers[n] for n in ("squares", "parts", "weight of parts"))
+        scale = self._optimizer.scale_loss(ops.ones((), "float32"))
+        factor = (1 if self._sums else self._loss_divisor) / scale
+        basis = weight if self._sums else None
+        return Parts(self._record.variables, squares * factor * factor, count, weight, basis)
+
+    def _weight(self, totals: Totals) -> Any:
+        return totals.numbers["weight" if self._record.is_weighed else "divisor"]
+
+    def _window_weight(self, totals: Totals) -> Any:
+        if self._sums or self._windows[0].optimizer.reduction == "sum":
+            return None
+        return ops.cast(self._weight(totals), "float32") / self._loss_divisor
+
+    def _mean_gradients(self, totals: Totals) -> Tensors:
+        """This replica's part of the batch's gradients."""
+        divisor = (
+            self._divisor(totals) / self._record.unit / (1 if self._sums else self._loss_divisor)
+        )
+        means = backend.divide(list(totals.gradients.values()), divisor, in_place=True)
+        gradients = dict(zip(totals.gradients, means, strict=True)) | totals.ranges
+        return devices.exchanged(self._model, gradients, self._record.variables)
+
+    def _overflowing_as_unsplit(self, gradients: dict[int, Tensor], kept: set[int]) -> Any:
+        """Unsplit, a float16 layer's gradient is summed in float16, and the loss scale follows."""
+        halves = {
+            id(variable)
+            for layer in compat.all_layers(self._model)
+            if layer.autocast and layer.compute_dtype == "float16"
+            for variable in compat.own_weights(layer)[0]
+        }
+        return gradients | {
+            i: ops.where(ops.abs(gradient) > _LARGEST_HALF, np.inf, gradient)
+            for i, gradient in gradients.items()
+            if id(self._record.variables[i]) in halves and i not in kept
+        }
+
+    def _log(self, tracker: Any, is_loss: bool, value: Tensor, rows: Any, totals: Totals) -> None:
+        if is_loss and self._windows and self._optimizer is self._model.optimizer:
+            weight = None if self._sums else totals.numbers["divisor"]
+            logs.log_in_window(tracker, value, weight, rows, self._opens_window)
+        else:
+            super()._log(tracker, is_loss, value, rows, totals)

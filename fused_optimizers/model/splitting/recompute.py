@@ -1,0 +1,204 @@
+"""Run a function in micro-batches, and run each again for its gradient.
+
+The outputs are joined, and no activation is kept (Gao et al. 2021, arXiv 2101.06983). The gradient
+is the same operation on the function's vector-Jacobian product. So gradients of the inputs, and
+gradients of gradients, need no code of their own.
+"""
+
+from collections.abc import Set
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any, NamedTuple
+
+from keras import ops
+
+from ...backends import Loop, autodiff, backend
+from ...backends.base.autodiff import Gradient
+from ...backends.base.loop import Job, Part, Tensors, Totals, dtype_of, is_float, widened, zeros
+from ...protocols import Model, Tensor
+
+
+class Result(NamedTuple):
+    # Outputs with a row for each row; outputs that add up; and new values of the state.
+    rows: Tensors
+    sums: Tensors
+    changes: Tensors
+
+
+class Function:
+    """Of `values`, which each micro-batch gets whole, and of its own `rows`."""
+
+    network: Model
+
+    def __call__(self, values: Tensors, rows: Tensors, sums: Tensors | None = None) -> Result:
+        """`sums` is given if the result will not be differentiated: see `Autodiff.products`."""
+        raise NotImplementedError
+
+    @property
+    def seeds(self) -> Set[str]:
+        """The keys of the values that are seeds."""
+        raise NotImplementedError
+
+    def first_value(self, key: str, like: Any) -> Tensor:
+        """For a change to something that `values` does not hold."""
+        return ops.zeros(tuple(like.shape), like.dtype)
+
+    def narrow_weights(self, values: Tensors) -> list[str]:
+        """The keys of the values that are trainable, and have 16 bits."""
+        return []
+
+    def saved(self, values: Tensors) -> Tensors:
+        """After a run: the values that a later one needs."""
+        return values
+
+    def replaying(self) -> AbstractContextManager[Any]:
+        """A block in which it runs as it did the first time."""
+        raise NotImplementedError
+
+
+class Wrapper(Function):
+    """A function that runs another."""
+
+    def __init__(self, function: Function) -> None:
+        self.function, self.network = function, function.network
+
+    @property
+    def seeds(self) -> Set[str]:
+        return self.function.seeds
+
+    def first_value(self, key: str, like: Any) -> Tensor:
+        return self.function.first_value(key, like)
+
+    def replaying(self) -> AbstractContextManager[Any]:
+        return self.function.replaying()
+
+
+class Product(Wrapper):
+    """The vector-Jacobian product. The gradient of an output comes as an input: see `seed_key`."""
+
+    def __init__(self, function: Function, sources: list[str], outputs: list[str]) -> None:
+        super().__init__(function)
+        self._sources, self._outputs = sources, outputs
+        self._order: int = function._order + 1 if isinstance(function, Product) else 1
+
+    def seed_key(self, output: str) -> str:
+        return f"seed {self._order} of {output}"
+
+    def __call__(self, values: Tensors, rows: Tensors, sums: Tensors | None = None) -> Result:
+        tensors = values | rows
+
+        def outputs(sources: Tensors) -> tuple[Tensors, Tensors]:
+            given = tensors | sources
+            result = self.function({k: given[k] for k in values}, {k: given[k] for k in rows})
+            return result.rows | result.sums, result.changes
+
+        found, changes = autodiff.products(
+            outputs,
+            {key: tensors[key] for key in self._sources},
+            {key: tensors[self.seed_key(key)] for key in self._outputs},
+            sums,
+        )
+        by_row = {key: backend.dense(found.pop(key)) for key in rows if key in found}
+        return Result(by_row, found if sums is not None else _each(widened, found), changes)
+
+
+def _each(function: Any, tensors: Tensors) -> Tensors:
+    return {key: function(x) for key, x in tensors.items()}
+
+
+class _Pass(Job):
+    def __init__(self, function: Function, values: Tensors, is_differentiated: bool) -> None:
+        self._function, self._values, self.is_differentiated = function, values, is_differentiated
+        self.seeds, self.sums = function.seeds, {}
+
+    def run(self, state: Tensors, micro_batch: Tensors) -> Part:
+        if self.is_differentiated:
+            rows, sums, changes = self._function(state, micro_batch)
+        else:
+            result = self._function(state, _each(autodiff.detached, micro_batch), self.sums)
+            rows, sums, changes = (_each(autodiff.constant, group) for group in result)
+        return Part(Totals(sums, {}, {}), rows, changes)
+
+    def zero_gradients(self, like: Tensors) -> Tensors:
+        # A sparse gradient does not tell its shape.
+        return {key: zeros(self._values.get(key, x).shape, x) for key, x in like.items()}
+
+    def first_value(self, key: Any, like: Any) -> Tensor:
+        return self._function.first_value(key, like)
+
+
+class Recomputation:
+    def __init__(self, size: int) -> None:
+        self.size = size
+
+    def __call__(self, function: Function, values: Tensors, rows: Tensors) -> Result:
+        if not autodiff.differentiates_loops:
+            return self.with_gradient(function, values, rows)
+        # Through float32 copies, the gradients of 16-bit weights add up in float32.
+        values = values | {key: widened(values[key]) for key in function.narrow_weights(values)}
+        totals, joined, changes = Loop(rows, self.size).fold(_Pass(function, values, True), values)
+        return Result(joined, totals.gradients, changes)
+
+    def one_pass(self, function: Function, values: Tensors, rows: Tensors) -> Result:
+        """Over all micro-batches, and without a gradient."""
+        values, loop = (
+            _each(autodiff.detached, values),
+            Loop(_each(autodiff.detached, rows), self.size),
+        )
+        totals, joined, changes = loop.fold(_Pass(function, values, False), values)
+        return Result(joined, totals.gradients, changes)
+
+    def forward(self, function: Function, values: Tensors, rows: Tensors) -> tuple[Result, Tensors]:
+        """The result, and what else `backward` needs among its values."""
+        return self.one_pass(function, values, rows), {}
+
+    def backward(
+        self, function: Function, sources: list[str], values: Tensors, rows: Tensors, seeds: Result
+    ) -> Result:
+        """The gradients of the sources, given those of some outputs."""
+        product = Product(function, sources, [*seeds.rows, *seeds.sums])
+        by_row, whole = ({product.seed_key(k): x for k, x in xs.items()} for xs in seeds[:2])
+        return Recomputation(self.size).with_gradient(product, values | whole, rows | by_row)
+
+    def with_gradient(self, function: Function, values: Tensors, rows: Tensors) -> Result:
+        weights: Tensors = {}
+        with autodiff.watching(function.network, weights):
+            result, notes = self.forward(function, values, rows)
+        saved = weights | function.saved(values) | rows
+        gradient = partial(self._gradient, function, list(rows), list(result.rows))
+        return attached(result, saved, notes, gradient)
+
+    @backend.untraced
+    def _gradient(
+        self,
+        function: Function,
+        inputs: list[str],
+        outputs: list[str],
+        sources: list[str],
+        saved: Tensors,
+        seeds: Tensors,
+    ) -> Tensors:
+        values, rows = _parted(saved, inputs)
+        whole, by_row = _parted(seeds, outputs)
+        with function.replaying():
+            found = self.backward(function, sources, values, rows, Result(by_row, whole, {}))
+        return found.rows | {k: ops.cast(x, dtype_of(saved[k])) for k, x in found.sums.items()}
+
+
+def _parted(tensors: Tensors, keys: list[str]) -> tuple[Tensors, Tensors]:
+    """Those under other keys, and those under these."""
+    return {k: x for k, x in tensors.items() if k not in keys}, {
+        k: tensors[k] for k in keys if k in tensors
+    }
+
+
+def attached(result: Result, saved: Tensors, notes: Tensors, gradient: Any) -> Result:
+    """The result with a gradient: a `Gradient` that first takes the keys of the sources."""
+    sources = autodiff.sources(saved)
+    outputs = {key: x for key, x in (result.rows | result.sums).items() if is_float(x)}
+    if not (sources and outputs):
+        return result
+    of_sources: Gradient = partial(gradient, list(sources))
+    outputs = autodiff.attach(outputs, sources, saved | notes, of_sources)
+    rows, sums = ({key: outputs.get(key, x) for key, x in xs.items()} for xs in result[:2])
+    return Result(rows, sums, result.changes)

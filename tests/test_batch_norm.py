@@ -1,0 +1,205 @@
+"""`batch_norm_passes` against stock BatchNormalization on the large batch."""
+
+import keras
+import numpy as np
+import pytest
+from keras import layers, ops
+from splitting import Probe, assert_as_unsplit, compiled, contrastive, some_modes
+from support import FAST_MODE, flat, mlp, padded_text, regression
+from test_scripts import GAN, VAE, network
+
+import fused_optimizers as fo
+
+X, Y = regression(22)
+EXACT = {"batch_norm_passes": "exact"}
+
+
+def norm(**options):
+    return layers.BatchNormalization(momentum=0.5, **options)
+
+
+def deep(depth=3):
+    keras.utils.set_random_seed(0)
+    middle = [x for _ in range(depth) for x in (norm(), layers.Dense(6, "tanh"))]
+    return mlp(middle=[Probe(), *middle])
+
+
+def assert_exact(make, x=X, y=Y, loss="mse", mode=FAST_MODE, size=3, **fit):
+    def build(optimizer):
+        keras.utils.set_random_seed(0)
+        return compiled(make(), optimizer, loss, mode)
+
+    return assert_as_unsplit(build, x, y, 11, size, split=EXACT, **fit)[0]
+
+
+@some_modes
+def test_weights_moving_statistics_and_logs_with_uneven_micro_batches(mode):
+    assert_exact(deep, mode=mode, most_rows=3, validation_data=(X, Y))
+
+
+@pytest.mark.backends("tensorflow")
+@pytest.mark.parametrize("mode", ["graph", "xla"])
+def test_a_trace_that_knows_no_size(mode):
+    import tensorflow as tf
+
+    def make(optimizer):
+        return compiled(deep(2), optimizer, "mse", mode)
+
+    data = tf.data.Dataset.from_tensor_slices((X, Y)).batch(9)
+    assert_as_unsplit(make, data, None, None, 2, split=EXACT)
+
+
+def test_shared_nested_and_frozen_layers_and_any_axis():
+    def make():
+        shared, x = norm(center=False, scale=False), keras.Input((5,))
+        inner = keras.Sequential([layers.Reshape((3, 2)), norm(axis=1), layers.Flatten()])
+        hidden = shared(layers.Dense(6, "tanh")(shared(layers.Dense(6, "tanh")(x))))
+        return keras.Model(x, layers.Dense(2)(norm(trainable=False)(inner(hidden))))
+
+    assert_exact(make, loss=contrastive, size=1)
+
+
+def test_masks_with_a_micro_batch_of_padding():
+    def make():
+        table = layers.Embedding(9, 4, mask_zero=True, embeddings_initializer="normal")
+        return keras.Sequential([keras.Input((6,), dtype="int32"), table, norm(), layers.Dense(4)])
+
+    tokens, tags = padded_text(22)
+    tokens[:3] = 0
+    assert_exact(make, tokens, tags, keras.losses.SparseCategoricalCrossentropy(True))
+
+
+@pytest.mark.slow("jax")
+def test_the_sub_models_of_a_step():
+    class Normalized(VAE):
+        def setup(self):
+            self.decoder = network(5, 1, [norm()])
+
+        def objective(self, x, y):
+            rebuilt = [self.decoder(z, training=True) for z in ops.split(self.net(x), 2, 1)]
+            return ops.mean(ops.square(rebuilt[0] * rebuilt[1] - x))
+
+    assert_exact(Normalized, loss=None)
+
+
+@pytest.mark.slow("jax", "tensorflow")
+def test_auto_keeps_it():
+    assert_exact(lambda: deep(1), size="auto")
+
+
+def gradient(passes, size=2, depth=3):
+    model = compiled(deep(depth), keras.optimizers.SGD(1.0), "mse", FAST_MODE)
+    fo.split_batches(model, size, batch_norm_passes=passes)
+    start = flat([v.numpy() for v in model.trainable_weights])
+    model.train_on_batch(X[:16], Y[:16])
+    return start - flat([v.numpy() for v in model.trainable_weights])
+
+
+@pytest.mark.slow("jax", "tensorflow")
+def test_each_pass_comes_nearer_and_one_more_than_the_layers_arrive():
+    with pytest.warns(fo.AccumulationWarning, match="batch_norm_passes"):
+        found = [gradient(1)]
+    found, wanted = found + [gradient(passes) for passes in (3, 4, 5)], gradient(1, None)
+    errors = [np.linalg.norm(each - wanted) / np.linalg.norm(wanted) for each in found]
+    assert errors[0] > 0.3 > errors[1] > errors[2] > errors[3]
+    assert errors[3] < 1e-4
+
+
+@pytest.mark.backends("torch")
+@pytest.mark.parametrize(("passes", "runs"), [(3, 3 + 2), ("exact", 2 * (3 + 1))])
+def test_how_often_the_rows_run(passes, runs):
+    model = compiled(deep(), "sgd", "mse", FAST_MODE)
+    fo.split_batches(model, 2, batch_norm_passes=passes)
+    model.train_on_batch(X[:8], Y[:8])
+    Probe.rows.clear()
+    model.train_on_batch(X[:8], Y[:8])
+    assert sum(Probe.rows) == 8 * runs
+
+
+@pytest.mark.backends("tensorflow", "jax")
+@pytest.mark.slow
+def test_more_passes_are_traced_no_more_often():
+    traces = []
+    for passes in (3, 4):
+        Probe.traces = 0
+        gradient(passes)
+        traces.append(Probe.traces)
+    assert traces[0] == traces[1]
+
+
+def test_a_large_mean_leaves_the_variance_accurate():
+    x = (X[:16] + 3000).astype("float32")
+    model = keras.Sequential([keras.Input((5,)), layers.BatchNormalization(momentum=0.0)])
+    fo.split_batches(compiled(model, "sgd", "mse", FAST_MODE), 2, **EXACT)
+    model.train_on_batch(x, X[:16])
+    np.testing.assert_allclose(model.get_weights()[3], x.astype("float64").var(0), rtol=1e-3)
+
+
+@pytest.mark.parametrize("seed", [None, 1])
+def test_dropout_draws_the_same_masks_in_every_pass(seed):
+    """Only then are the outputs, which the last pass gives, normalised by their own statistics."""
+
+    def moments(y, out):
+        return ops.sum(ops.abs(ops.mean(out, 0)) + ops.abs(ops.var(out, 0) - 1))
+
+    model = keras.Sequential(
+        [keras.Input((5,)), layers.Dropout(0.5, seed=seed), norm(epsilon=1e-9)]
+    )
+    fo.split_batches(compiled(model, keras.optimizers.SGD(0.0), moments, FAST_MODE), 4, **EXACT)
+    assert model.train_on_batch(X[:16], X[:16]) < 1e-4
+
+
+@pytest.mark.slow("jax")
+def test_mixed_precision():
+    keras.config.set_dtype_policy("mixed_float16")
+    found, wanted = gradient_in_float16("exact", 4), gradient_in_float16(1, None)
+    assert np.linalg.norm(found - wanted) < 2e-2 * np.linalg.norm(wanted)
+
+
+def gradient_in_float16(passes, size):
+    optimizer = keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(1.0), 64.0)
+    model = compiled(deep(2), optimizer, "mse", FAST_MODE)
+    fo.split_batches(model, size, batch_norm_passes=passes)
+    start = flat(model.get_weights())
+    model.train_on_batch(X[:16], Y[:16])
+    return start - flat(model.get_weights())
+
+
+@pytest.mark.slow("jax")
+def test_verify_knows_of_it():
+    model = compiled(deep(), "sgd", "mse", FAST_MODE)
+    fo.split_batches(model, 2, **EXACT)
+    assert fo.verify(model, X[:8], Y[:8]).exact
+    fo.split_batches(model, 2, batch_norm_passes=2)
+    [cause] = fo.verify(model, X[:8], Y[:8]).causes
+    assert "batch_norm_passes=2" in cause
+
+
+def test_a_gradient_of_a_gradient_is_refused():
+    class Normalized(GAN):
+        def setup(self):
+            super().setup()
+            self.critic.add(norm())
+            self.critic.call = lambda x, stock=self.critic.call, **_: stock(x, training=True)
+
+    model = compiled(Normalized(), "sgd", None, FAST_MODE)
+    fo.split_batches(model, 4, **EXACT)
+    with pytest.raises(ValueError, match="no gradient of a gradient"):
+        model.train_on_batch(X[:8], Y[:8])
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("passes", [0, 2.0, True, "3", "Exact", None])
+def test_a_bad_number(passes):
+    with pytest.raises(ValueError, match="Received: batch_norm_passes="):
+        fo.split_batches(mlp(), 2, batch_norm_passes=passes)
+
+
+@pytest.mark.once
+def test_what_it_cannot_do():
+    with pytest.raises(ValueError, match="leave `whole_batch_loss` out"):
+        fo.split_batches(mlp(), 2, batch_norm_passes=3, whole_batch_loss=False)
+    (layer := norm()).renorm = True  # older Keras has no such argument
+    model = keras.Sequential([layer])
+    with pytest.raises(ValueError, match="renorm"):
+        fo.split_batches(model, 2, batch_norm_passes=3)

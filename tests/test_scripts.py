@@ -1,0 +1,543 @@
+"""The one line on scripts in the style of Keras's examples, against the same script without it."""
+
+import keras
+import numpy as np
+import pytest
+from gradients import input_gradient, portable, second_optimizer, update, value_and_gradients
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from keras import layers, ops
+from splitting import Probe, assert_as_unsplit, compiled, contrastive, some_modes
+from support import BACKEND, FAST_MODE, mlp, regression
+
+X, Y = regression(22)
+SIZE = 4
+
+
+def network(outputs=2, inputs=5, middle=()):
+    return keras.Sequential(
+        [keras.Input((inputs,)), Probe(), layers.Dense(6, "tanh"), *middle, layers.Dense(outputs)]
+    )
+
+
+def assert_exact(make, mode=FAST_MODE, x=X, y=Y, cuts=True, **fit):
+    """`make` gives the model and its loss."""
+
+    def build(optimizer):
+        keras.utils.set_random_seed(0)
+        model, loss = make()
+        return compiled(model, optimizer, loss, mode)
+
+    optimizers = {name: keras.optimizers.SGD(0.02, 0.5) for name in ("optimizer", "stock")}
+    data = {
+        "validation_data": (
+            keras.tree.map_structure(lambda a: a[:9], x),
+            None if y is None else y[:9],
+        )
+    }
+    small, _ = assert_as_unsplit(build, x, y, 11, SIZE, most_rows=SIZE, **optimizers | data | fit)
+    assert small.split.whole_batch_loss is cuts
+    return small
+
+
+# Losses
+
+
+def dice(y, logits):
+    p, y = ops.sigmoid(logits), ops.cast(y > 0, "float32")
+    entropy = ops.mean(keras.losses.binary_crossentropy(y, logits, True))
+    return entropy + 1 - 2 * ops.sum(p * y) / ops.sum(p + y)
+
+
+def by_boxes(y, boxes):
+    found = ops.cast(y > 0.5, "float32")
+    return ops.sum(found * ops.abs(boxes - y)) / ops.maximum(ops.sum(found), 1)
+
+
+def cox(y, risk):
+    at_risk = ops.cast(y[:, :1] <= y[:, 0], "float32")
+    return ops.log(ops.matmul(at_risk, ops.exp(risk[:, 0]))) - risk[:, 0]
+
+
+class Centred(keras.losses.MeanSquaredError):
+    def call(self, y, out):
+        return super().call(y, out - ops.mean(out, 0))
+
+
+LOSSES = {
+    "dice": lambda: dice,
+    "boxes": lambda: by_boxes,
+    "cox": lambda: cox,
+    "a subclass of a stock loss": Centred,
+    "stock Dice": keras.losses.Dice,
+    "a stock loss along the rows": lambda: keras.losses.CosineSimilarity(axis=0),
+}
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_a_loss_of_the_whole_batch(name):
+    y = np.abs(Y) if "Dice" in name else Y
+    middle = [layers.Dense(2, "sigmoid")]
+    assert_exact(
+        lambda: (keras.Sequential([keras.Input((5,)), network(), *middle]), LOSSES[name]()), y=y
+    )
+
+
+@pytest.mark.parametrize("reduction", ["sum_over_batch_size", "sum"])
+def test_a_flat_output(reduction):
+    def make():
+        model = keras.Sequential([keras.Input((5,)), network(), layers.Lambda(lambda x: x[:, 0])])
+        return model, keras.losses.MeanSquaredError(reduction)
+
+    assert_exact(make, y=Y[:, 0])
+
+
+def test_a_loss_that_runs_a_network_of_its_own():
+    features = network(3, 2)
+
+    def perceptual(y, out):
+        return ops.mean(ops.square(features(y) - features(out)), 1)
+
+    assert_exact(lambda: (network(), perceptual))
+
+
+class Adding(layers.Layer):
+    def __init__(self, term, **options):
+        super().__init__(**options)
+        self.term = term
+
+    def call(self, x):
+        self.add_loss(self.term(x))
+        return x
+
+
+TERMS = {
+    "mean": lambda x: ops.mean(x**2),
+    "sum": lambda x: ops.sum(x**2) / 20,
+    "rows": lambda x: ops.sum(x**2, 1) / 20,
+    "positions": lambda x: ops.ravel(x**2) / 20,
+}
+
+
+@pytest.mark.parametrize("cuts", [False, True])
+@pytest.mark.parametrize("reduction", ["sum_over_batch_size", "sum"])
+def test_added_losses_of_every_kind(reduction, cuts):
+    def make():
+        middle = [Adding(term) for term in TERMS.values()]
+        return network(middle=middle), keras.losses.MeanSquaredError(reduction)
+
+    assert_exact(make, cuts=cuts, split={"whole_batch_loss": cuts or None})
+
+
+def test_an_added_sum_that_is_zero_at_first():
+    class Growing(layers.Layer):
+        def build(self, shape):
+            self.gate = self.add_weight(shape[1:], "zeros")
+
+        def call(self, x):
+            self.add_loss(ops.sum(ops.square(x * self.gate)))
+            return x * (1 + 5 * self.gate)
+
+    assert_exact(lambda: (network(middle=[Growing()]), "mse"), cuts=False)
+
+
+def test_ctc_added_for_each_row():
+    class CTC(layers.Layer):
+        def call(self, labels, logits):
+            rows = ops.ones_like(labels[:, 0])
+            self.add_loss(ops.ctc_loss(labels, logits, 2 * rows, 5 * rows) / 10)
+            return logits
+
+    def make():
+        image, labels = keras.Input((5,)), keras.Input((2,), dtype="int32")
+        logits = layers.Reshape((5, 3))(network(15)(image))
+        return keras.Model([image, labels], CTC()(labels, logits)), None
+
+    labels = 1 + (Y > 0).astype("int32")
+    assert_exact(make, x=[X, labels], y=None, cuts=False, validation_data=None)
+
+
+class Towers(keras.Model):
+    """Compares its rows in `compute_loss`, or in `call` as CLIP does, or for `add_loss`."""
+
+    def __init__(self, where):
+        super().__init__()
+        self.where, self.queries, self.items = where, network(3), network(3, 2)
+        self.built = True
+
+    def call(self, x):
+        pair = self.queries(x[0]), self.items(x[1])
+        if self.where == "add_loss":
+            self.add_loss(ops.mean(contrastive(*pair)))
+        return ops.matmul(pair[0], ops.transpose(pair[1])) if self.where == "call" else pair
+
+
+class TowersWithLoss(Towers):
+    def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
+        if self.where == "call":
+            return ops.mean(ops.logsumexp(y_pred, 1) - ops.diagonal(y_pred))
+        return ops.mean(contrastive(*y_pred))
+
+
+@pytest.mark.parametrize("where", ["compute_loss", "call", "add_loss"])
+def test_two_towers(where):
+    kind = Towers if where == "add_loss" else TowersWithLoss
+    assert_exact(lambda: (kind(where), None), x=(X, Y), y=None, validation_data=None)
+
+
+# Steps
+
+
+class Script(keras.Model):
+    """Has its own steps, and never calls itself."""
+
+    def __init__(self):
+        super().__init__()
+        self.net, self.seeds = network(), keras.random.SeedGenerator(1)
+        self.tracker = keras.metrics.Mean(name="objective")
+        self.setup()
+        self.built = True
+
+    def setup(self):
+        pass
+
+    def call(self, x):
+        return self.net(x)
+
+    def objective(self, x, y):
+        return ops.mean(ops.square(self.net(x, training=True) - y))
+
+    def learn(self, x, y):
+        loss, found = value_and_gradients(lambda: self.objective(x, y), self.trainable_variables)
+        update(self.optimizer, found, self.trainable_variables)
+        return loss
+
+    def logs(self, loss):
+        self.tracker.update_state(loss)
+        return {"objective": self.tracker.result(), "perplexity": ops.exp(loss / 10)}
+
+    @portable
+    def train_step(self, data):
+        return self.logs(self.learn(*data))
+
+    @portable
+    def test_step(self, data):
+        return self.logs(self.objective(*data))
+
+
+class VAE(Script):
+    def setup(self):
+        self.decoder = network(5, 1)
+
+    def objective(self, x, y):
+        mean, log_variance = ops.split(self.net(x), 2, 1)
+        noise = keras.random.normal(ops.shape(mean), seed=self.seeds)
+        rebuilt = self.decoder(mean + ops.exp(log_variance / 2) * noise)
+        divergence = ops.exp(log_variance) + mean**2 - 1 - log_variance
+        return ops.mean(ops.sum((rebuilt - x) ** 2, 1)) + ops.mean(divergence) / 2
+
+
+class Diffusion(Script):
+    def objective(self, x, y):
+        times = keras.random.uniform((ops.shape(x)[0], 1), seed=self.seeds)
+        noise = keras.random.normal(ops.shape(x), seed=self.seeds)
+        return super().objective(x * (1 - times) + noise * times, noise[:, :2])
+
+
+class SimCLR(Script):
+    def setup(self):
+        self.head = network(3, 2)
+
+    def objective(self, x, y):
+        views = ops.concatenate([x + 0.3, x * 0.7])
+        return ops.mean(contrastive(*ops.split(self.head(self.net(views)), 2)))
+
+
+class Siamese(Script):
+    def objective(self, x, y):
+        anchor, near, far = (self.net(view) for view in (x, x + 0.5, ops.flip(x, 0)))
+        distances = (ops.sum(ops.square(anchor - other), 1) for other in (near, far))
+        return ops.sum(ops.softplus(ops.subtract(*distances))) / 5
+
+
+class Mixup(Script):
+    def objective(self, x, y):
+        return super().objective(*(0.7 * a + 0.3 * ops.roll(a, 1, 0) for a in (x, y)))
+
+
+class SAM(Script):
+    def learn(self, x, y):
+        weights = self.trainable_variables
+        loss, found = value_and_gradients(lambda: self.objective(x, y), weights)
+        length = ops.sqrt(sum(ops.sum(ops.square(g)) for g in found))
+        for weight, g in zip(weights, found, strict=True):
+            weight.assign_add(0.5 * g / length)
+        _, sharp = value_and_gradients(lambda: self.objective(x, y), weights)
+        for weight, g in zip(weights, found, strict=True):
+            weight.assign_sub(0.5 * g / length)
+        update(self.optimizer, sharp, weights)
+        return loss
+
+
+class MeanTeacher(Script):
+    def setup(self):
+        self.teacher = network()
+        self.teacher.trainable = False
+
+    def objective(self, x, y):
+        return super().objective(x, y + self.teacher(x))
+
+    def learn(self, x, y):
+        loss = super().learn(x, y)
+        for old, new in zip(self.teacher.weights, self.net.weights, strict=True):
+            old.assign(0.5 * old + 0.5 * ops.stop_gradient(new.value))
+        return loss
+
+
+class Adversarial(Script):
+    def objective(self, x, y):
+        slopes = input_gradient(lambda x: super(Adversarial, self).objective(x, y), x)
+        return super().objective(x + ops.stop_gradient(5 * slopes), y)
+
+
+class GAN(Script):
+    """With a gradient penalty, and the fakes of one call used before and after an update."""
+
+    def setup(self):
+        self.critic = network(1, 2)
+        weights = self.critic.trainable_variables
+        self.second = second_optimizer(self, keras.optimizers.SGD(0.05), weights)
+
+    def compile(self, optimizer, *rest, **options):
+        optimizer.build(self.net.trainable_variables)
+        super().compile(optimizer, *rest, **options)
+
+    def objective(self, x, y):
+        return -ops.mean(self.critic(self.net(x)))
+
+    def learn(self, x, y):
+        def of_critic():
+            lengths = ops.norm(input_gradient(self.critic, (fake + y) / 2), axis=1)
+            return ops.mean(self.critic(fake) - self.critic(y)) + ops.mean((lengths - 1) ** 2)
+
+        fake, weights = ops.stop_gradient(self.net(x)), self.critic.trainable_variables
+        update(self.second, value_and_gradients(of_critic, weights)[1], weights)
+        weights = self.net.trainable_variables
+        loss, found = value_and_gradients(lambda: self.objective(x, y), weights)
+        update(self.optimizer, found, weights)
+        return loss
+
+
+class Tied(Script):
+    """Its decoder reads the kernel of a sibling that it does not hold."""
+
+    def setup(self):
+        kernel = self.net.layers[-1].kernel
+        decode = layers.Lambda(lambda z: ops.matmul(z, ops.transpose(kernel)), output_shape=(6,))
+        self.decoder = keras.Sequential([keras.Input((2,)), decode, layers.Dense(5)])
+
+    def objective(self, x, y):
+        return ops.mean(ops.square(self.decoder(self.net(x)) - x))
+
+
+class Reader(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.net = network()
+        self.built = True
+
+    def call(self, x, bank=None):
+        bank = self.context if bank is None else bank
+        return ops.matmul(ops.softmax(ops.matmul(self.net(x), ops.transpose(bank))), bank)
+
+
+class Bank(Script):
+    """An argument that is no batch of rows, and has a gradient."""
+
+    def setup(self):
+        self.reader, self.keys = Reader(), self.add_weight((3, 5), "glorot_normal")
+
+    def objective(self, x, y):
+        return ops.mean(ops.square(self.reader(x, self.net(self.keys * 2)) - y))
+
+
+class Context(Bank):
+    """The same, handed over in an attribute."""
+
+    def objective(self, x, y):
+        self.reader.context = self.net(self.keys * 2)
+        return ops.mean(ops.square(self.reader(x) - y))
+
+
+class Logging(keras.Sequential):
+    def __init__(self):
+        super().__init__([keras.Input((5,)), network()])
+
+    def train_step(self, *arguments):
+        result = super().train_step(*arguments)
+        logs = result[0] if BACKEND == "jax" else result
+        logs["perplexity"] = ops.exp(logs["loss"])
+        return result
+
+
+SCRIPTS = [VAE, Diffusion, SimCLR, Siamese, Mixup, SAM, MeanTeacher, Adversarial, Tied, Bank]
+
+
+@pytest.mark.parametrize("script", [*SCRIPTS, Context, Logging])
+@some_modes
+def test_a_step_of_its_own(script, mode):
+    assert_exact(lambda: (script(), "mse" if script is Logging else None), mode)
+
+
+@some_modes
+def test_two_optimizers_and_a_gradient_of_a_gradient(mode):
+    assert_exact(lambda: (GAN(), None), mode)
+
+
+@pytest.mark.parametrize("script", [SAM, GAN])
+def test_auto(script):
+    def make(optimizer):
+        keras.utils.set_random_seed(0)
+        return compiled(script(), optimizer, None, FAST_MODE)
+
+    assert_as_unsplit(make, X, Y, 11, "auto")
+
+
+def test_a_layer_that_logs_a_metric():
+    class Tracking(layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self.mean, self.total = (
+                keras.metrics.Mean(name="mean"),
+                keras.metrics.Mean(name="total"),
+            )
+
+        def call(self, x):
+            self.mean.update_state(ops.mean(x**2))
+            self.total.update_state(ops.sum(x**2))
+            return x
+
+    assert_exact(lambda: (network(middle=[Tracking()]), "mse"))
+
+
+def test_a_call_that_takes_a_gradient_by_itself():
+    class Physical(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.net = network(1)
+            self.built = True
+
+        def call(self, x):
+            return input_gradient(self.net, x)[:, :2]
+
+    assert_exact(lambda: (Physical(), contrastive))
+
+
+@pytest.mark.backends("jax")
+def test_a_stateless_step_that_calls_its_sub_models_so():
+    import jax
+
+    class Stateless(Script):
+        def setup(self):
+            self.head = network(2, 2, [layers.Dropout(0.0001, seed=1)])
+
+        def train_step(self, state, data):
+            (weights, others, moments, metrics), (x, y) = state, data
+
+            def loss(weights):
+                hidden, _ = self.net.stateless_call(weights[:4], [], x)
+                outputs, seeds = self.head.stateless_call(weights[4:], others[1:], hidden)
+                _, seeds = self.head.stateless_call(weights[4:], seeds, hidden, training=True)
+                return ops.mean(contrastive(y, outputs)), seeds
+
+            (value, seeds), found = jax.value_and_grad(loss, has_aux=True)(weights)
+            weights, moments = self.optimizer.stateless_apply(moments, found, weights)
+            return {"value": value}, (weights, [others[0], *seeds], moments, metrics)
+
+    small = assert_exact(lambda: (Stateless(), None))
+    assert small.non_trainable_variables[1].numpy()[1] == 4 * 3  # batches, and their micro-batches
+
+
+@pytest.mark.backends("torch")
+def test_a_step_with_backward_and_an_optimizer_of_torch_s():
+    import torch
+
+    class Native(Script):
+        def setup(self):
+            self.wrapped = keras.Sequential(
+                [
+                    keras.Input((2,)),
+                    layers.TorchModuleWrapper(torch.nn.Linear(2, 2), output_shape=(None, 2)),
+                ]
+            )
+            vars(self)["sgd"] = torch.optim.SGD([v.value for v in self.trainable_variables], 0.1)
+
+        def learn(self, x, y):
+            self.sgd.zero_grad()
+            (loss := ops.mean(contrastive(y, self.wrapped(self.net(x))))).backward()
+            self.sgd.step()
+            return loss.detach()
+
+    assert_exact(lambda: (Native(), None))
+
+
+# Generated steps
+
+VIEWS = [lambda x: x, lambda x: ops.roll(x, 1, 0) * x, lambda x: ops.concatenate([x, -x[:5]])]
+REDUCTIONS = [
+    lambda out: ops.mean(out**2),
+    lambda out: ops.sum(ops.sin(out)) / 5,
+    lambda out: ops.sum(out**2 * ops.cast(out > 0, "float32")) / (1 + ops.sum(ops.sigmoid(out))),
+    lambda out: ops.mean(ops.logsumexp(ops.matmul(out, ops.transpose(out)), 1)),
+    lambda out: ops.max(out) + ops.std(out),
+]
+A_TERM = st.tuples(
+    st.sampled_from(VIEWS),
+    st.sampled_from(["net", "both", "itself", "slopes"]),
+    st.sampled_from(REDUCTIONS),
+)
+
+
+@settings(max_examples=40 if BACKEND == "torch" else 4)
+@given(
+    updates=st.lists(st.lists(A_TERM, min_size=1, max_size=2), min_size=1, max_size=2),
+    added=st.sampled_from([None, *TERMS.values()]),
+    batch_size=st.sampled_from([11, 22]),
+    size=st.integers(1, 12),
+)
+def test_any_step(updates, added, batch_size, size):
+    class Generated(Script):
+        def setup(self):
+            self.head = network(2, 2, [Adding(added)] if added else [])
+
+        def term(self, x, view, path, reduce):
+            if path == "slopes":
+                return reduce(input_gradient(self.net, view(x)))
+            out = (self if path == "itself" else self.net)(view(x))
+            if path != "both":
+                return reduce(out)
+            return reduce(self.head(out)) + sum(map(ops.sum, self.head.losses))
+
+        def learn(self, x, y):
+            weights = self.trainable_variables
+            for terms in updates:
+                loss, found = value_and_gradients(
+                    lambda terms=terms: sum(self.term(x, *term) for term in terms), weights
+                )
+                pairs = zip(found, weights, strict=True)
+                found = [ops.zeros(v.shape) if g is None else g for g, v in pairs]
+                update(self.optimizer, found, weights)
+            return loss
+
+    def make(optimizer):
+        keras.utils.set_random_seed(0)
+        return compiled(Generated(), optimizer, None, FAST_MODE)
+
+    optimizers = {name: keras.optimizers.SGD(0.02) for name in ("optimizer", "stock")}
+    assert_as_unsplit(make, X, Y, batch_size, size, **optimizers)
+
+
+def test_an_ordinary_model_keeps_one_pass_and_says_so(caplog):
+    assert_exact(lambda: (mlp(middle=[layers.LayerNormalization()]), "mse"), cuts=False)
+    [line] = [record.message for record in caplog.records if record.name == "fused_optimizers"]
+    assert "batch 11 = 2 x 4 + 3 rows, one pass, since the step is Keras's own" in line
