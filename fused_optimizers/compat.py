@@ -448,6 +448,29 @@ def ranks_of(model: Any) -> Any:
     return getattr(getattr(model, "ddp_model", None), "process_group", None)
 
 
+def state_groups(model: Any, count: int) -> list[list[Variable]]:
+    """On JAX, the variables behind the state of `predict_step`, `test_step` or `train_step`."""
+    groups = [model.trainable_variables, model.non_trainable_variables]
+    groups += [model.optimizer.variables] if count == 4 else []
+    return groups + ([model.metrics_variables] if count > 2 else [])
+
+
+def unpurge(model: Any, state: Any) -> None:
+    """JAX's `fit` takes the variables' values, and gives none back if its first step raises."""
+    for variables, values in zip(state_groups(model, len(state)), state, strict=True):
+        for variable, value in zip(variables, values, strict=False):
+            if is_purged(variable) and not value.is_deleted():
+                variable.assign(value)
+
+
+def unpurge_after_fit(variables: Sequence[Variable]) -> None:
+    """The same from inside an optimizer, which knows no model."""
+    if keras.backend.backend() == "jax" and any(map(is_purged, variables)):
+        fit = locals_of_caller("fit", 20)
+        if "state" in fit:
+            unpurge(fit["self"], fit["state"])
+
+
 def pinning_no_state(model: Any) -> AbstractContextManager[None]:
     """Keras 3.10 on JAX ends a step by constraining the sharding of all state, which would make it
     look changed. Inside this block it does not; `pinned` does that."""

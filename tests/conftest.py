@@ -1,3 +1,4 @@
+import functools
 import gc
 import os
 from importlib.util import find_spec
@@ -8,6 +9,12 @@ os.environ.setdefault(
     "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
 )
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Several processes share a GPU.
+os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# With TF32, a GPU rounds products to 1e-3, which would hide faults that the tolerances can find.
+os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
+os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest")
 
 import keras
 import pytest
@@ -19,7 +26,7 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
-collect_ignore = [] if find_spec("keras_hub") else ["test_keras_hub.py"]
+collect_ignore = [] if find_spec("keras_hub") else ["model/test_keras_hub.py"]
 
 
 def pytest_addoption(parser):
@@ -40,6 +47,16 @@ def pytest_configure(config):
         [cpu] = tf.config.list_physical_devices("CPU")
         parts = [tf.config.LogicalDeviceConfiguration()] * 4
         tf.config.set_logical_device_configuration(cpu, parts)
+
+
+@functools.cache
+def device():
+    placed = keras.ops.zeros(1).device
+    return str(getattr(placed, "device_kind", placed)).split("/device:")[-1]
+
+
+def pytest_terminal_summary(terminalreporter):
+    terminalreporter.write_line(f"Keras {keras.__version__}, on the device {device()}")
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -68,6 +85,8 @@ def pytest_collection_modifyitems(config, items):
         version = tuple(map(int, keras.__version__.split(".")[:2]))
         here = keras.backend.backend()
         if not config.getoption("all") and is_slow(item, here):
+            return False
+        if item.get_closest_marker("cpu") and "cpu" not in device().lower():
             return False
         return all(here in mark.args for mark in item.iter_markers("backends")) and all(
             version >= mark.args for mark in item.iter_markers("keras_since")

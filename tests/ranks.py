@@ -17,6 +17,8 @@ UNEVEN = [
 REDUCTIONS = ("mean", "sum")
 TOKENS, TAGS = padded_text()
 TOKENS[[0, 1, 4, 5, 8, 9, 14, 15]] = 0  # the first rank's first window is all padding
+# Each rank's rows: three micro-batches and two; and nothing but padding on the first rank.
+SHARES = {"rows": ([0, 1, 2, 3, 23], [5, 6, 7, 22]), "padding": ([0, 1, 4], [2, 20, 21])}
 SHARDED = [
     ("SGD", SETTINGS),
     ("Adam", {"learning_rate": 0.1, "epsilon": 0.1}),
@@ -31,6 +33,12 @@ def tagger(optimizer, reduction):
     model = keras.Sequential([keras.Input((6,), dtype="int32"), embedding, output])
     model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(True, reduction=reduction))
     return model
+
+
+def train_and_test(model, batch):
+    logs = [model.train_on_batch(*batch) for _ in range(2)]
+    model.reset_metrics()
+    return [*logs, model.test_on_batch(*batch)]
 
 
 def dense(optimizer):

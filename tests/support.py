@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import tomllib
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -236,5 +237,6 @@ def python(*arguments, backend=BACKEND, check=True, cwd=None, stack=sys.executab
 
 
 def child_environment(backend=BACKEND, **extra):
-    paths = os.pathsep.join(str(ROOT / folder) for folder in ("", "tests", "examples"))
+    settings = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["pytest"]["ini_options"]
+    paths = os.pathsep.join(str(ROOT / folder) for folder in ("", *settings["pythonpath"]))
     return {**os.environ, "KERAS_BACKEND": backend, "PYTHONPATH": paths, **extra}

@@ -7,6 +7,7 @@ import keras
 import numpy as np
 
 from . import arrays
+from .errors import blaming
 
 
 class ArrayBatches(keras.utils.PyDataset):
@@ -69,12 +70,20 @@ def _as_fit_takes(rows: Any) -> Any:
     return rows.astype(keras.config.floatx() if dtype == "float64" else dtype, copy=False)
 
 
-class Mapped(keras.utils.PyDataset):
-    """A `PyDataset` whose batches pass through `function`."""
+def preprocessed(model: Any, batch: Any) -> Any:
+    """A KerasHub task runs its preprocessor outside its `call`."""
+    if not hasattr(model, "preprocess_samples"):
+        return batch
+    columns = keras.utils.unpack_x_y_sample_weight(batch)
+    return model.preprocess_samples(*map_columns(as_list, columns))
 
-    def __init__(self, dataset: Any, function: Callable[[Any], Any]) -> None:
+
+class Loaded(keras.utils.PyDataset):
+    """Names the batch that a `PyDataset` fails on, and runs a task's preprocessor on the others."""
+
+    def __init__(self, dataset: Any, task: Any) -> None:
         super().__init__(dataset.workers, dataset.use_multiprocessing, dataset.max_queue_size)
-        self._dataset, self._function = dataset, function
+        self._dataset, self._task = dataset, task
         self.on_epoch_begin, self.on_epoch_end = dataset.on_epoch_begin, dataset.on_epoch_end
 
     @property
@@ -82,4 +91,5 @@ class Mapped(keras.utils.PyDataset):
         return self._dataset.num_batches
 
     def __getitem__(self, index: int) -> Any:
-        return self._function(self._dataset[index])
+        with blaming("data", f"batch {index + 1} cannot be read"):
+            return preprocessed(self._task, self._dataset[index])

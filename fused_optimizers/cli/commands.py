@@ -15,11 +15,16 @@ from .resuming import Checkpointer
 from .signals import Stop
 from .summary import bytes_in, describe
 
+_UNCHECKED = (
+    "Exactness was not checked: that needs Keras's own train_step, and two rows that are known to "
+    "fit in memory."
+)
+
 
 def check(prepared: Prepared, output: Output) -> None:
     report = preflight.run(prepared, output.folder)
     print(describe(prepared))
-    print(report or "The model has its own train_step, so its exactness was not checked.")
+    print(report or _UNCHECKED)
 
 
 def _resolved(prepared: Prepared, folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -1,7 +1,11 @@
 """The training and validation data, in the form that `fit` takes."""
 
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +14,7 @@ import numpy as np
 
 from ..protocols import Model
 from . import arrays, sources
-from .batches import ArrayBatches, Mapped, as_list, as_text, is_text, map_columns
+from .batches import ArrayBatches, Loaded, as_text, is_text, map_columns, preprocessed
 from .calls import Resolved
 from .errors import ConfigError, blaming
 from .schema import Call, Run
@@ -51,7 +55,7 @@ def _unpacked(batch: Any) -> Batch:
 
 
 def first_batch(dataset: Any) -> Batch:
-    with blaming("data", "the first batch cannot be read"):
+    with blaming("data", "the first batch cannot be read"), _reading(dataset):
         if isinstance(dataset, keras.utils.PyDataset):
             batch = dataset[0]
         elif (batch := next(dataset.as_numpy_iterator(), None)) is None:
@@ -63,12 +67,6 @@ def first_batch(dataset: Any) -> Batch:
 
 def first_rows(batch: Batch, rows: int) -> Batch:
     return map_columns(lambda column: column[:rows], batch)
-
-
-def preprocessed(model: Model, batch: Any) -> Any:
-    """A KerasHub task runs its preprocessor outside its `call`."""
-    preprocess = getattr(model, "preprocess_samples", None)
-    return preprocess(*map_columns(as_list, _unpacked(batch))) if preprocess else batch
 
 
 def as_model_takes(model: Model, batch: Batch) -> Batch:
@@ -85,17 +83,50 @@ def as_model_takes(model: Model, batch: Batch) -> Batch:
 
 def train_on(model: Model, data: Data, **arguments: Any) -> None:
     """`model.fit`. A KerasHub task's own takes no `PyDataset`, so its work is done here."""
-    if not hasattr(model, "preprocess_samples"):
-        model.fit(data.training, validation_data=data.validation, **arguments)
-        return
+    is_task = hasattr(model, "preprocess_samples")
 
     def ready(dataset: Any) -> Any:
         if isinstance(dataset, keras.utils.PyDataset):
-            return Mapped(dataset, lambda batch: preprocessed(model, batch))
-        return dataset.map(model.preprocess_samples, _AUTOTUNE).prefetch(_AUTOTUNE)
+            return Loaded(dataset, model if is_task else None)
+        if is_task and dataset is not None:
+            return dataset.map(model.preprocess_samples, _AUTOTUNE).prefetch(_AUTOTUNE)
+        return dataset
 
-    validation = None if data.validation is None else ready(data.validation)
-    keras.Model.fit(model, ready(data.training), validation_data=validation, **arguments)
+    fit = partial(keras.Model.fit, model) if is_task else model.fit
+    with _reading(data.training, data.validation):
+        fit(ready(data.training), validation_data=ready(data.validation), **arguments)
+
+
+@contextmanager
+def _reading(*datasets: Any) -> Iterator[None]:
+    """Report an error of the data's loader as a fault of the data. TensorFlow rewraps those."""
+    try:
+        yield
+    except ConfigError:
+        raise
+    except Exception as error:
+        if ours := re.search(r"data: (batch \d+ cannot be read: .*)", str(error)):
+            raise ConfigError("data", ours[1]) from error
+        if "IteratorGetNext" not in str(error):
+            raise
+        paths = [path for dataset in datasets for path in getattr(dataset, "file_paths", ())]
+        if bad := list(filter(_is_unreadable, paths)):
+            listed = ", ".join(bad[:5]) + f", and {len(bad) - 5} more" * (len(bad) > 5)
+            message = f"these files cannot be decoded: {listed}. Repair or remove them."
+            raise ConfigError("data", message) from error
+        with blaming("data", "a batch cannot be read"):
+            raise
+
+
+def _is_unreadable(path: str) -> bool:
+    """For Keras's loaders of images and sounds, which tell their files but not which has failed."""
+    tf = sys.modules["tensorflow"]
+    decode = tf.audio.decode_wav if path.lower().endswith(".wav") else tf.image.decode_image
+    try:
+        decode(tf.io.read_file(path))
+    except tf.errors.OpError:
+        return True
+    return False
 
 
 def _is_dataset(value: Any) -> bool:

@@ -9,7 +9,10 @@ class ConfigError(Exception):
     """A fault in the user's config or files. `key` is its dotted place in the config."""
 
     def __init__(self, key: str, message: str) -> None:
-        super().__init__(f"{key}: {message}" if key else message)
+        super().__init__(key, message)  # so that a worker process can hand it over
+
+    def __str__(self) -> str:
+        return ": ".join(filter(None, self.args))
 
 
 class WriteError(Exception):

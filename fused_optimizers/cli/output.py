@@ -22,7 +22,9 @@ HISTORY, PLOT = "history.csv", "history.png"
 # The checkpoint is written first and never removed: while any file is there, the run can resume.
 FILES = (MODEL, PLOT, HISTORY, CONFIG, CHECKPOINT)
 # Version 2 may stand inside an epoch: it has `position`, and the group `metrics`.
-CHECKPOINT_VERSION = 2
+# In version 3, that group counts each loss by rows, and holds the open window's loss.
+CHECKPOINT_VERSION = 3
+_IF_DAMAGED = "Put a copy of it back, or start again with --overwrite."
 _LOCK = ".lock"
 
 History = list[dict[str, float]]
@@ -127,22 +129,25 @@ class Output:
         path = self.folder / CHECKPOINT
         if not path.exists():
             return None
+        if not zipfile.is_zipfile(path):
+            raise ConfigError("output_dir", f"{path} is damaged. {_IF_DAMAGED}")
         with (
-            blaming("output_dir", f"cannot read {path}"),
+            blaming("output_dir", f"{path} is damaged. {_IF_DAMAGED} Reading it gave"),
             np.load(path, allow_pickle=False) as file,
         ):
             progress = json.loads(str(file["progress"]))
             if progress["version"] > CHECKPOINT_VERSION:
-                raise ValueError(
-                    f"expected format version {CHECKPOINT_VERSION}; found the newer "
-                    f"{progress['version']}. Upgrade fused_optimizers."
+                raise ConfigError(
+                    "output_dir",
+                    f"cannot read {path}: expected format version {CHECKPOINT_VERSION}; found the "
+                    f"newer {progress['version']}. Upgrade fused_optimizers.",
                 )
             sizes = progress["groups"]
             return progress, {g: [file[f"{g}/{i}"] for i in range(sizes[g])] for g in sizes}
 
     def write_config(self, config: dict[str, Any]) -> None:
-        with self.writing(CONFIG) as path:
-            YAML().dump(_quoted(config), path)
+        with self.writing(CONFIG) as path, path.open("w", encoding="utf-8") as file:
+            YAML().dump(_quoted(config), file)
 
     def write_history(self, history: History) -> None:
         with self.writing(HISTORY) as path, path.open("w", newline="", encoding="utf-8") as file:

@@ -18,6 +18,7 @@ from .errors import ConfigError, blaming, nearest
 from .output import require_writable
 from .preparation import Prepared
 
+_FAILS = "the first batch does not go through the model and its loss"
 # What Keras's callbacks add to an epoch's logs.
 _ADDED_LOGS: dict[type, tuple[str, ...]] = {
     keras.callbacks.LearningRateScheduler: ("learning_rate",),
@@ -26,11 +27,12 @@ _ADDED_LOGS: dict[type, tuple[str, ...]] = {
 
 
 def run(prepared: Prepared, output_dir: Path) -> Report | None:
-    """Raise for a fault. Returns the report of `verify`, unless the model has its own step."""
+    """Raise for a fault. Returns the report of `verify`, if that could be run."""
     model = prepared.model
-    with blaming("data", "the first batch does not go through the model and its loss"):
-        sample = data.as_model_takes(model, prepared.data.sample(2))
+    with blaming("data", _FAILS):
+        sample = data.as_model_takes(model, prepared.data.sample(1))
     _check_targets(prepared, *sample[1:])
+    _check_classes(prepared, sample[0])
     report = _verify(prepared) if _is_stock(model, "train_step") else None
     if prepared.data.validation is not None:
         _try_validation(prepared, sample)
@@ -60,15 +62,30 @@ def _check_targets(prepared: Prepared, y: Any, sample_weight: Any) -> None:
         raise ConfigError("fit.class_weight", "this needs data with one array 'y'.")
 
 
-def _verify(prepared: Prepared) -> Report:
-    """On a batch that fits in memory, cut into smaller micro-batches."""
+def _check_classes(prepared: Prepared, x: Any) -> None:
+    """On JAX and on a GPU, a label without an output would give a wrong loss and no error."""
+    model, classes = prepared.model, getattr(prepared.data.training, "class_names", ())
+    if not (classes and "crossentropy" in str(getattr(model.loss, "name", model.loss))):
+        return
+    with blaming("data", _FAILS), rollback.untouched(model):
+        outputs = keras.tree.flatten(model(x))[0].shape[-1]
+    if len(classes) > max(outputs, 2):
+        raise ConfigError(
+            "data",
+            f"it has {len(classes)} class folders ({', '.join(classes):.300}), and the model has "
+            f"outputs for {max(outputs, 2)}.",
+        )
+
+
+def _verify(prepared: Prepared) -> Report | None:
+    """On a batch that fits in memory, cut into smaller micro-batches. One row shows only errors."""
     model, fit, steps = prepared.model, prepared.run.fit, prepared.optimizer.accumulation_steps
     fitting = fit.batch_size
     if size := fit.micro_batch_size:
         fitting = 1 if size == "auto" else size
         steps = max(steps * fit.batch_size // fitting, 2)
-    with blaming("data", "the first batch does not go through the model and its loss"):
-        batch = prepared.data.sample(max(fitting, 4))
+    with blaming("data", _FAILS):
+        batch = prepared.data.sample(fitting)
         rows = len(keras.tree.flatten(batch[0])[0])
         steps = min(steps, max(rows // 2, 2), rows)
         # Equal parts, so that no cause is of our own making.
@@ -85,7 +102,7 @@ def _verify(prepared: Prepared) -> Report:
         raise ConfigError(
             "fit.weigh_batches", f"{report._weighing_error} Or set this key to false."
         )
-    return report
+    return report if rows > 1 else None
 
 
 def _form(batch: data.Batch) -> str:
@@ -102,7 +119,7 @@ def _try_validation(prepared: Prepared, training: data.Batch) -> None:
     model = prepared.model
     with blaming("data", "the validation data does not go through the model and its loss"):
         first = data.first_batch(prepared.data.validation)
-        batch = data.as_model_takes(model, data.first_rows(first, 2 * prepared.replicas))
+        batch = data.as_model_takes(model, data.first_rows(first, prepared.replicas))
     if _form(batch) != _form(training):
         forms = f"the validation data has {_form(batch)} for training's {_form(training)}"
         with blaming("data", f"{forms}, and does not go through"), rollback.untouched(model):

@@ -89,9 +89,14 @@ def _has_windows(optimizer: Accumulating, callbacks: list[Any]) -> bool:
     return optimizer.accumulation_steps > 1 or is_scheduled
 
 
+def _is_mirrored(run: Run) -> bool:
+    """Whether each replica computes a loss of its own."""
+    return run.distribute is not None and run.distribute.strategy == "mirrored"
+
+
 def _weigh_and_split(run: Run, model: Model, has_windows: bool) -> None:
     fit = run.fit
-    if fit.weigh_batches and (has_windows or not fit.micro_batch_size):
+    if fit.weigh_batches and (has_windows or _is_mirrored(run) or not fit.micro_batch_size):
         with blaming("fit.weigh_batches"):
             weigh_batches(model)
     if fit.micro_batch_size:
@@ -155,7 +160,7 @@ def _callbacks(run: Run, callbacks: list[Any], optimizer: Accumulating) -> list[
     if any(isinstance(callback, FlushAtEpochEnd) for callback in callbacks):
         callbacks = [c for c in callbacks if not isinstance(c, FlushAtEpochEnd)]
         fit.flush_at_epoch_end = True
-    if fit.micro_batch_size and has_buffer and fit.weigh_batches is False:
+    if fit.micro_batch_size and has_buffer and fit.weigh_batches is False and not _is_mirrored(run):
         raise ConfigError(
             "fit.weigh_batches", "fit.micro_batch_size always weighs. Leave this out."
         )

@@ -5,14 +5,17 @@ import math
 import numbers
 import warnings
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 import keras
 import numpy as np
 
 from .. import compat
+from ..model.hooks import hooks_of
+from ..model.logs import WINDOW_TOTALS
 from ..optimizers.conversion import unwrap
-from ..protocols import Variable
+from ..protocols import Model, Variable
 from . import data
 from .errors import ConfigError, blaming
 from .output import History, Output
@@ -56,6 +59,24 @@ def _plain_state(callback: Any) -> dict[str, Any]:
     return {n: v for n, v in state.items() if isinstance(v, int | float) and n not in settings}
 
 
+def _metrics_from_version_2(model: Model, saved: list[Any], replicas: int, rows: int) -> list[Any]:
+    """It had the window's totals only for a summed loss, and counted a mean by its weight."""
+    variables = model.metrics_variables
+    had_totals = len(saved) == len(variables) * replicas
+    left, values = iter(saved), {}
+    for variable in variables:
+        if variable.name != WINDOW_TOTALS:
+            values[id(variable)] = np.array(list(islice(left, replicas)))
+        elif had_totals:
+            values[id(variable)] = np.insert(list(islice(left, replicas)), 1, 0, axis=1)
+        else:
+            values[id(variable)] = np.zeros((replicas, *variable.shape), variable.dtype)
+    for tracker in () if had_totals else compat.loss_trackers(model):
+        factor = rows / (values[id(tracker.count)].sum() or 1)
+        values |= {id(v): values[id(v)] * factor for v in (tracker.total, tracker.count)}
+    return [*(part for parts in values.values() for part in parts), *left]
+
+
 class Checkpointer(keras.callbacks.Callback):
     """Listed last, so that it sees, and restores, what the other callbacks have done."""
 
@@ -90,10 +111,13 @@ class Checkpointer(keras.callbacks.Callback):
             "wrapper": [v for v in model.optimizer.variables if id(v) not in own],
             "metrics": model.metrics_variables if self.position.step else [],
         }
-        if strategy := getattr(model, "distribute_strategy", None):  # each replica has its own sums
-            values = (strategy.experimental_local_results(v.value) for v in variables["metrics"])
-            variables["metrics"] = [part for parts in values for part in parts]
+        variables["metrics"] = [part for v in variables["metrics"] for part in self._parts(v)]
         return variables
+
+    def _parts(self, variable: Variable) -> list[Any]:
+        """Of a metric's variable, each replica has its own."""
+        strategy = getattr(self._prepared.model, "distribute_strategy", None)
+        return list(strategy.experimental_local_results(variable.value)) if strategy else [variable]
 
     # Resuming
 
@@ -107,12 +131,22 @@ class Checkpointer(keras.callbacks.Callback):
             self.position.restore(progress["position"])
         changes = self._harmless_changes(progress["settings"])
         with blaming("--resume", "the checkpoint does not fit the model"):
-            if len(saved[1].get("metrics", ())) != len(self._variables()["metrics"]):
-                model = self._prepared.model  # its own train_step has not built them yet
-                compat.build_for(model, data.as_model_takes(model, self._prepared.data.sample(2)))
+            if self.position.step:
+                self._prepare_metrics(*saved)
             self._restore_variables(*saved)
         self._stop.saved(self.place())
         return changes
+
+    def _prepare_metrics(self, progress: dict[str, Any], groups: dict[str, list[Any]]) -> None:
+        model = self._prepared.model
+        if len(groups["metrics"]) != len(self._variables()["metrics"]):  # some are not built yet
+            compat.build_for(model, data.as_model_takes(model, self._prepared.data.sample(2)))
+        if hooks := hooks_of(model):
+            hooks.prepare_logs()
+        if progress["version"] == 2 and hooks:
+            rows = self.position.step * data.step_rows(self._prepared.run, self._prepared.replicas)
+            parts = len(self._parts(model.metrics_variables[0]))
+            groups["metrics"] = _metrics_from_version_2(model, groups["metrics"], parts, rows)
 
     def _harmless_changes(self, before: dict[str, Any]) -> list[str]:
         changes, fit = _changes(before, self._settings), self._prepared.run.fit

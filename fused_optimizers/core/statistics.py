@@ -7,18 +7,16 @@ and |G|^2 - S / W the signal. Their quotient is biased, so each is averaged over
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from keras import ops
 
 from .. import compat
 from ..backends import backend
+from ..backends.base.optimizer import Replicas
 from ..compat import is_overwritten
 from ..protocols import Tensor, Variable
-
-if TYPE_CHECKING:
-    from .window import Update, Window
 
 xp = backend.xp
 # What the averages keep at each update. They start at 0 together, which cancels in the quotient.
@@ -40,15 +38,27 @@ class Parts(NamedTuple):
     basis: Any
 
 
-def _square(gradients: Sequence[Tensor | None], variables: Sequence[Variable]) -> Tensor:
+def squared_norm(gradients: Sequence[Tensor | None], variables: Sequence[Variable]) -> Tensor:
     pairs = zip(gradients, variables, strict=True)
     return ops.sum(
         backend.squares([g for g, v in pairs if g is not None and not is_overwritten(v)])
     )
 
 
+class Measured(Protocol):
+    """The window, as its statistics see it."""
+
+    optimizer: Any
+    replicas: Replicas
+    share: dict[str, str]
+    targets: list[Variable]
+
+    def add_state(self, name: str, value: Any, dtype: str = ..., **options: Any) -> Variable: ...
+    def add_counter(self, name: str, value: Any, dtype: str = ..., **options: Any) -> Variable: ...
+
+
 class Statistics:
-    def __init__(self, window: "Window") -> None:
+    def __init__(self, window: Measured) -> None:
         self._window, self._sources = window, dict[int, Parts]()
         # Of the open window: sum(w |g|^2); and n, W, and the buffers' divisor that gives G. As
         # with the buffers, each replica has a share, and a window's first fold overwrites it.
@@ -88,7 +98,7 @@ class Statistics:
             factor = backend.cast(1 if scale is None else scale, "float32")
             factor = factor / (window.optimizer.loss_scale_factor or 1)
             factor = factor * factor / xp.where(counts, weight, 1.0)
-            squares, tally = _square(gradients, window.targets) * factor, [1, weight, weight]
+            squares, tally = squared_norm(gradients, window.targets) * factor, [1, weight, weight]
         added = xp.where(counts, xp.stack([backend.cast(x, "float32") for x in tally]), 0.0)
         backend.write(self._tally, xp.where(first, 0.0, backend.read(self._tally)) + added)
         held = ops.where(first, 0.0, self._squares.value)
@@ -103,16 +113,13 @@ class Statistics:
             parts.squares if all(mask) else ops.where(np.array(mask), parts.squares, 0.0)
         )
 
-    def measure(self, update: "Update", sums: list[Tensor]) -> None:
-        """On a replica. Given the means instead, XLA would write out their squares."""
-        update.square = _square(sums, update.variables)
-
-    def close(self, update: "Update") -> None:
-        """After an update, and outside the replicas."""
-        count, weight, basis = (backend.read(self._tally)[i] for i in range(3))
-        length = ops.sqrt(update.square) / (self._window.optimizer.loss_scale_factor or 1)
-        norm, of_mean = length / backend.cast(update.weight, "float32"), ops.square(length / basis)
-        noise = (self._squares.value - of_mean * weight) / xp.maximum(count - 1, 1.0)
+    def close(self, square: Tensor, divisor: Tensor) -> None:
+        """After an update, and outside the replicas. `square` is the sums' squared norm."""
+        # On torch, the counters are on the host, and the squares on the device.
+        count, weight, basis = ops.unstack(ops.convert_to_tensor(backend.read(self._tally)))
+        length = ops.sqrt(square) / (self._window.optimizer.loss_scale_factor or 1)
+        norm, of_mean = length / ops.cast(divisor, "float32"), ops.square(length / basis)
+        noise = (self._squares.value - of_mean * weight) / ops.maximum(count - 1, 1.0)
         new = ops.stack([noise, of_mean - noise / weight])
         is_sound = ops.logical_and(count > 1.5, ops.all(ops.isfinite(new)))
         old = ops.convert_to_tensor(self.estimates.value)[1:]

@@ -48,7 +48,7 @@ class Updating(Mixin):
             replicas.each(self._apply_on_replica)
             if self._window.statistics:
                 with backend.after(backend.progress()):
-                    self._window.statistics.close(update)
+                    self._window.statistics.close(update.square, update.weight)
 
         with writing, shadowed(self, _running=update, update_step=step):
             if self._is_plain_arithmetic(update):

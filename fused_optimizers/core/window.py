@@ -17,7 +17,7 @@ from ..protocols import Optimizer, Tensor, Variable
 from .arguments import GradientTransform
 from .micro_batch import IN_BUFFER
 from .pending import Fault, PendingCount, mark
-from .statistics import Statistics
+from .statistics import Statistics, squared_norm
 
 xp = backend.xp
 CLIPPING = ("clipnorm", "clipvalue", "global_clipnorm")
@@ -388,8 +388,8 @@ class Window:
         """On a replica: the gradients of the update's variables, over all replicas."""
         buffers = [self.buffers[i] for i in update.positions]
         sums, divisor = self.replicas.total(backend.values(buffers)), update.weight
-        if self.statistics:
-            self.statistics.measure(update, sums)
+        if self.statistics:  # given the means instead, XLA would write out their squares
+            update.square = squared_norm(sums, update.variables)
         dtypes = [(b.dtype, v.dtype) for b, v in zip(buffers, update.variables, strict=True)]
         # Others' code must not get hold of the buffers, which a second try needs.
         in_place = update.as_stock and self.optimizer.gradient_transform is None

@@ -17,7 +17,7 @@ from typing import Any, Protocol
 import keras
 
 from .. import compat
-from ..backends import backend, devices
+from ..backends import Runner, backend, devices
 from ..backends.base.loop import map_rows
 from ..core.window import Window
 from ..optimizers.conversion import find_all
@@ -116,21 +116,23 @@ class StepHooks:
     def _make_function(self, name: str, stock: Callable[..., Any], force: bool = False) -> Any:
         model, attribute = self._model, function_of(name)
 
-        def make() -> Any:
+        def compile_step() -> Any:
             held = getattr(model, attribute, None)
-            if self._holds(name):
-                self._hook_step(name)  # JAX keeps a function's traces for as long as that lives
             stock(True)
             made = getattr(model, attribute)
             setattr(model, attribute, held)
             return made
 
+        def make() -> Any:
+            if self._holds(name):
+                self._hook_step(name)  # JAX keeps a function's traces for as long as that lives
+            return Runner.compile(model, name, compile_step) if self.splitter else compile_step()
+
         if force or getattr(model, attribute, None) is None:
             if name == "train_step":
                 self.prepare_logs()
-            setattr(
-                model, attribute, self.splitter.compiled(name, make) if self.splitter else make()
-            )
+            function = self.splitter.compiled(name, make) if self.splitter else make()
+            setattr(model, attribute, Runner.keeping_state(model, function))
         return getattr(model, attribute)
 
     # Weighing

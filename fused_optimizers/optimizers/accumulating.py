@@ -396,6 +396,7 @@ class Accumulating(Updating):
     @_call
     def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
         """Put the EMA, if any, into the weights, and warn of micro-batches not applied."""
+        compat.unpurge_after_fit(var_list)
         finalize = partial(super().finalize_variable_values, var_list)
         if not self.use_ema:
             finalize()

@@ -65,14 +65,14 @@ if KERAS >= (3, 16):  # before, Keras knows nothing of ranks
 
     distributed.all_reduce = counted
     for reduction in ranks.REDUCTIONS:
-        for size in (None, 2):  # one rank has three micro-batches, and the other two
+        for name, shares in ranks.SHARES.items():
             model = ranks.tagger(keras.optimizers.SGD(0.05), reduction)
-            fo.split_batches(model, size)
+            fo.split_batches(model, 2)
             model.make_train_function()
             model.ddp_model.register_comm_hook(None, counting_hook)
-            rows, sizes = slice(5, 9) if rank else slice(5), []
-            logs = [model.train_on_batch(ranks.TOKENS[rows], ranks.TAGS[rows]) for _ in range(2)]
-            save(f"{reduction}-split-{size}", [*model.get_weights(), logs])
+            batch, sizes = (ranks.TOKENS[shares[rank]], ranks.TAGS[shares[rank]]), []
+            logs = ranks.train_and_test(model, batch)
+            save(f"{reduction}-{name}", [*model.get_weights(), logs])
         save(f"{reduction}-sizes", [sizes])
         model = ranks.tagger(fo.SGDAccumulated(2, 0.05, reduction=reduction), reduction)
         fo.split_batches(model, 2)

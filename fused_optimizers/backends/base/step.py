@@ -60,6 +60,16 @@ class Runner(ExitStack):
     # Keras's compiled functions
 
     @staticmethod
+    def compile(model: Model, name: str, make: Callable[[], Any]) -> Any:
+        """The function that `make` compiles, for a step that has loops over micro-batches."""
+        return make()
+
+    @staticmethod
+    def keeping_state(model: Model, function: Callable[..., Any]) -> Callable[..., Any]:
+        """The compiled function, such that the model is whole after it has raised."""
+        return function
+
+    @staticmethod
     def executions(model: Model, name: str, *arguments: Any) -> Iterator[Execution]:
         """A call's work. Training goes batch by batch, so that none is done twice."""
         [batches] = arguments

@@ -1,5 +1,6 @@
 """What a step needs on JAX: it is compiled, and the compiler is asked."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -41,10 +42,11 @@ class MemoryEstimator(memory.MemoryEstimator):
         return [(rows // self._shards, *rest) for rows, *rest in super().shapes()]
 
     def device_memory(self) -> tuple[float, float] | None:
-        stats = [device.memory_stats() for device in self._devices if device.platform != "cpu"]
+        stats = [d.memory_stats() or {} for d in self._devices if d.platform != "cpu"]
         if not stats:
             return None
-        return max(s["bytes_in_use"] for s in stats), min(s["bytes_limit"] for s in stats)
+        used = max(each.get("bytes_in_use", 0) for each in stats)
+        return used, min(each.get("bytes_limit") or math.inf for each in stats)
 
     def need(self, size: int, room: float) -> float:
         is_compiled = self._model.jit_compile and not self._model.run_eagerly
@@ -59,6 +61,7 @@ class MemoryEstimator(memory.MemoryEstimator):
                 'On JAX, "auto" asks the compiler what a step needs, and this model cannot be '
                 "compiled. Give `split_batches` a number."
             ) from error
-        plan = lowered.compile().memory_analysis()
+        if (plan := lowered.compile().memory_analysis()) is None:
+            return 0.0  # a size that turns out too large is halved
         added = plan.temp_size_in_bytes + plan.output_size_in_bytes - plan.alias_size_in_bytes
         return float(added * (_SLACK if is_compiled else _EAGER_SLACK))

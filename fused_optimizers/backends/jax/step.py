@@ -9,20 +9,15 @@ import keras
 
 from ... import compat
 from ...protocols import Model, Tensor, Variable
+from ...shadowing import shadowed
 from ..base import step
 from ..base.loop import Job, Loop, Outcome, Part, Tensors, Totals
 from ..base.step import Execution
-
-
-def _groups(model: Model, count: int) -> list[list[Variable]]:
-    """The variables behind the state of `predict_step`, `test_step` or `train_step`."""
-    groups = [model.trainable_variables, model.non_trainable_variables]
-    groups += [model.optimizer.variables] if count == 4 else []
-    return groups + ([model.metrics_variables] if count > 2 else [])
+from .convolutions import with_fast_convolutions
 
 
 def paired(model: Model, state: Any) -> list[tuple[Variable, Tensor]]:
-    groups = zip(_groups(model, len(state)), state, strict=True)
+    groups = zip(compat.state_groups(model, len(state)), state, strict=True)
     return [pair for group, values in groups for pair in zip(group, values, strict=True)]
 
 
@@ -66,10 +61,28 @@ class Runner(step.Runner):
         super().__init__(model, step, arguments, loop)
         state = arguments[0]
         self._predicts = len(state) == 2
-        self._groups = _groups(model, len(state))
+        self._groups = compat.state_groups(model, len(state))
         self._values = self.enter_context(self.readable(model, state)).state_mapping
 
     # Keras's compiled functions
+
+    @staticmethod
+    def compile(model: Model, name: str, make: Callable[[], Any]) -> Any:
+        if jax.default_backend() != "cpu" or model.run_eagerly or not model.jit_compile:
+            return make()
+        with shadowed(model, **{name: with_fast_convolutions(getattr(model, name))}):
+            return make()
+
+    @staticmethod
+    def keeping_state(model: Model, function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(state: Any, *arguments: Any) -> Any:
+            try:
+                return function(state, *arguments)
+            except BaseException:
+                compat.unpurge(model, state)
+                raise
+
+        return call
 
     @staticmethod
     def executions(model: Model, name: str, *arguments: Any) -> Iterator[Execution]:
@@ -92,7 +105,9 @@ class Runner(step.Runner):
 
     @staticmethod
     def state_of(model: Model) -> Any:
-        return tuple([variable.value for variable in group] for group in _groups(model, 4))
+        return tuple(
+            [variable.value for variable in group] for group in compat.state_groups(model, 4)
+        )
 
     @staticmethod
     def logs_of(model: Model, result: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import keras
@@ -12,6 +13,8 @@ from ..base import loop
 from ..base.loop import Job, Outcome, Part, Tensors, harmless, has_rows, scaled
 from .optimizer import backend
 
+# Whether XLA gets each loop's body by itself, in a graph that it does not compile.
+COMPILES_BODIES = ContextVar("compiles_bodies", default=False)
 _UNEVEN = "split_batches_needs_the_same_first_dimension_in_each_array_of_a_batch"
 
 
@@ -94,7 +97,9 @@ class Loop(loop.Loop):
         # A variable as an argument would be another one inside, without its gradient.
         given = {key: x for key, x in state.items() if isinstance(x, tf.Tensor)}
         run = tf.function(
-            lambda given, micro_batch: job.run({**state, **given}, micro_batch), autograph=False
+            lambda given, micro_batch: job.run({**state, **given}, micro_batch),
+            autograph=False,
+            jit_compile=COMPILES_BODIES.get() or None,
         )
         with _replicas_apart():  # this also builds what is still unbuilt, which a loop cannot
             like = run.get_concrete_function(given, self.micro_batch(0, size)).structured_outputs

@@ -1,9 +1,11 @@
 """What a step needs on TensorFlow: read from its graph, or else counted on one or two rows."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import cache
 from typing import Any
 
 import tensorflow as tf
@@ -20,6 +22,18 @@ _STORES = {"TensorListPushBack": 1, "TensorListSetItem": 2}
 _CALLS = {"If", "StatelessIf", "PartitionedCall", "StatefulPartitionedCall"}
 # The compiler's own memory, at the least and for each variable.
 _COMPILER, _COMPILER_EACH = 60e6, 1e6
+# What cuDNN's kernels say, under other types of error, when a GPU has no room for their work.
+_NO_WORKSPACE = re.compile(
+    "Failed to get convolution algorithm|No algorithm worked|Autotuning failed"
+    "|Failed to determine best cudnn convolution algorithm|DoRnn(Forward|Backward)"
+)
+
+
+@cache
+def _capacity(kind: str) -> float:
+    """The bytes that the smallest device of this kind can hold. Only a session tells them."""
+    with tf.compat.v1.Session(graph=tf.Graph()) as session:
+        return min(x.memory_limit_bytes for x in session.list_devices() if x.device_type == kind)
 
 
 def _bytes(tensor: Any) -> int | None:
@@ -95,15 +109,14 @@ class MemoryEstimator(memory.MemoryEstimator):
 
     @staticmethod
     def is_out_of_memory(error: Exception) -> bool:
-        return isinstance(error, MemoryError | tf.errors.ResourceExhaustedError)
+        in_cudnn = isinstance(error, tf.errors.OpError) and _NO_WORKSPACE.search(error.message)
+        return bool(in_cudnn) or isinstance(error, MemoryError | tf.errors.ResourceExhaustedError)
 
     def device_memory(self) -> tuple[float, float] | None:
-        """TensorFlow does not tell what a GPU can hold."""
         if not (gpus := tf.config.list_logical_devices("GPU")):
             return None
-        return max(
-            tf.config.experimental.get_memory_info(g.name)["current"] for g in gpus
-        ), math.inf
+        used = max(tf.config.experimental.get_memory_info(gpu.name)["current"] for gpu in gpus)
+        return used, _capacity("GPU")
 
     def reserve(self) -> float:
         if self._model.run_eagerly or self.device_memory():

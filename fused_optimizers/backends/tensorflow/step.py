@@ -1,16 +1,19 @@
 """A model's step on TensorFlow: eager, or a graph, on each replica of a strategy."""
 
 from collections.abc import Callable, Iterator
+from contextvars import copy_context
 from functools import partial
 from itertools import islice
 from typing import Any
 
 import tensorflow as tf
 
+from ... import compat
 from ...protocols import Model
 from ..base import step
 from ..base.loop import Tensors
 from ..base.step import Execution
+from .loop import COMPILES_BODIES
 from .optimizer import backend
 
 
@@ -20,6 +23,26 @@ def is_first_replica() -> bool:
 
 
 class Runner(step.Runner):
+    @staticmethod
+    def compile(model: Model, name: str, make: Callable[[], Any]) -> Any:
+        """On a CPU, XLA has fast convolutions only outside loops. It then gets their bodies."""
+        convolves = any(hasattr(layer, "kernel_size") for layer in compat.all_layers(model))
+        if not (model.jit_compile and convolves) or tf.config.list_logical_devices("GPU"):
+            return make()
+        model.jit_compile = False
+        try:
+            function = make()
+        finally:
+            model.jit_compile = True
+
+        @backend.untraced
+        def call(*arguments: Any) -> Any:
+            context = copy_context()
+            context.run(COMPILES_BODIES.set, True)
+            return context.run(function, *arguments)
+
+        return call
+
     @staticmethod
     def executions(model: Model, name: str, *arguments: Any) -> Iterator[Execution]:
         if name == "predict_step":

@@ -1,5 +1,6 @@
 """What a step needs on torch: one or two rows are run, and each new storage is counted."""
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -13,6 +14,9 @@ from ..base import memory
 from ..base.memory import Footprint, Setting, Stop
 from ..base.step import Execution, WithoutAssignments
 from .step import Runner
+
+# On a CPU under Linux and macOS; under Windows; on Apple's MPS and in CUDA; and in its libraries.
+_NO_MEMORY = re.compile("can't allocate memory|not enough memory|out of memory|_ALLOC_FAILED")
 
 
 def _storages(values: Any) -> dict[int, torch.Tensor]:
@@ -67,8 +71,8 @@ class MemoryEstimator(memory.MemoryEstimator):
 
     @staticmethod
     def is_out_of_memory(error: Exception) -> bool:
-        on_cpu = isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
-        return on_cpu or isinstance(error, MemoryError | torch.OutOfMemoryError)
+        is_worded_so = isinstance(error, RuntimeError) and _NO_MEMORY.search(str(error))
+        return bool(is_worded_so) or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
     @staticmethod
     def may_repeat(setting: Setting, execution: Execution) -> bool:
@@ -78,6 +82,8 @@ class MemoryEstimator(memory.MemoryEstimator):
 
     def device_memory(self) -> tuple[float, float] | None:
         device = next((v.value.device for v in self._model.weights), torch.device("cpu"))
+        if device.type == "mps":
+            return torch.mps.current_allocated_memory(), torch.mps.recommended_max_memory()
         if device.type != "cuda":
             return None
         free, _ = torch.cuda.mem_get_info(device)

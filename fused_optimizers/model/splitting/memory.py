@@ -18,10 +18,10 @@ from .. import members
 
 _OWN_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 # By a control group's controllers, which version 2 leaves empty: its folder, the files with its
-# limit and its use, and the entry in memory.stat for the cache that the kernel would give up.
+# limit and its use, and how memory.stat begins the names of its entries.
 _GROUP_FILES = {
-    "": ("", "memory.max", "memory.current", "inactive_file"),
-    "memory": ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+    "": ("", "memory.max", "memory.current", ""),
+    "memory": ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 }
 
 
@@ -45,13 +45,15 @@ def _free_in_groups() -> Iterator[int]:
         _, controllers, path = line.split(":", 2)
         if controllers not in _GROUP_FILES:
             continue
-        root, *names, cache = _GROUP_FILES[controllers]
+        root, *names, prefix = _GROUP_FILES[controllers]
         for group in (own := Path(path.lstrip("/")), *own.parents):
             folder = _GROUPS / root / group
             with suppress(OSError, ValueError):  # a group that is not mounted, or has no limit
                 limit, used = (int((folder / name).read_text()) for name in names)
                 stat = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-                yield limit - used + int(stat.get(cache, 0))
+                # The kernel gives up cached files, also those of a data set that was just read.
+                cached = (stat.get(f"{prefix}{kind}_file", 0) for kind in ("active", "inactive"))
+                yield limit - used + sum(map(int, cached))
 
 
 def of_unbuilt_state(model: Model, optimizers: list[Any]) -> float:

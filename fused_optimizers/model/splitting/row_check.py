@@ -319,16 +319,18 @@ class _Check:
         runs = list(map(self._total, orders))
         return {key: np.sum([run[key] for run in runs], 0) for key in self._totals}
 
-    def _growth(self) -> dict[str, float]:
-        """How each total grows with copies of a row: 0 as a mean does, and 1 as a sum."""
+    def _sizes(self) -> dict[str, tuple[float, float]]:
+        """Each total that is not zero: for many copies of each row, and for few."""
         sizes = []
         for count in (self._count, len(self._few)):
             runs = [self._total([row] * count) for row in self._all]
-            sizes.append(
-                {key: sum(_norm(np.asarray(run[key])) for run in runs) for key in self._totals}
-            )
-        more = self._count / len(self._few) - 1
-        return {k: (x / sizes[1][k] - 1) / more for k, x in sizes[0].items() if sizes[1][k]}
+            sizes.append({k: sum(_norm(np.asarray(run[k])) for run in runs) for k in self._totals})
+        return {key: (x, sizes[1][key]) for key, x in sizes[0].items() if sizes[1][key]}
+
+    def _growth(self, draws: list[tuple[float, float]]) -> np.ndarray:
+        """How a total grows with the rows, for each draw of noise: 0 as a mean, and 1 as a sum."""
+        (many, few), more = np.transpose(draws), self._count / len(self._few) - 1
+        return 0.5 + ((many - few) / more - few / 2) / few.mean()  # a quotient would be biased
 
     @contextmanager
     def _with_other_weights(self) -> Iterator[None]:
@@ -348,10 +350,10 @@ class _Check:
         forward, found, doubtful = self._forward, self._found, []
         if self._totals:
             with ExitStack() as stack:
-                if len(growth := self._growth()) < len(self._totals):
+                if len(sizes := self._sizes()) < len(self._totals):
                     stack.enter_context(self._with_other_weights())
-                    growth = self._growth()
-                doubtful = self._sort_totals(growth)
+                    sizes = self._sizes()
+                doubtful = self._sort_totals(sizes)
         losses = [slot.key for slot in forward.forms["loss"]]
         owners = dict(zip(losses, forward.owners, strict=True))
         kinds = defaultdict(list)
@@ -371,27 +373,30 @@ class _Check:
             "in the loss or in `train_step`.",
         )
 
-    def _sort_totals(self, growth: dict[str, float]) -> list[str]:
+    def _sort_totals(self, sizes: dict[str, tuple[float, float]]) -> list[str]:
         """Gives each total the nearer kind. Returns those that have neither."""
         count = self._count
         # Either set of runs has each row once in each place, and so with that place's noise.
         mixed = self._sum_of([self._all[i:] + self._all[:i] for i in range(count)])
         apart = self._sum_of([[row] * count for row in self._all])
         doubtful = {k for k in self._totals if self._repeats and self._differ(mixed[k], apart[k])}
-        doubtful |= set(self._totals) - growth.keys()
+        doubtful |= set(self._totals) - sizes.keys()
         # With noise, the growth is an estimate. It is repeated until its side is clear.
-        draws = {key: [x] for key, x in growth.items()}
-        unclear = {k for k, x in growth.items() if min(abs(x), abs(x - 1)) > self._tolerance}
-        for _ in range(32):
+        draws = {key: [x] for key, x in sizes.items()}
+        off = {key: abs(abs(self._growth(x)[0] - 0.5) - 0.5) for key, x in draws.items()}
+        unclear = {key for key in draws if off[key] > self._tolerance}
+        for _ in range(64):
             if not unclear:
                 break
             self._draw_anew()
-            for key, x in self._growth().items():
+            for key, x in self._sizes().items():
                 draws.setdefault(key, []).append(x)
-            doubtful |= {k for k in unclear if np.ptp(draws[k]) < self._tolerance / 100}
-            unclear = {k for k in unclear - doubtful if not _is_clear(draws[k])}
+            growth = {key: self._growth(draws[key]) for key in unclear}
+            doubtful |= {key for key in unclear if np.ptp(growth[key]) < self._tolerance / 100}
+            unclear = {key for key in unclear - doubtful if not _is_clear(growth[key])}
         for key in self._totals:
-            self._found.kinds[key] = "sum" if np.mean(draws.get(key, 0)) > 0.5 else "mean"
+            is_sum = key in draws and self._growth(draws[key]).mean() > 0.5
+            self._found.kinds[key] = "sum" if is_sum else "mean"
         return sorted(doubtful | unclear)
 
     def _check_descent(self) -> None:
@@ -414,7 +419,7 @@ class _Check:
         )
 
 
-def _is_clear(draws: list[float]) -> bool:
+def _is_clear(draws: np.ndarray) -> bool:
     """Whether their mean is surely above or below one half."""
     error = np.std(draws, ddof=1) / len(draws) ** 0.5 if len(draws) > 3 else math.inf
     return bool(abs(np.mean(draws) - 0.5) > 3 * error)

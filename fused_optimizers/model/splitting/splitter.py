@@ -1,5 +1,6 @@
 """A split model's steps: what comes before a batch, and the way that the batch then takes."""
 
+import gc
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -139,7 +140,10 @@ class Splitter:
         way, sizer = self.way(name), self._sizer
         # An eager step puts its state back by itself, and JAX's changes none.
         is_graph = Runner.is_traced(self._model) and execution.state is None
+        has_run_out = False
         while True:
+            if has_run_out:  # some Keras versions keep the failed activations in a reference cycle
+                gc.collect()
             way.can_retry = True
             try:
                 self._prepare(name, way, execution)
@@ -150,6 +154,7 @@ class Splitter:
                     if not (sizer and sizer.halve(name, self._setting(name), execution, error)):
                         raise
                     undo()
+                    has_run_out = True
                     continue
             except (CannotCut, CannotCombine) as error:
                 way.change(error)

@@ -90,7 +90,7 @@ def _size_for(sample: Sample, splitter: Splitter, micro_batches: int | None) -> 
     size = -(-rows // micro_batches) if micro_batches else splitter.size or half
     if splitter.is_auto and not micro_batches:  # its size may leave the sample whole
         size = min(size, half)
-    if rows <= size and len(sample.parts) == 1:
+    if rows <= size and len(sample.parts) == 1 and not micro_batches:
         raise ValueError(
             f"`verify` needs more rows than the {size} of one micro-batch. Received: {rows} rows"
         )
@@ -263,11 +263,13 @@ class _Comparison:
             causes += self._loss_causes(shares, has_others=len(causes) > bool(refusal))
         if self._is_own and not (self._splitter and self._way.cuts and len(self._batches) == 1):
             causes += self._step_causes()
+        is_quiet = self._noise_level <= self._tolerance
+        if is_quiet and not causes:
+            causes += self._state_causes(start, weights, own_weights)
         if is_off and not causes and not error_size <= 3 * self._noise_level:
             causes.append(self._other_cause())
-        if not causes and self._noise_level <= self._tolerance:
-            causes += self._state_causes(start, weights, own_weights)
-            causes += self._log_causes(logs, own_logs) if len(self._batches) == 1 else []
+        if is_quiet and not causes and len(self._batches) == 1:
+            causes += self._log_causes(logs, own_logs)
         notes = self._sample.notes + _notes(model, noisy, self._noise_level > self._tolerance)
         return Report(not causes, error_size, tuple(causes), tuple(notes), refusal)
 

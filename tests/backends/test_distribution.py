@@ -133,12 +133,15 @@ def test_sharded_weights_with_nan_in_one_shard(results):
 @pytest.mark.keras_since(3, 16)
 @pytest.mark.parametrize("reduction", ranks.REDUCTIONS)
 def test_split_batches_on_ranks(results, reduction):
-    large = ranks.tagger(keras.optimizers.SGD(0.05), reduction)
-    start = large.get_weights()
-    unsplit = list(np.load(results / f"{reduction}-split-None-0.npz").values())
-    assert_ranks_equal(results, f"{reduction}-split-2", unsplit, [*start, unsplit[-1]])
+    for name, (first, second) in ranks.SHARES.items():
+        large = ranks.tagger(keras.optimizers.SGD(0.05), reduction)
+        start, rows = large.get_weights(), first + second
+        logs = ranks.train_and_test(large, (ranks.TOKENS[rows], ranks.TAGS[rows]))
+        expected = [*large.get_weights(), logs]
+        assert_ranks_equal(results, f"{reduction}-{name}", expected, [*start, logs])
     sizes = np.load(results / f"{reduction}-sizes-0.npz")["arr_0"]
-    assert list(sizes[sizes > 1]) == [large.count_params() + len(start)] * 2
+    assert list(sizes[sizes > 10]) == [large.count_params() + len(start)] * 2
+    large.set_weights(start)
     expected = fit(large, ranks.TOKENS, ranks.TAGS, 12)
     assert_ranks_equal(results, f"{reduction}-window", expected, start)
     assert_ranks_equal(results, f"{reduction}-whole", expected, start)

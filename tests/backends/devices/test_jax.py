@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import pytest
 from jax.sharding import NamedSharding, PartitionSpec
-from keras import distribution
+from keras import distribution, layers
 from noise import assert_statistics, linear, linear_windows
 from splitting import Probe, assert_as_unsplit, contrastive
 from support import (
@@ -98,6 +98,15 @@ def test_a_whole_batch_loss_sees_all_devices_rows(size):
     with on(4).scope():
         split = {"whole_batch_loss": True}
         assert_as_unsplit(lambda o: mlp(o, contrastive), X, Y, 28, size, split=split)
+
+
+def test_batch_norm_passes_cover_all_devices_rows_of_a_convolution():
+    def make(optimizer):
+        middle = [layers.Reshape((3, 2)), layers.Conv1D(2, 2), layers.BatchNormalization()]
+        return mlp(optimizer, middle=[*middle, layers.Flatten()])
+
+    with on(4).scope():
+        assert_as_unsplit(make, X[:28], Y[:28], 28, 3, split={"batch_norm_passes": "exact"})
 
 
 def test_split_batches_under_model_parallel():

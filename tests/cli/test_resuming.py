@@ -340,3 +340,15 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(old_run, monkeypatch, caps
     assert files(old_run) == before
     assert resumed(old_run, [FATE]) == (1, 0)
     assert_equals_the_large_batch(old_run)
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("kept", [0, 200, -200], ids=["zeros", "its start", "its end"])
+def test_a_damaged_checkpoint_is_called_so(old_run, capsys, kept):
+    whole = (path := old_run / "out/checkpoint.npz").read_bytes()
+    zeros = bytes(len(whole) - abs(kept))
+    path.write_bytes(whole[:kept] + zeros if kept >= 0 else zeros + whole[kept:])
+    assert run(old_run, flag="--resume") == 2
+    message = capsys.readouterr().err
+    assert "checkpoint.npz is damaged" in message and "--overwrite" in message
+    assert "pickle" not in message

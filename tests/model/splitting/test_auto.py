@@ -3,6 +3,8 @@
 import json
 import math
 import warnings
+import weakref
+from unittest import mock
 
 import keras
 import numpy as np
@@ -22,6 +24,7 @@ from splitting import (
 from support import (
     BACKEND,
     FAST_MODE,
+    MODES,
     ROOT,
     assert_identical,
     fit,
@@ -33,6 +36,7 @@ from support import (
 )
 
 import fused_optimizers as fo
+from fused_optimizers.backends import MemoryEstimator
 from fused_optimizers.model.splitting import memory
 from fused_optimizers.model.splitting.sizing import largest_that_fits
 
@@ -107,7 +111,7 @@ def test_the_search_leaves_no_trace(mode, whole, caplog):
         data = ((X[i : i + 16], Y[i : i + 16]) for i in (0, 16))
         with warnings.catch_warnings():
             if size != "auto":  # which may be traced without knowing that no batch is cut
-                warnings.filterwarnings("ignore", "BatchNormalization normalises")
+                warnings.filterwarnings("ignore", "BatchNormalization couples")
             history = model.fit(
                 data, verbose=0, shuffle=False, validation_data=(X[:9], Y[:9])
             ).history
@@ -288,7 +292,8 @@ def test_the_search_is_short_and_ends_near_the_best_size(rows, fixed, best):
 def test_a_container_s_limit_counts(line, folder, names, tmp_path, monkeypatch):
     (tmp_path / "own").write_text(f"3:cpu:/\n{line}\n")
     (tmp_path / folder / "job").mkdir(parents=True)
-    files = {names[0]: 9000, names[1]: 7000, "memory.stat": f"anon 1\n{names[2]} 500"}
+    files = {names[0]: 9000, names[1]: 7000, "memory.stat": f"anon 1\n{names[2]} 300"}
+    files["memory.stat"] += f"\n{names[2].replace('inactive', 'active')} 200"
     for name, text in files.items():
         (tmp_path / folder / name).write_text(f"{text}\n")
     (tmp_path / folder / "job" / names[0]).write_text("max\n")
@@ -306,6 +311,121 @@ def test_a_container_s_limit_counts(line, folder, names, tmp_path, monkeypatch):
 def test_bad_arguments(size, limit):
     with pytest.raises(ValueError, match="Received: memory_limit" if size != "Auto" else '"auto"'):
         fo.split_batches(mlp(), size, memory_limit=limit)
+
+
+def lora():
+    (layer := layers.Dense(6)).build((None, 6))
+    layer.enable_lora(2)
+    return mlp(middle=[layer])
+
+
+def two_outputs():
+    x = keras.Input((5,))
+    return keras.Model(x, [layers.Dense(2)(mlp()(x)), layers.Dense(2)(x)])
+
+
+def masked():
+    steps = [layers.Reshape((5, 1)), layers.ReLU(), layers.Masking(), layers.GRU(2)]
+    return keras.Sequential([keras.Input((5,)), *steps])
+
+
+def with_dense(**options):
+    return lambda: mlp(middle=[layers.Dense(3, **options)])
+
+
+FEATURES = {
+    "regularizer": with_dense(kernel_regularizer="l2", activity_regularizer="l1"),
+    "constraint": with_dense(kernel_constraint="non_neg"),
+    "mask": masked,
+    "two outputs": two_outputs,
+    "LoRA": lora,
+    "mixed precision": with_dense(dtype="mixed_bfloat16"),
+}
+
+
+class Unsaved(keras.optimizers.SGD):
+    def __init__(self, scale):
+        super().__init__(0.01 * scale)
+
+
+@pytest.mark.slow("jax", "tensorflow")
+@pytest.mark.parametrize("mode", MODES[:2] if BACKEND == "tensorflow" else [FAST_MODE])
+@pytest.mark.parametrize("whole", [None, True])
+@pytest.mark.parametrize("feature", FEATURES)
+def test_ordinary_features_with_an_optimizer_that_has_no_config(feature, whole, mode):
+    def make(optimizer):
+        keras.utils.set_random_seed(0)
+        model = FEATURES[feature]()
+        return compiled(model, optimizer, ["mse"] * len(model.outputs), mode)
+
+    y = (Y[:16], Y[16:32]) if feature == "two outputs" else Y[:16]
+    split = {"whole_batch_loss": whole}
+    assert_as_unsplit(make, X[:16], y, 16, "auto", Unsaved(5), Unsaved(5), split=split)
+
+
+def test_each_framework_s_words_for_a_full_device():
+    if BACKEND == "tensorflow":
+        from tensorflow import errors
+
+        full = [
+            errors.UnknownError(None, None, "Failed to get convolution algorithm. This is"),
+            errors.UnknownError(None, None, "Autotuning failed for HLO"),
+            errors.NotFoundError(None, None, "No algorithm worked!"),
+            errors.InternalError(None, None, "Failed to call DoRnnForward with model config"),
+        ]
+        other = errors.InternalError(None, None, "libdevice not found")
+    else:
+        texts = ["MPS backend out of memory (MPS", "DefaultCPUAllocator: not enough memory: you"]
+        full = list(map(RuntimeError, texts)) if BACKEND == "torch" else [out_of_memory()]
+        other = RuntimeError("shapes cannot be multiplied")
+    assert all(map(MemoryEstimator.is_out_of_memory, full))
+    assert not MemoryEstimator.is_out_of_memory(other)
+
+
+@pytest.mark.backends("tensorflow")
+def test_tensorflow_tells_a_device_s_capacity():
+    from tensorflow.python.client import device_lib
+
+    from fused_optimizers.backends.tensorflow.memory import _capacity
+
+    last = device_lib.list_local_devices()[-1]
+    assert _capacity(last.device_type) == last.memory_limit > 0
+
+
+@pytest.mark.backends("jax")
+def test_a_device_and_a_compiler_that_tell_nothing(monkeypatch):
+    import jax
+
+    stock, silent = MemoryEstimator.__init__, mock.Mock(platform="gpu", memory_stats=lambda: None)
+
+    def on_a_silent_device(estimator, *arguments):
+        stock(estimator, *arguments)
+        estimator._devices = {silent}
+
+    monkeypatch.setattr(MemoryEstimator, "__init__", on_a_silent_device)
+    monkeypatch.setattr(jax.stages.Compiled, "memory_analysis", lambda _: None)
+    assert assert_as_unsplit(mlp, X, Y, 15, "auto")[0].split.micro_batch_size == 15
+
+
+@pytest.mark.backends("torch")
+def test_a_failed_batch_s_activations_are_freed_before_the_retry():
+    held = []
+
+    class Leaking(Cramped):
+        def call(self, x):
+            assert not any(activation() is not None for activation in held)
+            try:
+                return super().call(x)
+            except RuntimeError:
+                cycle = [x + 1]
+                cycle.append(cycle)
+                held.append(weakref.ref(cycle[0]))
+                raise
+
+    model = keras.Sequential([keras.Input((5,)), Leaking(), layers.Dense(2)])
+    fo.split_batches(compiled(model, "sgd", "mse", "eager"), "auto")
+    model.train_on_batch(np.where(X[:8] == X[3, 0], 99, X[:8]), Y[:8])
+    assert len(held) == 1
 
 
 def test_verify_before_and_after_the_choice():

@@ -1,6 +1,8 @@
 """What the command takes: functions with arguments, mapped arrays, text, and split batches."""
 
 import os
+import pickle
+import shutil
 import sys
 import tracemalloc
 from functools import partial
@@ -21,8 +23,10 @@ from test_config import (
     write_project,
 )
 
+from fused_optimizers.backends import devices as of_the_backend
 from fused_optimizers.cli import arrays, data, devices, reading, schema
-from fused_optimizers.model.frameworks import framework
+from fused_optimizers.cli.batches import Loaded
+from fused_optimizers.cli.errors import ConfigError
 
 pytestmark = pytest.mark.usefixtures("no_plot")
 SGD = "compile.optimizer={class_name: sgd, config: {learning_rate: 0.5}}"
@@ -112,8 +116,7 @@ def image_model():
     return keras.Sequential([keras.Input((4, 4, 3)), *layers, keras.layers.Softmax()])
 
 
-@pytest.mark.once
-def test_a_folder_of_images_needs_no_python(project):
+def write_images(project):
     images, labels = np.random.default_rng(0).integers(0, 256, (45, 4, 4, 3)), np.sort(Y[:45])
     for i, (image, label) in enumerate(zip(images, labels, strict=True)):
         (folder := project / f"images/{label}").mkdir(parents=True, exist_ok=True)
@@ -121,8 +124,74 @@ def test_a_folder_of_images_needs_no_python(project):
     image_model().save(project / "start.keras")
     loader = "keras.utils:image_dataset_from_directory"
     source = call(loader, directory="images", image_size=[4, 4], shuffle="no")
-    assert run(project, SGD, f"data={source}") == 0
+    return images, labels, f"data={source}"
+
+
+@pytest.mark.once
+def test_a_folder_of_images_needs_no_python(project):
+    images, labels, source = write_images(project)
+    assert run(project, SGD, source) == 0
     assert_as_stock(project, image_model(), images, labels)
+
+
+@pytest.mark.parametrize("name", ["0/._0.jpg", "2/empty.jpg", "2/short.png"])
+def test_an_image_that_cannot_be_decoded_is_named(project, capsys, name):
+    source = write_images(project)[2]
+    assert run(project, SGD, source, "fit.epochs=1") == 0
+    before, whole = (
+        (project / path).read_bytes() for path in ("out/checkpoint.npz", "images/0/00.png")
+    )
+    content = {"0/._0.jpg": b"\0\5\26\7Mac OS X", "2/empty.jpg": b"", "2/short.png": whole[:50]}
+    (project / "images" / name).write_bytes(content[name])
+    capsys.readouterr()
+    assert run(project, SGD, source, flag="--resume") == 2
+    message = capsys.readouterr().err.splitlines()[-1]
+    assert f"these files cannot be decoded: images/{name}. " in message
+    assert (project / "out/checkpoint.npz").read_bytes() == before
+
+
+@pytest.mark.once
+def test_more_class_folders_than_outputs(project, capsys):
+    source = write_images(project)[2]
+    shutil.copytree(project / "images/0", project / "images/stray")
+    status = run(project, SGD, source)
+    assert_refused(project, capsys, status, "4 class folders (0, 1, 2, stray)", "outputs for 3")
+
+
+class Failing(keras.utils.PyDataset):
+    num_batches = 5
+
+    def __getitem__(self, index):
+        if index == 3:
+            raise OSError("rows/3.bin is gone")
+        return X[:8], Y[:8]
+
+
+def failing(batch_size):
+    return Failing()
+
+
+def failing_in_tf_data(batch_size):
+    import tensorflow as tf
+
+    rows = tf.data.Dataset.from_tensor_slices((np.where(X[9] == X, np.nan, X), Y)).batch(1)
+    return rows.map(lambda x, y: (tf.debugging.check_numerics(x, "rows/3.bin is gone"), y))
+
+
+@pytest.mark.parametrize("function", ["failing", "failing_in_tf_data"])
+def test_an_error_of_the_loader_is_one_message(project, capsys, function):
+    assert run(project, f"data=test_inputs:{function}") == 2
+    message = capsys.readouterr().err.splitlines()[-1]
+    assert "cannot be read: " in message and "rows/3.bin is gone" in message
+
+
+@pytest.mark.once
+def test_a_dataset_for_worker_processes_can_be_pickled():
+    twin = pickle.loads(pickle.dumps(Loaded(Failing(), classifier())))
+    np.testing.assert_array_equal(twin[0][0], X[:8])
+    with pytest.raises(ConfigError) as caught:
+        twin[3]
+    assert "data: batch 4 cannot" in str(pickle.loads(pickle.dumps(caught.value)))
 
 
 TEXTS = np.array([" ".join(["a", "bé", "c"][j] for j in Y[i : i + 1 + i % 4]) for i in range(45)])
@@ -290,7 +359,7 @@ def contrastive(y_true, y_pred):
             marks=pytest.mark.once,
         ),
         pytest.param(
-            ["fit.micro_batch_size=5", "fit.whole_batch_loss=true"],
+            ["fit.micro_batch_size=5"],
             contrastive,
             id="whole",
             marks=pytest.mark.once,
@@ -307,6 +376,27 @@ def test_a_split_batch_equals_the_large_batch(project, capsys, settings, loss):
     assert "in micro-batches of 5" in printed
     assert "Not exact" not in printed
     assert_as_stock(project, classifier(), X, Y, loss)
+
+
+@pytest.mark.backends("torch")
+@pytest.mark.parametrize("setting", ["fit.micro_batch_size=1", "fit.batch_size=1"])
+def test_where_one_row_fits_the_check_takes_no_gradient_of_more(project, setting, monkeypatch):
+    import torch
+
+    backward, rows = torch.Tensor.backward, []
+    monkeypatch.setattr(
+        torch.Tensor, "backward", lambda x: (rows.append(SEEN_ROWS[-1]), backward(x))
+    )
+    assert run(project, setting, "model=test_inputs:counting", command="check") == 0
+    assert set(rows) == {1}
+
+
+@pytest.mark.once
+def test_batch_norm_passes(tmp_path):
+    project = write_project(tmp_path, keras.layers.BatchNormalization())
+    settings = ["fit.batch_size=32", "fit.micro_batch_size=5", "fit.batch_norm_passes=Exact"]
+    assert run(project, SGD, *settings) == 0
+    assert_as_stock(project, classifier(keras.layers.BatchNormalization()), X, Y)
 
 
 @pytest.mark.once
@@ -380,7 +470,7 @@ def test_the_summary_says_why_an_accelerator_is_not_used(
     for name in ("CUDA_VISIBLE_DEVICES", "JAX_PLATFORMS"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(devices, "_ACCELERATORS", [str(project / "*.yaml")] * has_file)
-    monkeypatch.setattr(framework, "find_devices", lambda: os.write(2, message.encode()))
+    monkeypatch.setattr(of_the_backend, "find", lambda: os.write(2, message.encode()))
     with keras.device("cpu:0"):
         assert run(project, command="check") == 0
     printed = capsys.readouterr().out

@@ -77,10 +77,12 @@ LOSSES = {
 @pytest.mark.parametrize("name", LOSSES)
 def test_a_loss_of_the_whole_batch(name):
     y = np.abs(Y) if "Dice" in name else Y
-    middle = [layers.Dense(2, "sigmoid")]
-    assert_exact(
-        lambda: (keras.Sequential([keras.Input((5,)), network(), *middle]), LOSSES[name]()), y=y
-    )
+
+    def make():
+        parts = [keras.Input((5,)), network(), layers.Dense(2, "sigmoid")]
+        return keras.Sequential(parts), LOSSES[name]()
+
+    assert_exact(make, y=y)
 
 
 @pytest.mark.parametrize("reduction", ["sum_over_batch_size", "sum"])
@@ -309,6 +311,7 @@ class GAN(Script):
         self.second = second_optimizer(self, keras.optimizers.SGD(0.05), weights)
 
     def compile(self, optimizer, *rest, **options):
+        optimizer = keras.optimizers.get(optimizer)
         optimizer.build(self.net.trainable_variables)
         super().compile(optimizer, *rest, **options)
 

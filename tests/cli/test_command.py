@@ -98,3 +98,24 @@ def test_the_wheel_runs_the_main_job_outside_the_checkout(tmp_path):
     difference, moved = digits.compare(job / "out")
     assert difference < 1e-4 * moved
     assert digits.accuracy(keras.saving.load_model(job / "out/model.keras")) > 0.95
+
+
+@pytest.mark.once
+def test_the_config_is_written_as_utf_8_in_any_locale(tmp_path):
+    script = (
+        "import pathlib; from fused_optimizers.cli.output import Output\n"
+        "Output(pathlib.Path()).write_config({'name': 'b\\xe9b\\u4e2d'})"
+    )
+    python("-c", script, cwd=tmp_path, LC_ALL="C", PYTHONUTF8="0", PYTHONCOERCECLOCALE="0")
+    assert "béb中" in (tmp_path / "config.yaml").read_text("utf-8")
+
+
+@pytest.mark.backends("tensorflow")
+@pytest.mark.parametrize("cuts", ["false", "true"])
+def test_split_batches_on_replicas_with_uneven_rows(tmp_path, cuts):
+    write_project(tmp_path)
+    settings = ["backend=tensorflow", "distribute={strategy: mirrored, devices: 2}"]
+    settings += ["fit.batch_size=32", "fit.micro_batch_size=5", f"fit.whole_batch_loss={cuts}"]
+    train = [*COMMAND, "train", "run.yaml", *(f"--set={setting}" for setting in settings)]
+    python(*train, cwd=tmp_path, CUDA_VISIBLE_DEVICES="")
+    assert_equals_the_large_batch(tmp_path)

@@ -274,3 +274,31 @@ def test_the_errors_of_weighing_name_this_call():
         fo.split_batches(model, 4)
         with pytest.raises(ValueError, match=message):
             model.train_on_batch(X, Y)
+
+
+def test_undoing_leaves_nothing_behind():
+    def patches():
+        return {name for name in vars(model) if callable(getattr(type(model), name, None))}
+
+    model = mlp("sgd")
+    before, split = patches(), fo.split_batches(model, 4)
+    fit(model, X[:8], Y[:8], 8, 1)
+    assert patches() > before
+    fo.split_batches(model, None)
+    assert (split.micro_batch_size, split.whole_batch_loss, patches()) == (None, None, before)
+
+
+@pytest.mark.parametrize("source", ["split", "weigh", "evaluate", "optimizer"])
+def test_the_model_is_whole_after_an_error_of_ours(source):
+    broken = {"gradient_transform": lambda *_: None} if source == "optimizer" else {}
+    optimizer = fo.SGDAccumulated(1, reduction="sum" if source == "weigh" else "mean", **broken)
+    model = mlp(optimizer)
+    start = model.get_weights()
+    if source == "weigh":
+        fo.weigh_batches(model)
+    elif not broken:
+        fo.split_batches(model, 4, count=lambda *_: -1)
+    with pytest.raises(ValueError, match=r"`weight`|`gradient_transform`|reduction="):
+        (model.evaluate if source == "evaluate" else model.fit)(X, Y, 15, verbose=0)
+    assert_identical(model.get_weights(), start)
+    assert int(optimizer.iterations.numpy()) == 0

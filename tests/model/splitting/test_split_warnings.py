@@ -217,7 +217,7 @@ def test_random_numbers_of_numpy_s_are_repeated_or_named():
             return shape
 
         def call(self, x):
-            return x * self.draw(x.shape).astype("float32")
+            return x * ops.convert_to_tensor(self.draw(x.shape), "float32")
 
     def trained(draw):
         kernel = layers.Dense(1, use_bias=False, kernel_initializer="ones")

@@ -224,12 +224,20 @@ def test_a_buffer_is_on_the_device_of_its_variable():
 
 
 @pytest.mark.parametrize("ours", [False, True])
-def test_split_batches_equals_the_unsplit_call_and_reduces_once(ours):
+def test_split_batches_equals_one_device_and_reduces_once(ours):
     operations, (tokens, tags) = Counting(), support.padded_text(23)  # the last replica gets none
-    with mirrored(2, operations).scope():
-        optimizer = fo.SGDAccumulated(1, **SETTINGS) if ours else None
-        data = {"validation_data": (tokens, tags)}
-        small, large = assert_as_unsplit(support.tagger, tokens, tags, 22, 4, optimizer, **data)
+    tokens[:11] = 0  # and in the first batch, the first has only padding
+    made = []
+
+    def make(optimizer):
+        if made:  # the second model is the one on one device
+            return support.tagger(optimizer)
+        with mirrored(2, operations).scope():
+            kind = functools.partial(fo.SGDAccumulated, 1) if ours else keras.optimizers.SGD
+            made.append(support.tagger(kind(**SETTINGS)))
+        return made[0]
+
+    small, large = assert_as_unsplit(make, tokens, tags, 22, 4, validation_data=(tokens, tags))
     np.testing.assert_allclose(
         *(model.predict(tokens, 22, verbose=0) for model in (small, large)), atol=1e-5
     )
@@ -238,7 +246,7 @@ def test_split_batches_equals_the_unsplit_call_and_reduces_once(ours):
     assert sorted(size for size in operations.sizes if size > 4) == [4 * 4, 9 * 4]
 
 
-@pytest.mark.parametrize(("size", "whole"), [(4, True), ("auto", True), ("auto", False)])
+@pytest.mark.parametrize(("size", "whole"), [(4, None), ("auto", None)])
 def test_a_loss_that_couples_rows_sees_its_replica_s_as_it_does_unsplit(size, whole):
     def make(optimizer):
         return support.mlp(optimizer, contrastive)
@@ -246,6 +254,15 @@ def test_a_loss_that_couples_rows_sees_its_replica_s_as_it_does_unsplit(size, wh
     (x, y), split = support.regression(23), {"whole_batch_loss": whole}
     with mirrored(2, None).scope():
         assert_as_unsplit(make, x, y, 22, size, split=split, validation_data=(x, y))
+
+
+def test_batch_norm_passes_cover_a_replica_s_rows_as_the_layer_does_unsplit():
+    def make(optimizer):
+        return support.mlp(optimizer, middle=[keras.layers.BatchNormalization()])
+
+    with mirrored(2, None).scope():
+        split = {"batch_norm_passes": "exact"}
+        assert_as_unsplit(make, *support.regression(22), 22, 4, split=split)
 
 
 def test_k_split_batches_are_weighed_across_replicas():

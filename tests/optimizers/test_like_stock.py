@@ -9,6 +9,7 @@ from types import MappingProxyType
 import keras
 import numpy as np
 import pytest
+from fused_optimizers.model.frameworks import framework
 from keras import layers, ops
 from support import (
     BACKEND,
@@ -25,7 +26,6 @@ from support import (
 )
 
 import fused_optimizers as fo
-from fused_optimizers.model.frameworks import framework
 
 X, Y = regression(24)
 BATCHES = [arrays(seed) for seed in range(1, 5)]
