@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import __version__
-from . import arrays, calls, devices, reading, schema, sources
+from . import devices, reading, schema, sources
 from .errors import ConfigError, WriteError
 from .output import Output
 from .signals import Stop
@@ -47,24 +47,24 @@ def _run(arguments: argparse.Namespace, stop: Stop, held: ExitStack) -> None:
         reading.override(content, setting)
     run = schema.validate(content, schema.Run)
     folder = arguments.config.absolute().parent
-    inputs, data = [arguments.config.resolve()], None
+    inputs = [arguments.config.resolve()]
     if isinstance(run.model, str) and not sources.is_function(run.model):
         inputs.append(sources.file("model", run.model, folder, (".keras", ".json")))
     if isinstance(run.data, str) and not sources.is_function(run.data):
-        data = arrays.read(run.data, folder)
+        sources.of_arrays(run.data, folder)
     output = Output(sources.located(run.output_dir, folder))
     if arguments.command == "train":
         held.enter_context(output.claimed(inputs, arguments.resume, arguments.overwrite))
     # Nothing tells a path from other text among a function's arguments, and a dataset opens its
     # files all through the run.
-    if list(calls.within(run)):
+    if list(schema.calls_in(run)):
         held.enter_context(chdir(folder))
 
     machine = devices.start(run)
     from . import commands, preparation
 
     with machine.scope:
-        prepared = preparation.prepare(run, folder, data, machine)
+        prepared = preparation.prepare(run, folder, machine)
         if arguments.command == "check":
             commands.check(prepared, output)
         else:

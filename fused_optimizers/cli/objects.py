@@ -1,6 +1,8 @@
-"""Make the Keras objects that a config names: optimizer, schedule, losses, metrics, callbacks."""
+"""Make what a config names: by a name, by `class_name` and `config`, or by a function's call."""
 
 import inspect
+import os
+import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -13,9 +15,9 @@ from .. import callbacks, compat
 from ..core.arguments import Options
 from ..optimizers.accumulating import Accumulating
 from ..optimizers.registry import CLASSES
-from . import calls, sources
+from . import sources
 from .errors import ConfigError, blaming, matching, pick
-from .schema import Call, Object, as_number, coerced, is_call, validate
+from .schema import IN_OBJECTS, Call, Object, as_number, coerced, is_call, validate
 
 _PATHS = ("filepath", "filename", "log_dir")
 _TEXTS = ("name", "monitor", "exclude_layers", *_PATHS)
@@ -71,6 +73,97 @@ def _saveable(bound: partial[Any]) -> Callable[..., Any]:
     return function
 
 
+class Resolved:
+    """A call whose function has been found, and whose arguments fit that. Nothing is called yet."""
+
+    def __init__(self, key: str, call: Call, folder: Path) -> None:
+        self._key, self._name, self._folder = key, call.function, folder
+        self.function = sources.function(f"{key}.function", call.function, folder)
+        with blaming(f"{key}.function"):
+            every = inspect.signature(self.function).parameters.values()
+        self._named = {
+            p.name: p for p in every if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)
+        }
+        self._takes_any = any(p.kind is p.VAR_KEYWORD for p in every)
+        single = (p for p in every if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
+        self._required = [p.name for p in single if p.default is p.empty]
+        self.arguments: dict[str, Any] = {}
+        for given, value in call.arguments.items():
+            place = f"{key}.arguments.{given}"
+            if self._takes_any:
+                name = matching(given, self._named) or given
+            else:
+                name = pick(place, given, self._named, f"argument of {call.function},")
+            if name in self.arguments:
+                raise ConfigError(place, "duplicate key.")
+            self.arguments[name] = _typed(place, value, self._named.get(name))
+
+    def takes(self, name: str) -> bool:
+        return self._takes_any or name in self._named
+
+    def missing(self, *supplied: str) -> list[str]:
+        return [name for name in self._required if name not in (*self.arguments, *supplied)]
+
+    def require_all(self, *supplied: str) -> None:
+        for name in self.missing(*supplied):
+            unknown = ", ".join(repr(n) for n in self.arguments if n not in self._named)
+            hint = f" It has no parameter by the name of {unknown}." if unknown else ""
+            raise ConfigError(f"{self._key}.arguments.{name}", f"{self._name} requires this.{hint}")
+
+    def bound(self) -> partial[Any]:
+        """The function with its arguments, among which the calls have now been made."""
+        arguments = self._evaluated(f"{self._key}.arguments", self.arguments)
+        return partial(self.function, **arguments)
+
+    def _evaluated(self, key: str, value: Any) -> Any:
+        if value is not self.arguments and is_call(value):
+            return _made(key, validate(value, Call, key), self._folder)
+        if isinstance(value, dict):
+            return {name: self._evaluated(f"{key}.{name}", item) for name, item in value.items()}
+        if isinstance(value, list):
+            return [self._evaluated(f"{key}.{i}", item) for i, item in enumerate(value)]
+        return os.path.expanduser(value) if isinstance(value, str) and value[:2] == "~/" else value
+
+    def __call__(self, **supplied: Any) -> Any:
+        self.require_all(*supplied)
+        function: Callable[..., Any] = self.bound()
+        with blaming(self._key, f"{self._name} failed"):
+            return function(**supplied)
+
+
+def _typed(key: str, value: Any, parameter: inspect.Parameter | None) -> Any:
+    """Text stays text, unless the parameter is one for flags or numbers."""
+    default, annotation = (parameter.default, parameter.annotation) if parameter else (None, None)
+    if parameter and isinstance(default, tuple) and default and isinstance(value, list):
+        like_the_first = parameter.replace(default=default[0])
+        return [_typed(f"{key}.{i}", item, like_the_first) for i, item in enumerate(value)]
+    declared = getattr(annotation, "__name__", None) or str(annotation)
+    kinds = {type(default).__name__, *declared.split(" | ")}
+    if isinstance(value, str) and "str" not in kinds:
+        if "bool" in kinds:  # any text would count as true
+            return coerced(key, value, bool, "true or false")
+        number = as_number(value.strip())
+        if kinds & {"int", "float"}:
+            value = number
+        elif value.lower() in ("true", "false") or not (
+            isinstance(number, str) or os.path.exists(value)
+        ):
+            warnings.warn(
+                f"{key}: {value!r} is passed as text, since the function does not say what it "
+                "takes. For a number or a flag, remove the quotes.",
+                stacklevel=1,
+            )
+    is_whole = isinstance(value, float) and value.is_integer()
+    return int(value) if is_whole and "int" in kinds and "float" not in kinds else value
+
+
+def _made(key: str, call: Call, folder: Path) -> Any:
+    """The call's result. A function that needs more, as a loss does, comes as a `partial`."""
+    resolved = Resolved(key, call, folder)
+    is_class = isinstance(resolved.function, type)
+    return resolved.bound() if resolved.missing() and not is_class else resolved()
+
+
 class Maker:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -92,8 +185,8 @@ class Maker:
         return arguments
 
     def _value(self, key: str, name: str, value: Any, default: Any) -> Any:
-        if name in calls.IN_OBJECTS and is_call(value):
-            made = calls.made(key, validate(value, Call, key), self._folder)
+        if name in IN_OBJECTS and is_call(value):
+            made = _made(key, validate(value, Call, key), self._folder)
             return _saveable(made) if isinstance(made, partial) else made
         if name in ("learning_rate", "lr") and isinstance(value, dict):
             named = validate(value, Object, key)
@@ -117,7 +210,7 @@ class Maker:
 
     def make(self, key: str, named: str | Object | Call, known: dict[str, Any], kind: str) -> Any:
         if isinstance(named, Call):
-            return calls.result(key, named, self._folder)
+            return Resolved(key, named, self._folder)()
         cls, arguments = self.resolve(key, named, known, kind)
         with blaming(key):
             return cls(**arguments)
@@ -156,7 +249,7 @@ class Maker:
         if isinstance(value, Object):
             return self.make(key, value, _classes(module), kind)
         if isinstance(value, Call):
-            made = calls.made(key, value, self._folder)
+            made = _made(key, value, self._folder)
             if not isinstance(made, partial):
                 return made
             wrap = compat.loss_from_function if kind == "loss" else keras.metrics.MeanMetricWrapper

@@ -12,7 +12,7 @@ import numpy as np
 
 from .. import compat
 from ..backends import devices
-from .batches import ArrayBatches
+from .data import ArrayBatches
 from .preparation import Prepared
 
 

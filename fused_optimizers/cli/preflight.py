@@ -13,7 +13,7 @@ from ..model import rollback
 from ..model.update_logger import UpdateLogger, logs_of
 from ..model.verification import Report, verify
 from . import data
-from .batches import as_list, map_columns
+from .data import as_list, map_columns
 from .errors import ConfigError, blaming, nearest
 from .output import require_writable
 from .preparation import Prepared

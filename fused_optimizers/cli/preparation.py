@@ -17,11 +17,11 @@ from ..model.update_logger import UpdateLogger
 from ..model.weighing import weigh_batches
 from ..optimizers.accumulating import Accumulating
 from ..protocols import Model
-from . import calls, data, sources
+from . import data, sources
 from .devices import Machine
 from .errors import ConfigError, blaming
-from .objects import Maker
-from .schema import Call, Run
+from .objects import Maker, Resolved
+from .schema import Call, Run, calls_in
 
 
 @dataclass
@@ -41,8 +41,7 @@ class Prepared:
         return self.machine.replicas
 
 
-def prepare(run: Run, folder: Path, arrays: dict[str, Any] | None, machine: Machine) -> Prepared:
-    """`arrays` is the content of the data's files, or `None` if it comes from a function."""
+def prepare(run: Run, folder: Path, machine: Machine) -> Prepared:
     run, replicas = run.model_copy(deep=True), machine.replicas
     run.backend = keras.backend.backend()
     if run.distribute:
@@ -52,8 +51,8 @@ def prepare(run: Run, folder: Path, arrays: dict[str, Any] | None, machine: Mach
         keras.config.set_dtype_policy(run.dtype_policy)
 
     # What is quick comes first: loading the data and the model may take minutes.
-    for key, call in calls.within(run):
-        resolved = calls.Resolved(key, call, folder)
+    for key, call in calls_in(run):
+        resolved = Resolved(key, call, folder)
         if key == "model":
             resolved.require_all()
     maker = Maker(folder)
@@ -67,9 +66,7 @@ def prepare(run: Run, folder: Path, arrays: dict[str, Any] | None, machine: Mach
         metrics = maker.per_output(f"compile.{name}", settings[name], "metric")
         settings[name] = metrics if isinstance(metrics, list | dict | None) else [metrics]
 
-    if arrays is None:
-        arrays = data.from_function(run.data, folder, data.step_rows(run, replicas))
-    batches = data.prepare(arrays, run, replicas)
+    batches = data.load(run, folder, replicas)
     model = _model(run, folder)
     if not model.built:
         with blaming("model", "cannot be built on the data"):
@@ -187,7 +184,7 @@ def _model(run: Run, folder: Path) -> Model:
     name = run.model.function if isinstance(run.model, Call) else run.model
     with blaming("model", f"cannot load {name}"):
         if isinstance(run.model, Call):
-            model = calls.result("model", run.model, folder)
+            model = Resolved("model", run.model, folder)()
         elif sources.is_function(name):
             model = sources.function("model", name, folder)()
         elif name.lower().endswith(".json"):

@@ -1,13 +1,17 @@
 """The shape of a config file. Nothing here imports a framework."""
 
 import re
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self, TypeVar, get_args
 
 import pydantic
 from pydantic import BeforeValidator, ByteSize, Discriminator, Field, Tag
 
-from .errors import ConfigError, nearest
+from .errors import ConfigError, matching, nearest
 from .sources import is_function
+
+# The keys of an object's `config` that take a function.
+IN_OBJECTS = ("schedule", "gradient_transform", "learning_rate", "lr")
 
 
 def as_number(text: str) -> int | float | str:
@@ -281,6 +285,21 @@ class Run(Section):
     """By default, the one that Keras is set to."""
     dtype_policy: Annotated[Policy, AnyCase] | None = None
     distribute: Distribute | None = None
+
+
+def calls_in(value: Any, key: str = "") -> Iterator[tuple[str, Call]]:
+    """Every call in a config or a part of it, with its key."""
+    children: dict[Any, Any] = {}
+    if is_call(value):
+        call = value if isinstance(value, Call) else validate(value, Call, key)
+        yield key, call
+        children = {f"arguments.{name}": item for name, item in call.arguments.items()}
+    elif isinstance(value, Object):
+        children = {f"config.{n}": v for n, v in value.config.items() if matching(n, IN_OBJECTS)}
+    elif isinstance(value, Section | dict | list):
+        children = dict(enumerate(value) if isinstance(value, list) else value)
+    for name, child in children.items():
+        yield from calls_in(child, f"{key}.{name}".lstrip("."))
 
 
 def coerced(key: str, value: Any, kind: Any, wanted: str) -> Any:

@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib
+import pkgutil
 import re
 import sys
 from collections.abc import Callable
@@ -19,16 +20,16 @@ def is_function(source: object) -> bool:
 
 def function(key: str, source: str, folder: Path) -> Callable[..., Any]:
     """Import `module:name`, looking beside the config first. This runs the user's code."""
-    owner, dotted = source.split(":")
+    module, name = source.split(":")
     if str(folder) not in sys.path:
         sys.path.insert(0, str(folder))
-    with blaming(key, f"cannot import '{owner}'"):
-        found: Any = importlib.import_module(owner.removesuffix(".py"))
-        for name in dotted.split("."):
-            if not hasattr(found, name):
-                hint = nearest(name, (n for n in dir(found) if not n.startswith("__")))
-                raise ConfigError(key, f"'{owner}' has no function '{name}'. {hint}")
-            found, owner = getattr(found, name), f"{owner}.{name}"
+    with blaming(key, f"cannot import '{module}'"):
+        importlib.import_module(module := module.removesuffix(".py"))
+        try:
+            found = pkgutil.resolve_name(f"{module}:{name}")
+        except AttributeError as error:
+            hint = nearest(error.name, (n for n in dir(error.obj) if not n.startswith("__")))
+            raise ConfigError(key, f"'{module}' has no function '{name}'. {hint}") from error
     if not callable(found):
         raise ConfigError(key, f"{source} is no function or class; found {type(found).__name__}.")
     return found
@@ -48,6 +49,12 @@ def file(key: str, source: str, folder: Path, suffixes: tuple[str, ...]) -> Path
         kinds = ", ".join([*suffixes, *["a folder of .npy files"] * (".npz" in suffixes)])
         raise ConfigError(key, f"expected {kinds} or module:function; found {source}.")
     return path
+
+
+def of_arrays(source: str, folder: Path) -> Path:
+    """A folder, or an .npz file."""
+    path = located(source, folder)
+    return path if path.is_dir() else file("data", source, folder, (".npz",))
 
 
 def arrays_in(folder: Path) -> dict[str, Path]:

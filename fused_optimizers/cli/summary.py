@@ -5,7 +5,7 @@ import math
 import keras
 
 from ..model.callbacks import AccumulationScheduler
-from .batches import ArrayBatches
+from .data import ArrayBatches
 from .preparation import Prepared
 
 

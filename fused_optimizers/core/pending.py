@@ -28,8 +28,9 @@ _MESSAGES = {
     Fault.UNAPPLIED: "failed in an update, before it changed any weight. The window is whole, "
     f"with that call's micro-batch in it. Apply it with `{_OURS}.flush()`, or drop it with "
     f"`{_OURS}.discard()`.",
-    Fault.PARTIAL_UPDATE: "failed while weights or moments were being written, so only some of them "
-    f"may have changed. Load a checkpoint, or call `{_OURS}.discard()` to go on as they are.",
+    Fault.PARTIAL_UPDATE: "failed while weights or moments were being written, so only some of "
+    f"them may have changed. Load a checkpoint, or call `{_OURS}.discard()` to go on as "
+    "they are.",
 }
 
 

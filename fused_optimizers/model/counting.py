@@ -54,7 +54,7 @@ class Counter:
         return terms[-1].count() if terms else rows_of(y_pred if x is None else x)
 
     def warn_of_one_number(self, terms: list[Term], x: Any, y: Any, y_pred: Any) -> None:
-        """Rows are the weight of a loss that shows no terms, which holds only if it is their mean."""
+        """A loss that shows no terms is weighed by rows, which holds only if it is their mean."""
         doubtful = [f"The loss '{term.name}'" for term in terms if not term.is_elementwise]
         if not terms and (_has_tokens(y) or (_has_tokens(x) and _has_positions(y_pred))):
             doubtful = ["The model's own loss"]

@@ -38,7 +38,7 @@ def counted(value: Tensor, weight: Any) -> tuple[Tensor, Any]:
 def log_in_window(tracker: Any, value: Tensor, weight: Any, rows: Any, opens_window: Any) -> None:
     """Keras logs the mean of the batches' losses, by their rows. Here the batch is the window.
 
-    A `weight` of `None` means that the loss is a sum, and `rows` of `None` that each batch counts 1.
+    Without a `weight` the loss is a sum, and without `rows` each batch counts 1.
     """
     totals = _window_totals(tracker)
     before = ops.where(opens_window, 0.0, totals.value)

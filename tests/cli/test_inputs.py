@@ -5,7 +5,6 @@ import pickle
 import shutil
 import sys
 import tracemalloc
-from functools import partial
 
 import keras
 import numpy as np
@@ -24,8 +23,8 @@ from test_config import (
 )
 
 from fused_optimizers.backends import devices as of_the_backend
-from fused_optimizers.cli import arrays, data, devices, reading, schema
-from fused_optimizers.cli.batches import Loaded
+from fused_optimizers.cli import data, devices, reading, schema
+from fused_optimizers.cli.data import Loaded
 from fused_optimizers.cli.errors import ConfigError
 
 pytestmark = pytest.mark.usefixtures("no_plot")
@@ -305,11 +304,9 @@ def test_arrays_are_neither_copied_nor_kept_in_memory(tmp_path, monkeypatch, sou
     for setting in (f"data={source}", "fit.shuffle=true", "fit.validation_split=0.25"):
         reading.override(content, setting)
     config, seen = schema.validate(content, schema.Run), []
-    is_file = isinstance(config.data, str)
-    read = arrays.read if is_file else partial(data.from_function, batch_size=8)
     tracemalloc.start()
     try:
-        batches = data.prepare(read(config.data, tmp_path), config, 1).training
+        batches = data.load(config, tmp_path, 1).training
         for rows, numbers in map(batches.__getitem__, range(len(batches))):
             assert rows.dtype == "float32"
             assert (rows == numbers[:, None]).all()
@@ -334,6 +331,7 @@ SEEN_ROWS = set()
 class Counting(keras.layers.Identity):
     def call(self, inputs):
         SEEN_ROWS.add(inputs.shape[0])
+        Counting.rows = inputs.shape[0]
         return inputs
 
 
@@ -385,7 +383,7 @@ def test_where_one_row_fits_the_check_takes_no_gradient_of_more(project, setting
 
     backward, rows = torch.Tensor.backward, []
     monkeypatch.setattr(
-        torch.Tensor, "backward", lambda x: (rows.append(SEEN_ROWS[-1]), backward(x))
+        torch.Tensor, "backward", lambda x: (rows.append(Counting.rows), backward(x))
     )
     assert run(project, setting, "model=test_inputs:counting", command="check") == 0
     assert set(rows) == {1}

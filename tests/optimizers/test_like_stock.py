@@ -9,7 +9,6 @@ from types import MappingProxyType
 import keras
 import numpy as np
 import pytest
-from fused_optimizers.model.frameworks import framework
 from keras import layers, ops
 from support import (
     BACKEND,
@@ -183,11 +182,15 @@ def allows_tf32():
     return tf.config.experimental.tensor_float_32_execution_enabled()
 
 
-def test_verify_compares_at_full_precision(monkeypatch):
-    seen, gradients = [], framework.model_gradients
-    monkeypatch.setattr(
-        framework, "model_gradients", lambda *a: (seen.append(allows_tf32()), gradients(*a))[1]
-    )
-    assert fo.verify(mlp(fo.SGDAccumulated(2)), X, np.zeros_like(Y)).exact
-    assert set(seen) == {False}
-    assert allows_tf32()
+def test_verify_compares_at_full_precision():
+    def loss(y, y_pred):
+        seen.append(allows_tf32())
+        return keras.losses.mean_squared_error(y, y_pred)
+
+    seen, model = [], mlp(fo.SGDAccumulated(2), loss)
+    model.test_on_batch(X, Y)  # builds the loss
+    seen.clear()
+    before = allows_tf32()
+    assert fo.verify(model, X, np.zeros_like(Y)).exact
+    assert seen.count(False) >= 3  # the large batch, and each micro-batch
+    assert allows_tf32() == before

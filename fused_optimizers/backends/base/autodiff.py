@@ -36,7 +36,7 @@ class Autodiff:
         return ops.stop_gradient(tensor) if self.is_dense(tensor) and is_float(tensor) else tensor
 
     def assigned(self, old: Tensor, new: Tensor) -> Tensor:
-        """What a trainable weight reads as, once a call has assigned to it. It is the same weight."""
+        """The new value of a weight that a call has assigned to, with the old one's gradient."""
         return self.constant(new) + (old - self.constant(old))
 
     def sources(self, tensors: Tensors) -> Tensors:

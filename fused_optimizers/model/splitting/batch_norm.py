@@ -199,7 +199,7 @@ def _has_settled(old: Tensors, new: Tensors) -> Tensor:
 
 
 class _InPasses(Recomputation):
-    """n passes forward, and then n - 1 backward, of which only the last needs the weights' gradients."""
+    """n passes forward and n - 1 backward. Only the last needs the weights' gradients."""
 
     def __init__(self, pooled: _Pooled, size: int, passes: Passes) -> None:
         super().__init__(size)

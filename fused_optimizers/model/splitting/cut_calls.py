@@ -1,4 +1,4 @@
-"""Cutting the calls: the step runs once, and its outermost calls of networks run in micro-batches."""
+"""Cut calls: the step runs once, and its outermost calls of networks run in micro-batches."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -79,7 +79,7 @@ class OutermostCalls(ExitStack):
 
 
 class SampledCalls(OutermostCalls):
-    """For "auto": the first rows' outputs are repeated, so that the loss is as large as it will be."""
+    """For "auto": a few rows' outputs are repeated, so that the loss has its full size."""
 
     def __init__(self, model: Model, way: Way, rows: Any, size: int) -> None:
         super().__init__(model, way, rows)

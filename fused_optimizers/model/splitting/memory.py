@@ -68,7 +68,7 @@ def _copies(optimizer: Any) -> float:
     The twin is made from attributes, since a user's optimizer need not have a config.
     """
     is_ours = isinstance(optimizer, Accumulating)
-    twin = object.__new__(rule_of(type(optimizer)) if is_ours else type(optimizer))
+    twin: Any = object.__new__(rule_of(type(optimizer)) if is_ours else type(optimizer))
     for name, value in vars(optimizer).items():
         plain = next((kind for kind in (list, dict, set) if isinstance(value, kind)), None)
         vars(twin)[name] = plain(value) if plain else value

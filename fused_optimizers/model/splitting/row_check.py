@@ -245,7 +245,8 @@ class _Check:
             rewriters += [x for x, made in own if weights & set(map(id, made[0] + made[1]))]
         rewind, values = self._rewind, dict(self._values)
         self._draw_anew()
-        if self._any_differ(together, again := self._run(self._all)):
+        again = self._run(self._all)
+        if self._outputs.changes.keys() & self._forward.seeds or self._any_differ(together, again):
             for _ in range(20 // self._count):  # a shuffle may have left each row in its place
                 alone = self._run(order := [0] * self._count)
                 mixer = mixer or self._mixer(again, 0, alone, 0, order)

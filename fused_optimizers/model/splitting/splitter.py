@@ -41,7 +41,7 @@ def check_layers(model: Model) -> None:
 
 
 class Splitter:
-    """One that has `notices` of its own serves `verify`: it logs nothing, and keeps no sum in the optimizer."""
+    """With `notices`, it serves `verify`: it logs nothing, and keeps no sum in the optimizer."""
 
     def __init__(
         self,
@@ -56,7 +56,7 @@ class Splitter:
         self._notices, self._is_rehearsal = notices or WarnOnce(), notices is not None
         self._ways: dict[str, Way] = {}
         self._logged: Any = None
-        # Whether batches are weighed in the optimizer's window, as they are once k has been above 1.
+        # Whether batches are weighed in the optimizer's window, as they are once k was above 1.
         self._has_windows = False
 
     @property
@@ -112,15 +112,16 @@ class Splitter:
                     functions[plan] = make()
             return functions[plan]
 
+        def execute(execution: Execution) -> Any:
+            return execution.call(function(execution.state))
+
         @backend.untraced
         def call(*arguments: Any) -> Any:
             way = self._ways.get(name)
             if way and way.is_settled and model.steps_per_execution > 1 and not self._sizer:
                 return function(arguments[0])(*arguments)  # taking them apart would cost time
-            results = [
-                self.attempt(name, each, lambda each=each: each.call(function(each.state)))
-                for each in Runner.executions(model, name, *arguments)
-            ]
+            executions = Runner.executions(model, name, *arguments)
+            results = [self.attempt(name, each, partial(execute, each)) for each in executions]
             return next(reversed(results))  # `StopIteration` tells Keras that the data have ended
 
         return call

@@ -87,7 +87,7 @@ class Way:
         # Whether the running step can be given up, to be made again in the other way.
         self.can_retry = False
         self.warning: str | None = None
-        # For one pass: its counters, by their reductions; and whether outputs were too large to keep.
+        # For one pass: its counters, by reductions; and whether outputs were too large to keep.
         self.counters: dict[frozenset[str], Counter] = {}
         self.has_large_outputs = False
         self._why_cut = None if self.predicts else _against_one_pass(model, name, has_own_step)

@@ -216,7 +216,7 @@ class _Comparison:
         return logs
 
     def _accumulate(self, step: Callable[..., Any]) -> tuple[Any, np.ndarray]:
-        """Take the micro-batches' gradients from the large batch's. Returns logs, and the shares."""
+        """Take the micro-batches' gradients from the large batch's. Returns logs and shares."""
         shares, sums = np.ones((len(self._missing), len(self._batches))), set()
 
         def weigh(part: int, number: int, update: Update) -> None:
@@ -329,7 +329,7 @@ class _Comparison:
         if self._splitter and self._way.warning:
             return self._way.warning
         if self._splitter and self._way.cuts and len(self._batches) == 1:
-            return "The calls were cut, so one of them couples rows in a way that a few rows do not show."
+            return "A cut call couples rows, in a way that a few rows do not show."
         own = next((f"own `{m}`" for m in (_STEP, "compute_loss") if self._has_own(m)), "loss")
         return (
             f"The model's {own} does not give the mean over its micro-batches. It may couple rows, "

@@ -63,7 +63,7 @@ def execution_of(model: Model, batch: Batch) -> Execution:
 def build(model: Model, step: Callable[..., Any], batch: Batch, is_own: bool) -> None:
     """All that `fit` would build, but for the optimizer's state."""
     # A model with its own step need not have a `call`.
-    with suppress(Exception if is_own else ()), ExitStack() as stack:
+    with suppress(*[Exception] * is_own), ExitStack() as stack:
         for optimizer in members.optimizers_of(model):
             stack.enter_context(shadowed(optimizer, build=lambda *_: None))
         compat.build_for(model, batch)
@@ -107,9 +107,7 @@ def run(
 
     execution = execution_of(model, batch)
     with ExitStack() as stack:
-        for optimizer in members.optimizers_of(
-            model
-        ):  # a large scale is meant to overflow at first
+        for optimizer in members.optimizers_of(model):  # a large scale is meant to overflow
             stack.enter_context(shadowed(optimizer, scale_loss=lambda loss: loss))
             stack.enter_context(compat.as_if_built(optimizer, model.trainable_variables))
         result = Runner.call_eagerly(model, held_back, *execution.arguments(execution.batches[0]))

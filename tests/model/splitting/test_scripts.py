@@ -406,6 +406,7 @@ def test_auto(script):
     assert_as_unsplit(make, X, Y, 11, "auto")
 
 
+@pytest.mark.backends("tensorflow", "torch")  # on JAX, Keras gives a layer no metric's state
 def test_a_layer_that_logs_a_metric():
     class Tracking(layers.Layer):
         def __init__(self):
