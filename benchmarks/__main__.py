@@ -16,6 +16,7 @@ BACKENDS = ("tensorflow", "jax", "torch")
 # Each suite's module, and the back ends that it runs on.
 SUITES = {
     "tax": ("tax", BACKENDS),
+    "conv_tax": ("tax", BACKENDS),
     "real_tax": ("tax", BACKENDS),
     "peak": ("memory", BACKENDS),
     "first_fit": ("first_fit", ("tensorflow",)),
@@ -27,15 +28,19 @@ SUITES = {
     "activations": ("memory", BACKENDS),
     "state": ("memory", BACKENDS),
     "splitting": ("splitting", BACKENDS),
+    "batch_norm": ("batch_norm", ("torch",)),
     "workers": ("workers", ("tensorflow",)),
     "adam_a": ("convergence", ("jax",)),
     "normalisation": ("convergence", ("jax",)),
 }
 
 
-def _run(name: str) -> tuple[str, list[Row]]:
+def _run(name: str) -> tuple[str, str, list[Row]]:
+    import keras
+
     suite = getattr(importlib.import_module(f"benchmarks.{SUITES[name][0]}"), name)
-    return suite.__doc__, list(suite())
+    rows, placed = list(suite()), keras.ops.zeros(1).device
+    return suite.__doc__, str(getattr(placed, "device_kind", placed)).split("/device:")[-1], rows
 
 
 def _cell(value: Any) -> str:
@@ -63,6 +68,9 @@ def main() -> None:
         parser.error(f"unknown suite {unknown.pop()}")
     sys.path.append(str(Path(__file__).parent.parent / "examples"))
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    # A suite and its cases are processes that share a GPU.
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     # A spawned process cannot import a package's `__main__` under that name.
     run = importlib.import_module("benchmarks.__main__")._run
     results = []
@@ -70,9 +78,9 @@ def main() -> None:
         for backend in (b for b in SUITES[name][1] if b in (arguments.backend or BACKENDS)):
             os.environ["KERAS_BACKEND"] = backend
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                title, rows = pool.submit(run, name).result()
-            print(f"\n{name} on {backend}. {title}\n\n{_table(rows)}", flush=True)
-            results.append({"suite": name, "backend": backend, "rows": rows})
+                title, device, rows = pool.submit(run, name).result()
+            print(f"\n{name} on {backend}, {device}. {title}\n\n{_table(rows)}", flush=True)
+            results.append({"suite": name, "backend": backend, "device": device, "rows": rows})
             if arguments.json:
                 arguments.json.write_text(json.dumps(results, indent=1))
 

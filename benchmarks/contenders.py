@@ -88,7 +88,7 @@ def torch_adam(start: Arrays, k: int) -> Contender:
     """`torch.optim.Adam(fused=True)`, summing into `.grad` by hand. Its epsilon is torch's."""
     import torch
 
-    weights = [torch.tensor(array, requires_grad=True) for array in start]
+    weights = [keras.ops.convert_to_tensor(array.copy()).requires_grad_() for array in start]
     sums = [torch.zeros_like(weight) for weight in weights]
     for weight, total in zip(weights, sums, strict=True):
         weight.grad = total
@@ -103,7 +103,7 @@ def torch_adam(start: Arrays, k: int) -> Contender:
             optimizer.zero_grad(set_to_none=False)
 
     return Contender(
-        step, lambda: weights[0].sum().item(), lambda: [w.detach().numpy() for w in weights]
+        step, lambda: weights[0].sum().item(), lambda: [w.detach().cpu().numpy() for w in weights]
     )
 
 

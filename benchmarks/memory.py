@@ -19,8 +19,23 @@ def apart(case: Callable[..., Row], *arguments: Any) -> Row:
 
 
 def peak_megabytes() -> float:
+    """Of the accelerator, if there is one; otherwise of the process."""
+    import keras
+
+    placed = keras.ops.zeros(1).device
+    if "cpu" not in str(placed).lower():
+        return _peak_on(placed, keras.backend.backend()) / 1e6
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
+
+
+def _peak_on(device: Any, backend: str) -> int:
+    framework = sys.modules[backend]
+    if backend == "tensorflow":
+        return framework.config.experimental.get_memory_info("GPU:0")["peak"]
+    if backend == "torch":
+        return framework.cuda.max_memory_allocated(device)
+    return device.memory_stats()["peak_bytes_in_use"]
 
 
 def _recipe(savings: list[str]) -> Row:
@@ -52,11 +67,12 @@ def _peak(way: str, mode: str) -> Row:
             "built-in": (keras.optimizers.Adam(gradient_accumulation_steps=4), 2),
             "Accumulated(k)": (fo.AdamAccumulated(4), 2),
             "split": (fo.AdamAccumulated(1), 8),
+            "split, cut calls": (fo.AdamAccumulated(1), 8),
             "split, stock Adam": (keras.optimizers.Adam(), 8),
         }[way]
         model.compile(optimizer, "mse", jit_compile=mode in ("xla", "jit"))
         if way.startswith("split"):
-            fo.split_batches(model, 2)
+            fo.split_batches(model, 2, whole_batch_loss="cut" in way or None)
         x = np.random.default_rng(0).standard_normal((24, width), "float32")
         model.fit(x, x, rows, verbose=0)
         return int(model.count_params())
@@ -74,7 +90,7 @@ def peak() -> Iterator[Row]:
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "131072"  # so that glibc gives back what is freed
     for mode in MODES:
         row: Row = {"mode": mode}
-        for way in ("built-in", "Accumulated(k)", "split", "split, stock Adam"):
+        for way in ("built-in", "Accumulated(k)", "split", "split, cut calls", "split, stock Adam"):
             row |= apart(_peak, way, mode)
         yield row
 

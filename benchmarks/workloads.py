@@ -1,10 +1,11 @@
-"""Language models of given sizes, with random weights and random tokens."""
+"""Models of given sizes, with random weights and random data."""
 
 from dataclasses import dataclass
 
 import keras
 import numpy as np
 from keras import layers
+from resnet import resnet
 
 
 @dataclass
@@ -41,6 +42,21 @@ class Workload:
         return tokens[:, :-1], tokens[:, 1:]
 
 
+@dataclass
+class Images:
+    name: str
+    rows: int
+    k: int
+
+    def model(self) -> keras.Model:
+        keras.utils.set_random_seed(0)
+        return resnet((32, 32, 3), (32, 32, 64, 128), lambda: layers.GroupNormalization(8))
+
+    def data(self, updates: int) -> tuple[np.ndarray, np.ndarray]:
+        random, rows = np.random.default_rng(0), updates * self.k * self.rows
+        return random.random((rows, 32, 32, 3), "float32"), random.integers(0, 10, rows, "int32")
+
+
 class _Table(layers.Layer):
     def __init__(self, vocabulary: int, width: int) -> None:
         super().__init__()
@@ -54,4 +70,5 @@ class _Table(layers.Layer):
 
 LOSS = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 SMALL = Workload("15M weights, 8 x (2 x 32)", 4, 512, 2000, rows=2, tokens=32, k=8)
+RESNET = Images("ResNet, 8 x 4 images", rows=4, k=8)
 DISTILGPT2 = Workload("distilgpt2, 4 x (4 x 128)", 6, 768, 50257, 4, 128, k=4, is_tied=True)

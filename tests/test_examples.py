@@ -8,10 +8,11 @@ import less_memory
 import noise_scale
 import numpy as np
 import pytest
+import resnet
 import retrieval
 import text
 from gradients import gradients
-from support import assert_same_training, flat
+from support import arrays, assert_same_training, flat
 
 
 @pytest.mark.once
@@ -25,6 +26,16 @@ def test_the_gan_is_the_unsplit_one():
     images = np.random.default_rng(0).uniform(-1, 1, (12, 28, 28, 1)).astype("float32")
     split, whole = (gan.train(images, 6, size, width=2) for size in (3, None))
     assert np.linalg.norm(split - whole) < 1e-3 * np.linalg.norm(whole) > 0
+
+
+@pytest.mark.slow
+@pytest.mark.backends("jax")
+def test_the_resnet_comes_near_the_large_batch_with_five_passes():
+    images, labels = arrays(0, [(64, 8, 8, 1)])[0], np.arange(64) % 10
+    large, one, five = (
+        flat(resnet.train(images, labels, passes, 0)[0].get_weights()) for passes in (None, 1, 5)
+    )
+    assert np.linalg.norm(five - large) < 0.1 * np.linalg.norm(one - large)
 
 
 def test_a_worker_feeds_the_shared_model_episodes_of_any_length():

@@ -182,7 +182,13 @@ def allows_tf32():
     return tf.config.experimental.tensor_float_32_execution_enabled()
 
 
-def test_verify_compares_at_full_precision():
+def test_verify_compares_at_full_precision(request):
+    if BACKEND == "jax":  # the tests run at the highest
+        import jax
+
+        jax.config.update("jax_default_matmul_precision", None)
+        request.addfinalizer(lambda: jax.config.update("jax_default_matmul_precision", "highest"))
+
     def loss(y, y_pred):
         seen.append(allows_tf32())
         return keras.losses.mean_squared_error(y, y_pred)
@@ -190,7 +196,6 @@ def test_verify_compares_at_full_precision():
     seen, model = [], mlp(fo.SGDAccumulated(2), loss)
     model.test_on_batch(X, Y)  # builds the loss
     seen.clear()
-    before = allows_tf32()
     assert fo.verify(model, X, np.zeros_like(Y)).exact
     assert seen.count(False) >= 3  # the large batch, and each micro-batch
-    assert allows_tf32() == before
+    assert allows_tf32()
