@@ -686,7 +686,7 @@ def wrap_moments(layer: Any, wrapper: Callable[..., Any]) -> AbstractContextMana
 def is_of_keras(thing: Any) -> bool:
     """Whether this function, or this object's exact type, is Keras's own."""
     owner = thing if inspect.isfunction(thing) else type(thing)
-    return owner.__module__.startswith("keras.src.")
+    return str(owner.__module__).startswith("keras.src.")
 
 
 @_serves(_SPLITTING)

@@ -77,7 +77,7 @@ def verify():
         ("_model_variables_moving_average", lambda: optimize(use_ema=True), optimize),
         ("_flat_losses", weigh, optimize),
         ("_loss_tracker", weigh, optimize),
-        ("_compute_loss", verify, optimize),
+        ("_symbolic_build", verify, optimize),
     ],
 )
 def test_a_name_that_is_gone_is_reported_with_both_versions(name, feature, unaffected, rename):

@@ -129,11 +129,9 @@ class Output:
         path = self.folder / CHECKPOINT
         if not path.exists():
             return None
-        if not zipfile.is_zipfile(path):
-            raise ConfigError("output_dir", f"{path} is damaged. {_IF_DAMAGED}")
         with (
             blaming("output_dir", f"{path} is damaged. {_IF_DAMAGED} Reading it gave"),
-            np.load(path, allow_pickle=False) as file,
+            np.lib.npyio.NpzFile(path, allow_pickle=False) as file,
         ):
             progress = json.loads(str(file["progress"]))
             if progress["version"] > CHECKPOINT_VERSION:

@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from string import Formatter
 from typing import Any
@@ -12,6 +13,7 @@ from .. import compat
 from ..model import rollback
 from ..model.update_logger import UpdateLogger, logs_of
 from ..model.verification import Report, verify
+from ..shadowing import wrapped
 from . import data
 from .data import as_list, map_columns
 from .errors import ConfigError, blaming, nearest
@@ -77,6 +79,11 @@ def _check_classes(prepared: Prepared, x: Any) -> None:
         )
 
 
+def _blaming_the_metrics(compute: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    with blaming("compile", "the metrics do not fit the model and the data"):
+        return compute(*arguments, **keywords)
+
+
 def _verify(prepared: Prepared) -> Report | None:
     """On a batch that fits in memory, cut into smaller micro-batches. One row shows only errors."""
     model, fit, steps = prepared.model, prepared.run.fit, prepared.optimizer.accumulation_steps
@@ -84,7 +91,7 @@ def _verify(prepared: Prepared) -> Report | None:
     if size := fit.micro_batch_size:
         fitting = 1 if size == "auto" else size
         steps = max(steps * fit.batch_size // fitting, 2)
-    with blaming("data", _FAILS):
+    with blaming("data", _FAILS), wrapped(model, "compute_metrics", _blaming_the_metrics):
         batch = prepared.data.sample(fitting)
         rows = len(keras.tree.flatten(batch[0])[0])
         steps = min(steps, max(rows // 2, 2), rows)
@@ -92,8 +99,6 @@ def _verify(prepared: Prepared) -> Report | None:
         batch = data.first_rows(batch, rows - rows % steps)
         x, y, sample_weight = map_columns(as_list, batch)
         report = verify(model, x, y, steps, sample_weight)
-    with blaming("compile", "the metrics do not fit the model and the data"):
-        compat.build_for(model, data.as_model_takes(model, batch))
     if report._weighing_error and size:
         raise ConfigError(
             "fit.micro_batch_size", f"{report._weighing_error} Here, that is fit.whole_batch_loss."

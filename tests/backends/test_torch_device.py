@@ -1,5 +1,6 @@
 """A stand-in for a GPU on torch: NumPy gets at a tensor only through Keras, which copies it."""
 
+import inspect
 import traceback
 
 import keras
@@ -32,7 +33,9 @@ def _tensors_are_on_a_device(monkeypatch):
     on_the_host = torch.Tensor.numpy
 
     def numpy(tensor, **options):
-        callers = {frame.f_code.co_name for frame, _ in traceback.walk_stack(None)}
+        callers = {
+            frame.f_code.co_name for frame, _ in traceback.walk_stack(inspect.currentframe())
+        }
         if not callers & {"convert_to_numpy", "_shared"}:  # the counters are made on the host
             raise TypeError("can't convert cuda:0 device type tensor to numpy")
         return on_the_host(tensor, **options)

@@ -108,8 +108,16 @@ class Batch(Job):
         self._loss_divisor = devices.loss_divisor(runner.model)
         record.all_rows, record.keeps_outputs = runner.loop.rows, self._needs_all_outputs()
         if self._replicas > 1:
-            [record.all_rows] = devices.summed(self._model, [ops.cast(record.all_rows, "float32")])
+            record.all_rows = self._rows_of_all_replicas()
         record.regularizers = float(self._loss_divisor)
+
+    def _rows_of_all_replicas(self) -> Any:
+        way = self._record.way
+        if way.has_run_out and Runner.is_eager():  # the other ranks do not start again
+            return way.all_rows
+        [rows] = devices.summed(self._model, [ops.cast(self._runner.loop.rows, "float32")])
+        way.all_rows = rows
+        return rows
 
     def _needs_all_outputs(self) -> bool:
         """Keras's metrics add up over rows. Of any other, nothing is known."""

@@ -81,7 +81,6 @@ class Sizer:
         except MemoryError:
             devices.least(self._model, 0)
             raise
-        self.agree(name)
 
     def forget(self, name: str) -> None:
         """The step has changed, and needs a new search."""

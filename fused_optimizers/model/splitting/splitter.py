@@ -17,7 +17,7 @@ from ...backends.base.memory import Setting
 from ...backends.base.step import Execution
 from ...optimizers.conversion import find_all
 from ...protocols import Model
-from ...shadowing import wrapped
+from ...shadowing import shadowed, wrapped
 from .. import rollback
 from ..counting import CannotCombine
 from ..hooks import StepHooks
@@ -141,13 +141,14 @@ class Splitter:
         way, sizer = self.way(name), self._sizer
         # An eager step puts its state back by itself, and JAX's changes none.
         is_graph = Runner.is_traced(self._model) and execution.state is None
-        has_run_out = False
+        way.has_run_out = False
         while True:
-            if has_run_out:  # some Keras versions keep the failed activations in a reference cycle
-                gc.collect()
             way.can_retry = True
             try:
-                self._prepare(name, way, execution)
+                if way.has_run_out:  # on this rank alone, perhaps
+                    gc.collect()  # Keras may keep the failed activations in a reference cycle
+                else:
+                    self._prepare(name, way, execution)
                 undo = rollback.save(self._model) if sizer and is_graph else lambda: None
                 try:
                     result = call()
@@ -155,45 +156,43 @@ class Splitter:
                     if not (sizer and sizer.halve(name, self._setting(name), execution, error)):
                         raise
                     undo()
-                    has_run_out = True
+                    way.has_run_out = True
                     continue
             except (CannotCut, CannotCombine) as error:
                 way.change(error)
+                way.has_run_out = False
                 if sizer:
                     sizer.forget(name)
             else:
+                way.has_run_out = False
                 self._settle(name, way, execution)
                 return result
             finally:
                 way.can_retry = False
 
     def _prepare(self, name: str, way: Way, execution: Execution) -> None:
+        """Check the calls, and find the size. Each rank then takes part in one agreement."""
         sizer, cuts = self._sizer, way.cuts
-        if sizer:  # not even the check may run, if one row does not fit
-            sizer.begin(way.trains)
-            try:
-                with self._muted():
-                    sizer.prepare(name, self._setting(name), execution)
-            except Exception as error:
-                # A call that has not been checked may be joined wrongly.
-                if way.is_checked or not cuts or isinstance(error, MemoryError):
-                    raise
+        try:  # not even the check may run, if one row does not fit
+            self._search(name, execution)
+        except Exception as error:
+            # A call that has not been checked may be joined wrongly.
+            if way.is_checked or not cuts or isinstance(error, MemoryError):
+                raise
         if not way.is_checked:
             step, size = self._hooks.steps[name], self._size_for(name)
             inspection.inspect(self._model, way, step, execution, size, self.is_auto)
             if sizer and (way.cuts != cuts or any(x.descends for x in way.findings.values())):
                 sizer.forget(name)
-            if sizer:
-                with self._muted():
-                    sizer.prepare(name, self._setting(name), execution)
+            self._search(name, execution)
+        if sizer:
+            sizer.agree(name)
 
-    @contextmanager
-    def _muted(self) -> Iterator[None]:
-        notices, self._notices = self._notices, WarnOnce(collects=True)
-        try:
-            yield
-        finally:
-            self._notices = notices
+    def _search(self, name: str, execution: Execution) -> None:
+        if self._sizer:
+            self._sizer.begin(self.way(name).trains)
+            with shadowed(self, _notices=WarnOnce(collects=True)):
+                self._sizer.prepare(name, self._setting(name), execution)
 
     def _settle(self, name: str, way: Way, execution: Execution) -> None:
         if self._sizer:

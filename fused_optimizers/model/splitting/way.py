@@ -86,6 +86,8 @@ class Way:
         self.is_checked, self.is_settled = self.predicts, False
         # Whether the running step can be given up, to be made again in the other way.
         self.can_retry = False
+        # Whether the running batch has run out of memory before; and its rows on all replicas.
+        self.has_run_out, self.all_rows = False, None
         self.warning: str | None = None
         # For one pass: its counters, by reductions; and whether outputs were too large to keep.
         self.counters: dict[frozenset[str], Counter] = {}

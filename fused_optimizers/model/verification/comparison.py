@@ -77,6 +77,7 @@ def verify(
         accumulation_steps = check_steps(accumulation_steps)
     if splitter:
         steps = max((o.accumulation_steps for o in find_all(model.optimizer)), default=1)
+        steps = min(steps, accumulation_steps or steps)
         sample = take_sample(model, given, steps, accumulation_steps)
         size = _size_for(sample, splitter, accumulation_steps)
     else:
@@ -264,6 +265,8 @@ class _Comparison:
         if self._is_own and not (self._splitter and self._way.cuts and len(self._batches) == 1):
             causes += self._step_causes()
         is_quiet = self._noise_level <= self._tolerance
+        if is_off and not causes:
+            causes += self._passes_causes()
         if is_quiet and not causes:
             causes += self._state_causes(start, weights, own_weights)
         if is_off and not causes and not error_size <= 3 * self._noise_level:
@@ -319,13 +322,16 @@ class _Comparison:
             return [f"The model's `train_step` mixes rows before it calls a model. {_REMEDY}"]
         return []
 
-    def _other_cause(self) -> str:
+    def _passes_causes(self) -> list[str]:
         passes = self._splitter.options.batch_norm_passes if self._splitter else 1
-        if passes not in (1, "exact") and batch_norm.training_layers(self._way.layers):
-            return (
-                f"With `batch_norm_passes={passes}`, BatchNormalization only comes near the large "
-                'batch\'s. Give it more passes, or `"exact"`.'
-            )
+        if passes in (1, "exact") or not batch_norm.training_layers(self._way.layers):
+            return []
+        return [
+            f"With `batch_norm_passes={passes}`, BatchNormalization only comes near the large "
+            'batch\'s. Give it more passes, or `"exact"`.'
+        ]
+
+    def _other_cause(self) -> str:
         if self._splitter and self._way.warning:
             return self._way.warning
         if self._splitter and self._way.cuts and len(self._batches) == 1:

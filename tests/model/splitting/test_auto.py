@@ -321,7 +321,7 @@ def lora():
 
 def two_outputs():
     x = keras.Input((5,))
-    return keras.Model(x, [layers.Dense(2)(mlp()(x)), layers.Dense(2)(x)])
+    return keras.Model(x, [layers.Dense(2, name="a")(mlp()(x)), layers.Dense(2, name="b")(x)])
 
 
 def masked():

@@ -220,11 +220,11 @@ class Script(keras.Model):
 
     @portable
     def train_step(self, data):
-        return self.logs(self.learn(*data))
+        return self.logs(self.learn(*data[:2]))
 
     @portable
     def test_step(self, data):
-        return self.logs(self.objective(*data))
+        return self.logs(self.objective(*data[:2]))
 
 
 class VAE(Script):
