@@ -1,1 +1,1 @@
-"""Speed, memory and convergence, each beside a peer in one run. See docs/benchmarks.md."""
+"""Speed, memory and convergence, each beside a peer in one run. See docs/performance.md."""

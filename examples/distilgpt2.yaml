@@ -1,5 +1,5 @@
 # Fine-tune distilgpt2 on lines of text at batch 32, with 8 rows in memory at a time.
-# docs/kerashub.md says what to install, and how to put in a folder of your own texts.
+# docs/recipes.md says what to install, and how to put in a folder of your own texts.
 model:
   function: keras_hub.models:CausalLM.from_preset
   arguments:

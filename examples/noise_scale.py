@@ -1,7 +1,7 @@
 """The noise scale beside the loss at several batch sizes, and a k that follows it.
 
 A small model predicts the next character of Python's language reference, which comes with Python.
-Run as a script, it prints the results and draws the plot of docs/choosing-k.md.
+Run as a script, it prints the results and draws the plot of docs/recipes.md.
 """
 
 import sys

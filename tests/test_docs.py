@@ -70,7 +70,7 @@ SNIPPETS = [
     pytest.param(page, code, id=f"{page.stem}-{number}")
     for page in PAGES
     for number, code in enumerate(snippets(page))
-    if page.name != "kerashub.md"  # test_keras_hub.py runs those
+    if "task" not in code  # test_keras_hub.py runs those
     if not (BACKEND == "tensorflow" and "stateless_" in code)
 ]
 

@@ -33,9 +33,8 @@ def _tensors_are_on_a_device(monkeypatch):
     on_the_host = torch.Tensor.numpy
 
     def numpy(tensor, **options):
-        callers = {
-            frame.f_code.co_name for frame, _ in traceback.walk_stack(inspect.currentframe())
-        }
+        frames = traceback.walk_stack(inspect.currentframe())
+        callers = {frame.f_code.co_name for frame, _ in frames}
         if not callers & {"convert_to_numpy", "_shared"}:  # the counters are made on the host
             raise TypeError("can't convert cuda:0 device type tensor to numpy")
         return on_the_host(tensor, **options)

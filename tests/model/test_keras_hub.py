@@ -54,8 +54,8 @@ def test_verify_takes_raw_strings():
 def test_the_manual_s_route_resumes_inside_a_window(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(keras_hub.models.CausalLM, "from_preset", lambda preset: task())
-    page, names = ROOT / "docs/kerashub.md", {"keras": keras, "fo": fo, "lines": LINES}
-    *training, resuming = snippets(page)
+    page, names = ROOT / "docs/recipes.md", {"keras": keras, "fo": fo, "lines": LINES}
+    *training, resuming = (code for code in snippets(page) if "task" in code)
     run_snippet("".join(training), page, names)
     unbroken = names["task"]
     fit(unbroken, LINES, None, 4, 1)

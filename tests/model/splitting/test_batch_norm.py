@@ -3,6 +3,7 @@
 import keras
 import numpy as np
 import pytest
+from gradients import second_optimizer
 from keras import layers, ops
 from splitting import Probe, assert_as_unsplit, compiled, contrastive, some_modes
 from support import FAST_MODE, flat, mlp, padded_text, regression
@@ -178,8 +179,9 @@ def test_verify_knows_of_it():
 def test_a_gradient_of_a_gradient_is_refused():
     class Normalized(GAN):
         def setup(self):
-            super().setup()
-            self.critic.add(norm())
+            self.critic = network(1, 2, [norm()])
+            weights = self.critic.trainable_variables
+            self.second = second_optimizer(self, keras.optimizers.SGD(0.05), weights)
             self.critic.call = lambda x, stock=self.critic.call, **_: stock(x, training=True)
 
     model = compiled(Normalized(), "sgd", None, FAST_MODE)
