@@ -186,7 +186,7 @@ def _framework_name(package: str, find: Callable[[], Any], name: str) -> Any:
         return find()
     except (ImportError, AttributeError) as error:
         raise RuntimeError(
-            f"In fused_optimizers {__version__}, {_SPLITTING} relies on {package}'s private "
+            f"In fused_optimizers {__version__}, this feature relies on {package}'s private "
             f"`{name}`, which {package} {import_module(package).__version__} no longer has. "
             f"Upgrade fused_optimizers, or install an earlier {package}."
         ) from error
@@ -195,14 +195,28 @@ def _framework_name(package: str, find: Callable[[], Any], name: str) -> Any:
 def _of_framework(path: str) -> Callable[..., Any]:
     """Looked up at its first call, since only the active framework is imported."""
     find = partial(pkgutil.resolve_name, path)
-    found = cache(partial(_framework_name, path.split(".")[0], find, path))
-    return lambda *arguments: found()(*arguments)
+    found = cache(partial(_framework_name, re.split("[.:]", path)[0], find, path))
+    return lambda *arguments, **keywords: found()(*arguments, **keywords)
 
 
 add_op_callback = _of_framework("tensorflow.python.framework.op_callbacks:add_op_callback")
 remove_op_callback = _of_framework("tensorflow.python.framework.op_callbacks:remove_op_callback")
 is_watched_by_a_tape = _of_framework("tensorflow.python.eager.record:should_record_backprop")
 variable_watcher = _of_framework("tensorflow.python.eager.record:VariableWatcher")
+enclosing_xla_context = _of_framework("tensorflow:__internal__.get_enclosing_xla_context")
+xla_barrier = _of_framework("tensorflow.compiler.tf2xla.python.xla:optimization_barrier")
+fused_adam, fused_sgd = _of_framework("torch:_fused_adam_"), _of_framework("torch:_fused_sgd_")
+
+
+def dispatch_mode() -> Any:
+    """torch's base class for watching each operation."""
+    path = "torch.utils._python_dispatch:TorchDispatchMode"
+    return _framework_name("torch", partial(pkgutil.resolve_name, path), path)
+
+
+def set_attribute(operation: Any, name: str, value: Any) -> None:
+    """Of an operation in a TensorFlow graph."""
+    _framework_name("tensorflow", lambda: operation._set_attr, "_set_attr")(name, value)
 
 
 def gradient_hooks(tensor: Any) -> Any:
@@ -463,12 +477,15 @@ def unpurge(model: Any, state: Any) -> None:
                 variable.assign(value)
 
 
-def unpurge_after_fit(variables: Sequence[Variable]) -> None:
-    """The same from inside an optimizer, which knows no model."""
-    if keras.backend.backend() == "jax" and any(map(is_purged, variables)):
-        fit = locals_of_caller("fit", 20)
-        if "state" in fit:
-            unpurge(fit["self"], fit["state"])
+def recover_from_failed_fit() -> bool:
+    """For an optimizer, which JAX's `fit` ends even as it raises. Returns whether it does so."""
+    traceback = getattr(sys.exception(), "__traceback__", None)
+    if traceback is None or traceback.tb_frame.f_code.co_name != "fit":
+        return False
+    fit = traceback.tb_frame.f_locals
+    if keras.backend.backend() == "jax" and "state" in fit:
+        unpurge(fit["self"], fit["state"])
+    return True
 
 
 def pinning_no_state(model: Any) -> AbstractContextManager[None]:

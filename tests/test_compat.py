@@ -99,6 +99,18 @@ def test_a_private_function_that_is_gone_stops_only_its_feature():
     assert re.search(f"RuntimeError.*get_keras_mask.*{keras.__version__}", result.stderr)
 
 
+@pytest.mark.backends("torch")
+def test_a_framework_s_private_name_that_is_gone_is_reported_so_too(monkeypatch):
+    import torch
+
+    model = mlp("sgd")
+    fo.split_batches(model, "auto")
+    monkeypatch.delattr("torch.utils._python_dispatch.TorchDispatchMode")
+    versions = f"{fo.__version__}.*TorchDispatchMode.*{re.escape(torch.__version__)}"
+    with pytest.raises(RuntimeError, match=versions):
+        fit(model, X, Y, 8, 1)
+
+
 @pytest.mark.parametrize("rule", [rule for rule, since in SINCE.items() if since > KERAS] or [None])
 def test_a_class_that_keras_lacks_says_which_keras_it_needs(rule, monkeypatch):
     if rule is None:  # this Keras has them all

@@ -12,10 +12,10 @@ _ORIGINAL = "_momenta_before_matching"
 def match_batch_norm(model: Model, accumulation_steps: int) -> None:
     """Set each BatchNormalization's momentum to `momentum ** (1 / accumulation_steps)`.
 
-    The moving statistics tick at every micro-batch, so otherwise they forget k times too fast.
+    The moving statistics advance at every micro-batch, so otherwise they forget k times too fast.
     Nested models are included. Calling this again, with any k, starts from the original
     momentum. Training still normalises each micro-batch by its own statistics, so it is still
-    not the large batch's: only GroupNormalization and frozen BatchNormalization are exact.
+    not the large batch's. For that, see `batch_norm_passes` of `split_batches`.
     """
     steps = check_steps(accumulation_steps)
     for layer in compat.all_layers(model):

@@ -396,13 +396,14 @@ class Accumulating(Updating):
     @_call
     def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
         """Put the EMA, if any, into the weights, and warn of micro-batches not applied."""
-        compat.unpurge_after_fit(var_list)
+        has_failed = compat.recover_from_failed_fit()
         finalize = partial(super().finalize_variable_values, var_list)
         if not self.use_ema:
             finalize()
         elif self.built:  # before the first update there is no average
             backend.when(backend.snapshot(self.iterations) > 0, finalize, var_list)
-        self._advice.on_end_of_fit()
+        if not has_failed:
+            self._advice.on_end_of_fit()
 
     # Saving
 

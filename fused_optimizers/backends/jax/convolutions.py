@@ -5,6 +5,7 @@ the one layout for which it has a fast kernel, but only outside loops (jax-ml/ja
 So each convolution of a step is transposed here, after the step has been differentiated.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -22,9 +23,15 @@ def _transposed(x: Any, kernel: Any, *, dimension_numbers: Any, **settings: Any)
     numbers = lax.ConvDimensionNumbers(
         channels_last, (last, last - 1, *range(last - 1)), channels_last
     )
-    # Without the barriers, XLA would fold the transposes back into the convolution.
-    pair = x.transpose(rows, *x_axes, inputs), kernel.transpose(*k_axes, k_in, k_out)
-    pair = lax.optimization_barrier(pair)
+    x, kernel = x.transpose(rows, *x_axes, inputs), kernel.transpose(*k_axes, k_in, k_out)
+    if math.prod(kernel.shape[:-2]) > math.prod(x.shape[1:-1]):
+        # XLA would swap the two, as for a transposed convolution's kernel. So `x` is made larger.
+        gaps = zip(settings["padding"], settings["lhs_dilation"], strict=True)
+        widths = [(0, 0, 0), *((*ends, step - 1) for ends, step in gaps), (0, 0, 0)]
+        x = lax.pad(x, np.zeros((), x.dtype), widths)
+        settings |= {"padding": ((0, 0),) * (last - 1), "lhs_dilation": (1,) * (last - 1)}
+    # Without the barriers, XLA would fold all this back into the convolution.
+    pair = lax.optimization_barrier((x, kernel))
     y = lax.conv_general_dilated_p.bind(*pair, dimension_numbers=numbers, **settings)
     return lax.optimization_barrier(y).transpose(*np.argsort([y_rows, *y_axes, outputs]))
 

@@ -9,6 +9,7 @@ import keras
 import tensorflow as tf
 from tensorflow import Tensor
 
+from ... import compat
 from ..base import loop
 from ..base.loop import Job, Outcome, Part, Tensors, harmless, has_rows, scaled
 from .optimizer import backend
@@ -141,11 +142,10 @@ class Loop(loop.Loop):
         """XLA heeds no control edge, and would merge a cut call's two runs of its last rows."""
         if after is None or not backend.is_atomic():
             return micro_batch
-        from tensorflow.compiler.tf2xla.python import xla
 
         def behind_the_loop(leaf: Any) -> Any:
             is_dense = isinstance(leaf, tf.Tensor) and leaf.dtype.is_floating
-            return xla.optimization_barrier(leaf, after)[0] if is_dense else leaf
+            return compat.xla_barrier(leaf, after)[0] if is_dense else leaf
 
         return keras.tree.map_structure(behind_the_loop, micro_batch)
 

@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow import Tensor
 
+from ... import compat
 from ...protocols import Optimizer, Variable
 from ...shadowing import shadowed
 from ..base.optimizer import Action, Backend, Function, Repeater, Replicas
@@ -26,7 +27,7 @@ _TOKEN = "fused_optimizers_progress"
 
 
 def _under_xla() -> bool:
-    return tf.__internal__.get_enclosing_xla_context() is not None
+    return compat.enclosing_xla_context() is not None
 
 
 def _native(variable: Variable) -> Any:
@@ -49,7 +50,9 @@ def _cond(condition: Tensor, if_true: Action, if_false: Action, splice: bool) ->
     marker = tf.cond(condition, lambda: marked(if_true), lambda: marked(if_false))
     for source in marker.op.inputs:
         if source.op.type == "If":
-            source.op._set_attr("_lower_using_switch_merge", tf.compat.v1.AttrValue(b=False))
+            compat.set_attribute(
+                source.op, "_lower_using_switch_merge", tf.compat.v1.AttrValue(b=False)
+            )
 
 
 def _branch(
@@ -326,11 +329,10 @@ class TensorFlowBackend(Backend):
     def unstack(self, flags: Tensor) -> list[Tensor]:
         if not _under_xla():
             return list(tf.unstack(flags))
-        from tensorflow.compiler.tf2xla.python import xla
 
         # XLA compiles each distinct kernel, and a constant index would make them all distinct.
-        places = xla.optimization_barrier(*map(tf.constant, range(flags.shape[0])))
-        return list(xla.optimization_barrier(*(tf.gather(flags, place) for place in places)))
+        places = compat.xla_barrier(*map(tf.constant, range(flags.shape[0])))
+        return list(compat.xla_barrier(*(tf.gather(flags, place) for place in places)))
 
     def guard(self, condition: Tensor, action: Action, assigner: Optimizer | None) -> None:
         if assigner is None or not _under_xla():

@@ -76,7 +76,7 @@ def _adam(
     scale = None if divisor == 1 else torch.full((), divisor, device=rate.device)
     kinds = ["momentums", "velocities"] + ["velocity_hats"] * optimizer.amsgrad
     for weights, grads, m, v, *v_hat in _groups(optimizer, sums, variables, *kinds):
-        torch._fused_adam_(
+        compat.fused_adam(
             *(weights, grads, m, v, v_hat[0] if v_hat else [], [late] * len(weights)),
             lr=rate,
             beta1=beta_1,
@@ -99,7 +99,7 @@ def _sgd(
     momentum, scale = optimizer.momentum, -divisor / rate
     kinds = ["momentums"] if momentum else []
     for weights, grads, *state in _groups(optimizer, sums, variables, *kinds):
-        torch._fused_sgd_(
+        compat.fused_sgd(
             *(weights, grads, state[0] if state else []),
             lr=-1.0,
             momentum=momentum,

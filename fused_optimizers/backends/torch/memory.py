@@ -6,8 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from keras import tree
 
 from ... import compat
 from ..base import memory
@@ -20,14 +19,16 @@ _NO_MEMORY = re.compile("can't allocate memory|not enough memory|out of memory|_
 
 
 def _storages(values: Any) -> dict[int, torch.Tensor]:
-    tensors = (x for x in tree_leaves(values) if isinstance(x, torch.Tensor))
+    tensors = (x for x in tree.flatten(values) if isinstance(x, torch.Tensor))
     return {id(x.untyped_storage()): x for x in tensors if x.layout == torch.strided}
 
 
 def _on_meta(function: Any, arguments: Any, keywords: dict[str, Any]) -> tuple[Any, Any]:
     """The operation's inputs and result, with shapes but without memory."""
     keywords = keywords | ({"device": "meta"} if "device" in keywords else {})
-    given = tree_map_only(torch.Tensor, lambda x: x.to("meta"), (arguments, keywords))
+    given = tree.map_structure(
+        lambda x: x.to("meta") if isinstance(x, torch.Tensor) else x, (arguments, keywords)
+    )
     return given, function(*given[0], **given[1])
 
 
@@ -36,7 +37,7 @@ def _new(given: Any, result: Any) -> list[torch.Tensor]:
     return [x for key, x in _storages(result).items() if key not in old]
 
 
-class _Meter(TorchDispatchMode):
+class _Meter:
     """From the operation that would pass the budget on, it follows the shapes alone."""
 
     def __init__(self, footprint: Footprint) -> None:
@@ -92,8 +93,13 @@ class MemoryEstimator(memory.MemoryEstimator):
     def _measure(self, rows: int, budget: float) -> Footprint:
         setting, footprint = self._setting, Footprint(budget)
 
+        class Meter(_Meter, compat.dispatch_mode()):  # type: ignore[misc]
+            """Made here, so that nothing but "auto" depends on a private class."""
+
+            __torch_dispatch__ = _Meter.__torch_dispatch__
+
         def run() -> None:
-            with WithoutAssignments(), suppress(Stop), _Meter(footprint):
+            with WithoutAssignments(), suppress(Stop), Meter(footprint):
                 setting.sampled_step(rows, self._batch)
 
         try:

@@ -45,9 +45,9 @@ class TorchBackend(Backend):
         def checked(*arguments: Any, **keywords: Any) -> Any:
             if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
                 raise RuntimeError(
-                    "An accumulating optimizer cannot be captured in a CUDA graph: the host steers "
-                    "its window, so every replay would repeat this one step of it. Capture the "
-                    "forward and backward passes only, and call the optimizer outside the graph."
+                    "Python decides when an accumulating optimizer updates, so a CUDA graph cannot "
+                    "capture it. Capture the forward and backward passes only, and call the "
+                    "optimizer outside the graph."
                 )
             return method(*arguments, **keywords)
 

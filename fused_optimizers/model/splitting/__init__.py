@@ -1,3 +1,3 @@
 """`split_batches`: a Keras step stays the large batch, and is cut into micro-batches inside."""
 
-from .entrance import split_batches as split_batches
+from .api import split_batches as split_batches

@@ -25,8 +25,8 @@ from ...backends.base.loop import Tensors, dtype_of
 from ...protocols import Tensor
 from ...shadowing import wrapped
 from .forward import Forward
-from .notices import WarnOnce
 from .recompute import Function, Product, Recomputation, Result, Wrapper, attached
+from .warn_once import WarnOnce
 
 Passes = int | Literal["exact"]
 # The relative change of a table below which only rounding is left.
@@ -59,7 +59,7 @@ def check_layers(layers: Sequence[Any]) -> None:
 
 
 @contextmanager
-def warning(layers: Sequence[Any], notices: WarnOnce) -> Iterator[None]:
+def warning(layers: Sequence[Any], warner: WarnOnce) -> Iterator[None]:
     """Around calls in which each micro-batch has statistics of its own."""
     training: dict[str, None] = {}
 
@@ -70,11 +70,11 @@ def warning(layers: Sequence[Any], notices: WarnOnce) -> Iterator[None]:
         return stock(*given, **keywords)
 
     with ExitStack() as stack:
-        for layer in training_layers(layers) if notices.is_due("BatchNormalization") else ():
+        for layer in training_layers(layers) if warner.is_due("BatchNormalization") else ():
             stack.enter_context(wrapped(layer, "call", partial(call, layer.name)))
         yield
     if training:
-        notices.warn(describe(list(training)), "BatchNormalization")
+        warner.warn(describe(list(training)), "BatchNormalization")
 
 
 def describe(names: list[str]) -> str:

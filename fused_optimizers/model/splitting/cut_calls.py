@@ -17,9 +17,9 @@ from ...shadowing import shadowed, wrapped
 from .. import members
 from . import arrays, batch_norm, row_check
 from .forward import Forward, tensors_set_since
-from .notices import WarnOnce
 from .recompute import Recomputation
 from .row_check import MUCH, Findings
+from .warn_once import WarnOnce
 from .way import LARGE_OUTPUTS, Way
 
 
@@ -109,11 +109,11 @@ class CutCalls(OutermostCalls):
         rows: Any,
         size: int,
         passes: batch_norm.Passes,
-        notices: WarnOnce,
+        warner: WarnOnce,
         defer: Callable[[Forward], None] | None = None,
     ) -> None:
         super().__init__(model, way, rows)
-        self._size, self._passes, self._notices, self._defer = size, passes, notices, defer
+        self._size, self._passes, self._warner, self._defer = size, passes, warner, defer
         self._output_bytes, self._has_called, self._has_cut = 0.0, False, False
         # The weights of the layers that have run on many rows outside a cut call.
         self._outside: dict[int, Any] = {}
@@ -153,10 +153,10 @@ class CutCalls(OutermostCalls):
         if findings.against_cutting:
             raise CannotCut(findings.against_cutting)
         if not self._has_cut and self._passes == 1:
-            self.enter_context(batch_norm.warning(self.way.layers, self._notices))
+            self.enter_context(batch_norm.warning(self.way.layers, self._warner))
         self._has_cut = True
         for fault in findings.faults:
-            self._notices.warn(fault)
+            self._warner.warn(fault)
         forward.kinds, forward.rows = findings.kinds, loop.rows
         if not findings.kinds and not all(layer.built for layer in forward.layers):
             with forward.replaying():  # Keras gives new weights their values only after the call
@@ -167,7 +167,7 @@ class CutCalls(OutermostCalls):
         else:
             result = batch_norm.in_passes(forward, values, rows, self._size, self._passes)
         if result.sums.keys() - findings.kinds.keys():
-            self._notices.warn(unchecked_totals(forward.network))
+            self._warner.warn(unchecked_totals(forward.network))
         for layer, names in forward.left_behind:
             self.enter_context(shadowed(layer, **{n: _OfOneMicroBatch(layer, n) for n in names}))
         return forward.finish(result)
@@ -198,7 +198,7 @@ class CutCalls(OutermostCalls):
         )
         if self.way.minds_uncut_layers:
             raise CannotCut(message)
-        self._notices.warn(f"`split_batches` saves this model little memory: {message}", "outside")
+        self._warner.warn(f"`split_batches` saves this model little memory: {message}", "outside")
 
 
 def unchecked_totals(network: Model) -> str:

@@ -18,7 +18,7 @@ from ...protocols import Model
 from .. import members, rollback
 from .cut_calls import CutCalls, OutermostCalls
 from .forward import Forward
-from .notices import WarnOnce
+from .warn_once import WarnOnce
 from .way import Way
 
 
@@ -92,8 +92,8 @@ def _check_calls(
                 stack.enter_context(ending_at_the_last_update(model))
             else:
                 stack.enter_context(members.updates_replaced(model, lambda *_, **__: None))
-            notices = WarnOnce(collects=True)
-            stack.enter_context(CutCalls(model, way, rows, size, 1, notices, defer))
+            warner = WarnOnce(collects=True)
+            stack.enter_context(CutCalls(model, way, rows, size, 1, warner, defer))
             step(*arguments)
             has_ended = True
 

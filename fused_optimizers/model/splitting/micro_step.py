@@ -21,7 +21,7 @@ from ..counting import CannotCombine, Counter
 from ..loss_terms import Term
 from ..step import Step, regularizers_times
 from . import arrays
-from .notices import WarnOnce
+from .warn_once import WarnOnce
 from .way import Way
 
 # What a micro-batch without weight counts. It vanishes beside any other, and a batch of nothing
@@ -42,7 +42,7 @@ class BatchRecord:
 
     way: Way
     counter: Counter
-    notices: WarnOnce
+    warner: WarnOnce
     # Whether `weigh_batches` is in force too, and whether the optimizer's buffers may be used.
     is_weighed: bool
     may_use_buffers: bool
@@ -168,7 +168,7 @@ class MicroStep(Step):
             return value
         name, value = self._record.name_for(metric), ops.stop_gradient(widened(value))
         if self._counter.count is None and self._runner.loop.cuts():
-            self._record.notices.warn(
+            self._record.warner.warn(
                 f"The metric '{metric.name}' returns one number, and its mean over micro-batches "
                 "may differ from the large batch's. Make it return one value per row, or a "
                 "`keras.metrics.Metric` that keeps sums."

@@ -147,13 +147,13 @@ class Batch(Job):
             for layer in way.layers:
                 stack.enter_context(wrapped(layer, "add_loss", partial(self._add_loss, layer)))
             if self._runner.loop.cuts():
-                stack.enter_context(batch_norm.warning(way.layers, record.notices))
+                stack.enter_context(batch_norm.warning(way.layers, record.warner))
             totals, outputs, _ = self._fold()
         if self._runner.loop.cuts():
             for warning in filter(
                 None, [way.warning, *(way.of_model.faults if way.of_model else ())]
             ):
-                record.notices.warn(warning)
+                record.warner.warn(warning)
         # A failure must stop all that follows.
         with backend.after(*keras.tree.flatten(totals), backend.progress()):
             logs = self._close(self._over_replicas(totals))
@@ -180,7 +180,7 @@ class Batch(Job):
                 kind = kinds[self._added[id(layer)] % len(kinds)]
                 self._added[id(layer)] += 1
             elif kind == "mean" and self._runner.loop.cuts():
-                record.notices.warn(unchecked_totals(layer))
+                record.warner.warn(unchecked_totals(layer))
             if self._sums:
                 stock(times(loss, (record.share if kind == "mean" else 1) * self._loss_divisor))
             else:

@@ -72,10 +72,10 @@ class Sizer:
         """Try each batch that is larger, in any dimension, than those before it."""
         try:
             for batch in execution.batches:
-                trial = MemoryEstimator(setting, batch, execution.state)
-                shapes = trial.shapes()
+                estimator = MemoryEstimator(setting, batch, execution.state)
+                shapes = estimator.shapes()
                 if shapes and not any(_covers(earlier, shapes) for earlier in self._tried[name]):
-                    self._search(name, setting, trial)
+                    self._search(name, setting, estimator)
                     self._tried[name].append(shapes)
                 self._sizes.setdefault(name, 1)  # the step will say what is wrong
         except MemoryError:
@@ -88,29 +88,29 @@ class Sizer:
         self._sizes.pop(name, None)
         self._limited.discard(name)
 
-    def _search(self, name: str, setting: Setting, trial: base.MemoryEstimator) -> None:
-        rows = max(trial.shapes()[0][0], 1)
+    def _search(self, name: str, setting: Setting, estimator: base.MemoryEstimator) -> None:
+        rows = max(estimator.shapes()[0][0], 1)
         needs: dict[int, float] = {0: 0.0}
-        most = self._memory(trial)[1]
+        most = self._memory(estimator)[1]
         # On a CPU, the process holds what all its devices do.
-        copies = 1 if trial.device_memory() else trial.devices
+        copies = 1 if estimator.device_memory() else estimator.devices
 
         def beside() -> float:
             state = memory.of_unbuilt_state(self._model, setting.optimizers) * copies
-            return self._memory(trial)[0] + state + trial.reserve()
+            return self._memory(estimator)[0] + state + estimator.reserve()
 
         def excess(size: int) -> float:
             if size not in needs:
                 try:
-                    needs[size] = copies * trial.need(size, (most - beside()) / copies)
+                    needs[size] = copies * estimator.need(size, (most - beside()) / copies)
                 except Exception as error:
-                    if not trial.is_out_of_memory(error):
+                    if not estimator.is_out_of_memory(error):
                         raise
                     needs[size] = math.inf
-                self._reusable = max(self._reusable, trial.took)
+                self._reusable = max(self._reusable, estimator.took)
             return beside() + needs[size] - most
 
-        self._floor = min(self._floor, self._memory(trial)[0])
+        self._floor = min(self._floor, self._memory(estimator)[0])
         start = min(rows, self._sizes[name]) if name in self._limited else rows
         if not (size := largest_that_fits(start, rows, excess)):
             needed = beside() + needs[1]
@@ -127,9 +127,9 @@ class Sizer:
         elif name not in self._limited:
             self._sizes[name] = max(size, self._sizes.get(name, 0))
 
-    def _memory(self, trial: base.MemoryEstimator) -> tuple[float, float]:
+    def _memory(self, estimator: base.MemoryEstimator) -> tuple[float, float]:
         """The bytes in use outside a step, and the most that there may be."""
-        if on_device := trial.device_memory():
+        if on_device := estimator.device_memory():
             used, most = on_device
         else:
             used, free = memory.of_process()
@@ -175,8 +175,9 @@ class Sizer:
             return False
         if not MemoryEstimator.may_repeat(setting, execution):
             return False
-        trials = (MemoryEstimator(setting, batch, execution.state) for batch in execution.batches)
-        if (size := min(self._sizes[name], max(trial.shapes()[0][0] for trial in trials))) <= 1:
+        state, batches = execution.state, execution.batches
+        rows = max(MemoryEstimator(setting, batch, state).shapes()[0][0] for batch in batches)
+        if (size := min(self._sizes[name], rows)) <= 1:
             error.add_note(f"Not even one row fits. {_REMEDIES}")
             return False
         self._limit(name, size // 2)

@@ -24,8 +24,8 @@ from ..hooks import StepHooks
 from . import inspection, one_pass
 from .cut_calls import CutCalls, SampledCalls
 from .micro_step import BatchRecord
-from .notices import WarnOnce
 from .sizing import Sizer
+from .warn_once import WarnOnce
 from .way import SplitOptions, Way
 
 _logger = logging.getLogger("fused_optimizers")
@@ -41,7 +41,7 @@ def check_layers(model: Model) -> None:
 
 
 class Splitter:
-    """With `notices`, it serves `verify`: it logs nothing, and keeps no sum in the optimizer."""
+    """With `warner`, it serves `verify`: it logs nothing, and keeps no sum in the optimizer."""
 
     def __init__(
         self,
@@ -49,11 +49,11 @@ class Splitter:
         hooks: StepHooks,
         size: int | Sizer,
         options: SplitOptions,
-        notices: WarnOnce | None = None,
+        warner: WarnOnce | None = None,
     ) -> None:
         self._model, self._hooks, self._size, self.options = model, hooks, size, options
         self._sizer = size if isinstance(size, Sizer) else None
-        self._notices, self._is_rehearsal = notices or WarnOnce(), notices is not None
+        self._warner, self._serves_verify = warner or WarnOnce(), warner is not None
         self._ways: dict[str, Way] = {}
         self._logged: Any = None
         # Whether batches are weighed in the optimizer's window, as they are once k was above 1.
@@ -77,11 +77,11 @@ class Splitter:
         ways = [self._ways.get(name) for name in ("train_step", "test_step")]
         return next((way.cuts for way in ways if way and way.is_settled), None)
 
-    def rehearsal(self, size: int, notices: WarnOnce) -> "Splitter":
+    def for_verify(self, size: int, warner: WarnOnce) -> "Splitter":
         """A twin with another size. It keeps a way that large outputs have decided."""
         way, options = self._ways.get("train_step"), self.options
         options = replace(options, whole_batch_loss=False) if way and way.warning else options
-        return Splitter(self._model, self._hooks, size, options, notices)
+        return Splitter(self._model, self._hooks, size, options, warner)
 
     def _size_for(self, name: str) -> int:
         # A step that is called directly, and not through Keras, has had no search.
@@ -191,7 +191,7 @@ class Splitter:
     def _search(self, name: str, execution: Execution) -> None:
         if self._sizer:
             self._sizer.begin(self.way(name).trains)
-            with shadowed(self, _notices=WarnOnce(collects=True)):
+            with shadowed(self, _warner=WarnOnce(collects=True)):
                 self._sizer.prepare(name, self._setting(name), execution)
 
     def _settle(self, name: str, way: Way, execution: Execution) -> None:
@@ -202,7 +202,7 @@ class Splitter:
         choice = self._size_for(name), way.cuts
         if (
             choice != self._logged
-            and not self._is_rehearsal
+            and not self._serves_verify
             and (name == "train_step" or not trains)
         ):
             self._logged = choice
@@ -249,7 +249,7 @@ class Splitter:
     def run(self, name: str, step: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
         check_layers(self._model)
         if self._sizer:  # a trace may not know its rows
-            self._notices.is_muted = not self._sizer.cuts(name)
+            self._warner.is_muted = not self._sizer.cuts(name)
         undo = rollback.save(self._model) if Runner.is_eager() and name != "predict_step" else None
         try:
             return self._run(name, step, arguments, self._size_for(name))
@@ -272,12 +272,12 @@ class Splitter:
                 is_weighed = way.trains and self._hooks.weighs and bool(self._hooks.windows())
                 counter = one_pass.counter_for(model, way, way.count, is_weighed, call)
                 record = BatchRecord(
-                    way, counter, self._notices, is_weighed, not self._is_rehearsal
+                    way, counter, self._warner, is_weighed, not self._serves_verify
                 )
                 return one_pass.run(model, step, arguments, size, record)
             passes = self.options.batch_norm_passes if way.trains else 1
             calls = CutCalls(
-                model, way, inspection.rows_of(arguments[-1]), size, passes, self._notices
+                model, way, inspection.rows_of(arguments[-1]), size, passes, self._warner
             )
             weighing = (
                 self._hooks.weighing(arguments, way.count) if self._weighs(way) else nullcontext()

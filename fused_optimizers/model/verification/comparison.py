@@ -22,8 +22,8 @@ from .. import members, noise, rollback
 from ..counting import CannotCombine
 from ..hooks import hooks_of
 from ..splitting import batch_norm, inspection
-from ..splitting.notices import WarnOnce
 from ..splitting.splitter import Splitter
+from ..splitting.warn_once import WarnOnce
 from ..splitting.way import SplitOptions, Way
 from . import runs
 from .causes import Evidence, norm, ratio, relative_error
@@ -116,8 +116,8 @@ class _Comparison:
 
     def __init__(self, model: Model, sample: Sample, size: int, splitter: Splitter | None) -> None:
         self._model, self._sample, self._size, self._hooks = model, sample, size, hooks_of(model)
-        self._notices = WarnOnce(collects=True)
-        self._splitter = splitter and splitter.rehearsal(size, self._notices)
+        self._warner = WarnOnce(collects=True)
+        self._splitter = splitter and splitter.for_verify(size, self._warner)
         self._unsplit = self._hooks.steps[_STEP] if self._hooks else model.train_step
         self._is_own = (
             _STEP in self._hooks.own_steps if self._hooks else members.is_own(model, _STEP)
@@ -170,7 +170,7 @@ class _Comparison:
 
         self._start()
         is_accumulated = len(self._batches) > 1
-        with batch_norm.warning(self._way.layers if is_accumulated else (), self._notices):
+        with batch_norm.warning(self._way.layers if is_accumulated else (), self._warner):
             logs = runs.run(self._model, self._unsplit, self._sample.batch, keep)
         return logs, self._weights()
 
@@ -281,7 +281,7 @@ class _Comparison:
     def _layer_causes(self) -> list[str]:
         way, is_cut = self._way, self._splitter and self._way.cuts and len(self._batches) == 1
         # That one pass was taken is no fault, unless the comparison shows one.
-        causes = [message for message in self._notices.given.values() if message != way.warning]
+        causes = [message for message in self._warner.given.values() if message != way.warning]
         for found in way.findings.values():
             causes += [] if found.descends and is_cut else found.faults
             if found.rewriters and not is_cut:
