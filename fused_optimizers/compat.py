@@ -700,6 +700,11 @@ def wrap_moments(layer: Any, wrapper: Callable[..., Any]) -> AbstractContextMana
     return wrapped(layer, "_moments", wrapper)
 
 
+def attributes_of(model: Any) -> list[Any]:
+    """Without the twin through which a `Sequential` runs its layers."""
+    return [value for name, value in vars(model).items() if name != "_functional"]
+
+
 def is_of_keras(thing: Any) -> bool:
     """Whether this function, or this object's exact type, is Keras's own."""
     owner = thing if inspect.isfunction(thing) else type(thing)

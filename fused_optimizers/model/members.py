@@ -32,7 +32,7 @@ def _held(model: Model) -> list[Any]:
     methods = ("train_step", "test_step", "compute_loss")
     code = [getattr(type(model), name) for name in methods]
     code += keras.tree.flatten(getattr(model, "loss", None))
-    found = {id(x): x for value in vars(model).values() for x in _members(value)}
+    found = {id(x): x for value in compat.attributes_of(model) for x in _members(value)}
     while code:
         if isinstance(item := code.pop(), keras.losses.Loss):
             named = [*vars(item).values(), type(item).call]

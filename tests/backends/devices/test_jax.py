@@ -102,6 +102,7 @@ def test_a_whole_batch_loss_sees_all_devices_rows(size):
 
 def test_batch_norm_passes_cover_all_devices_rows_of_a_convolution():
     def make(optimizer):
+        keras.utils.set_random_seed(0)
         middle = [layers.Reshape((3, 2)), layers.Conv1D(2, 2), layers.BatchNormalization()]
         return mlp(optimizer, middle=[*middle, layers.Flatten()])
 

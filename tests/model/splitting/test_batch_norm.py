@@ -3,11 +3,11 @@
 import keras
 import numpy as np
 import pytest
-from gradients import second_optimizer
+from gradients import input_gradient
 from keras import layers, ops
 from splitting import Probe, assert_as_unsplit, compiled, contrastive, some_modes
-from support import FAST_MODE, flat, mlp, padded_text, regression
-from test_scripts import GAN, VAE, network
+from support import BACKEND, FAST_MODE, flat, mlp, padded_text, regression
+from test_scripts import VAE, Script, network
 
 import fused_optimizers as fo
 
@@ -177,14 +177,21 @@ def test_verify_knows_of_it():
 
 
 def test_a_gradient_of_a_gradient_is_refused():
-    class Normalized(GAN):
+    class Penalized(Script):
         def setup(self):
-            self.critic = network(1, 2, [norm()])
-            weights = self.critic.trainable_variables
-            self.second = second_optimizer(self, keras.optimizers.SGD(0.05), weights)
-            self.critic.call = lambda x, stock=self.critic.call, **_: stock(x, training=True)
+            self.critic = network(1, 5, [norm()])
 
-    model = compiled(Normalized(), "sgd", None, FAST_MODE)
+        def score(self, x):
+            if BACKEND != "jax":
+                return self.critic(x, training=True)
+            groups = self.critic.trainable_variables, self.critic.non_trainable_variables
+            values = ([variable.value for variable in group] for group in groups)
+            return self.critic.stateless_call(*values, x, training=True)[0]
+
+        def objective(self, x, y):
+            return ops.sum(input_gradient(lambda x: self.score(x) ** 2, x) ** 2)
+
+    model = compiled(Penalized(), "sgd", None, FAST_MODE)
     fo.split_batches(model, 4, **EXACT)
     with pytest.raises(ValueError, match="no gradient of a gradient"):
         model.train_on_batch(X[:8], Y[:8])
