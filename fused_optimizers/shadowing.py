@@ -35,6 +35,7 @@ class _ByCaller:
         self, function: Callable[..., Any], put: Callable[[Any], None], caller: Caller
     ) -> None:
         self.__wrapped__, self.put, self.caller = function, put, caller
+        # Each caller's innermost wrapper.
         self.wrappers: dict[int, Callable[..., Any]] = {}
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
@@ -55,15 +56,19 @@ def intercepted(
     """
     with _changing:
         calls, key = get(), caller()
-        if not isinstance(calls, _ByCaller) or key in calls.wrappers:
+        if not isinstance(calls, _ByCaller) or calls.caller != caller:
             calls = _ByCaller(calls, put, caller)
             put(calls)
-        calls.wrappers[key] = partial(wrapper, calls.__wrapped__)
+        outer = calls.wrappers.get(key)
+        calls.wrappers[key] = partial(wrapper, outer or calls.__wrapped__)
     try:
         yield
     finally:
         with _changing:
-            del calls.wrappers[key]
+            if outer:
+                calls.wrappers[key] = outer
+            else:
+                del calls.wrappers[key]
             if not calls.wrappers:
                 calls.put(calls.__wrapped__)
 

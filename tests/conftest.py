@@ -75,7 +75,9 @@ def pytest_collection_finish():
 
 
 def is_slow(item, backend):
-    return any(backend in (mark.args or [backend]) for mark in item.iter_markers("slow"))
+    """Where each test has to be traced and compiled, only chosen ones count as quick."""
+    is_quick = backend == "torch" or item.get_closest_marker("quick")
+    return item.get_closest_marker("slow") or not is_quick
 
 
 def pytest_collection_modifyitems(config, items):

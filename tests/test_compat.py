@@ -89,6 +89,7 @@ def test_a_name_that_is_gone_is_reported_with_both_versions(name, feature, unaff
 
 
 @pytest.mark.once
+@pytest.mark.slow
 def test_a_private_function_that_is_gone_stops_only_its_feature():
     script = (
         "import keras.src.backend.common.masking as m; del m.get_keras_mask\n"
@@ -153,5 +154,6 @@ print(fo.verify(model, x, y).exact, model.optimizer.iterations.numpy())
 
 
 @pytest.mark.backends("jax", "torch")
+@pytest.mark.slow
 def test_the_library_needs_no_tensorflow_and_nothing_of_the_command(tmp_path):
     assert python("-c", LEAN, cwd=tmp_path).stdout.split()[-2:] == ["True", "2"]

@@ -21,7 +21,6 @@ def test_the_built_in_drifts_on_padded_text_and_ours_does_not():
     assert ours < 1e-4 < 1e-2 < builtin
 
 
-@pytest.mark.slow("jax", "tensorflow")
 def test_the_gan_is_the_unsplit_one():
     images = np.random.default_rng(0).uniform(-1, 1, (12, 28, 28, 1)).astype("float32")
     split, whole = (gan.train(images, 6, size, width=2) for size in (3, None))

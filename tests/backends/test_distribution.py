@@ -26,6 +26,7 @@ from support import (
     stock,
 )
 
+pytestmark = pytest.mark.slow
 SCRIPTS = ROOT / "tests" / "scripts"
 WEIGHTS = 64 * 64 + 64 + 64 * 10 + 10
 TIME_LIMIT = 240

@@ -7,7 +7,7 @@ import keras
 import pytest
 from support import BACKEND, arrays, ours
 
-pytestmark = pytest.mark.backends("tensorflow", "jax")
+pytestmark = [pytest.mark.backends("tensorflow", "jax"), pytest.mark.quick]
 SHAPE, VARIABLES = (96, 80), 3
 
 

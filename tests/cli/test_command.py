@@ -32,6 +32,7 @@ def test_help_the_schema_and_errors_of_shape_load_no_framework(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_run_that_is_killed_ends_as_an_unbroken_one(tmp_path, capsys):
     write_project(tmp_path, keras.layers.Dropout(0.3))
     settings = ["fit.shuffle=true", "fit.epochs=16", "compile.optimizer.config.use_ema=true"]
@@ -101,6 +102,7 @@ def test_the_wheel_runs_the_main_job_outside_the_checkout(tmp_path):
 
 
 @pytest.mark.once
+@pytest.mark.slow
 def test_the_config_is_written_as_utf_8_in_any_locale(tmp_path):
     script = (
         "import pathlib; from fused_optimizers.cli.output import Output\n"

@@ -160,6 +160,7 @@ def on(*backends):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_other_runs_go_on_inside_a_later_epoch(project, capsys, extra, first):
     settings = [FATE, "fit.shuffle=true", "fit.epochs=3", *extra]
     assert stopped(project, settings, (1, 6), signal.SIGINT) == 128 + signal.SIGINT

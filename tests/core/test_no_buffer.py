@@ -24,6 +24,7 @@ from support import (
 
 import fused_optimizers as fo
 
+pytestmark = pytest.mark.quick
 K = 3
 BATCHES = [arrays(seed) for seed in range(1, 13)]
 for index in (0, 5, 6, 7, 8):  # missing at a window's start, at its end, and throughout

@@ -16,6 +16,7 @@ from support import (
 
 import fused_optimizers as fo
 
+pytestmark = pytest.mark.quick
 COMPILED = MODES[1:]
 BAD_WEIGHTS = [-1.0, float("nan"), float("inf")]
 

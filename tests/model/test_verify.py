@@ -301,6 +301,7 @@ def test_sample_weights_beside_a_mask():
     assert not report.notes
 
 
+@pytest.mark.slow
 def test_the_check_keeps_few_copies_of_the_model():
     """One to restore, and one gradient. `tracemalloc` sees NumPy's arrays, not the back end's."""
     width, depth = 256, 24

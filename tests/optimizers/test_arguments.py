@@ -9,6 +9,8 @@ from support import MODES, RULES, Loop, arrays, assert_identical, ours, python
 
 import fused_optimizers as fo
 
+pytestmark = pytest.mark.quick
+
 
 @keras.saving.register_keras_serializable("tests")
 def halve(gradients, variables):

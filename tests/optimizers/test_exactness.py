@@ -74,12 +74,14 @@ def showing_scale(rule, **options):
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("rule", RULES)
+@pytest.mark.quick
 def test_each_class(rule, mode):
     compare(rule, 3, showing_scale(rule, weight_decay=0.1), mode)
 
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("options", SHARED_OPTIONS, ids=lambda options: next(iter(options), "none"))
+@pytest.mark.quick
 def test_each_shared_option(options, mode):
     compare("SGD", 2, options, mode)
 

@@ -46,6 +46,7 @@ def compare(rule="Adam", options=None, compile_options=None, callbacks=list, mak
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_each_way_of_compiling(compile_options):
     require_of_keras(**compile_options)
     compare("AdamW", {"clipvalue": 0.1}, compile_options)
@@ -189,6 +190,7 @@ def test_mixed_precision(policy, tolerance):
 
 
 @pytest.mark.parametrize("steps_per_execution", [1, 3])
+@pytest.mark.quick
 def test_109_rows_equal_the_large_batch_in_any_order_of_callbacks(steps_per_execution, tmp_path):
     require_of_keras(steps_per_execution=steps_per_execution)
     x, y = regression(109)

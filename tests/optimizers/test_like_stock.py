@@ -26,6 +26,7 @@ from support import (
 
 import fused_optimizers as fo
 
+pytestmark = pytest.mark.quick
 X, Y = regression(24)
 BATCHES = [arrays(seed) for seed in range(1, 5)]
 

@@ -51,6 +51,7 @@ def resumed(folder, case, route):
     return list(np.load(folder / f"{case}-{route}.npz").values())
 
 
+@pytest.mark.slow
 def test_every_class_continues_bit_for_bit_in_a_new_process(tmp_path):
     states = interrupt(tmp_path, every_format=True)
     routes = ["keras", "h5", "pickle"] + ["tf"] * (BACKEND == "tensorflow")
@@ -67,6 +68,7 @@ ELSEWHERE += [{"stack": os.environ["OTHER_STACK"]}] if os.environ.get("OTHER_STA
 
 
 @pytest.mark.parametrize("where", ELSEWHERE, ids=lambda where: next(iter(where)))
+@pytest.mark.slow
 def test_every_class_continues_elsewhere(where, tmp_path):
     states, routes = interrupt(tmp_path, every_format=False), ["keras", "h5", "refill"]
     if "stack" in where:
@@ -81,6 +83,7 @@ def test_every_class_continues_elsewhere(where, tmp_path):
 
 @ignore_open_window
 @pytest.mark.parametrize("route", ["checkpoint", "backup", "loss scaling"])
+@pytest.mark.quick
 def test_fit_continues_from_keras_callbacks(route, tmp_path):
     def make():
         optimizer = fo.AdamAccumulated(4, 0.02)

@@ -10,6 +10,7 @@ from checkpointing import advance, gradients
 from support import KERAS, ROOT, arrays, assert_same_training, fit, mean_of, mlp, ours, stock
 from test_config import X, Y, classifier, run, trained
 
+pytestmark = pytest.mark.quick
 FORMAT_1 = ROOT / "tests/fixtures/format-1"
 EMA = {"use_ema": True, "ema_momentum": 0.5, "ema_overwrite_frequency": 3}
 SCHEDULE = keras.optimizers.schedules.ExponentialDecay(0.1, 1, 0.5)

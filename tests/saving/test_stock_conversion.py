@@ -115,6 +115,7 @@ def test_ours_to_stock(rule):
 
 
 @pytest.mark.once
+@pytest.mark.slow
 def test_to_stock_keeps_decay_and_exclusions_and_opens_without_us(tmp_path):
     options = {"weight_decay": 0.5, "momentum": 0.9}
     model = advance(

@@ -82,6 +82,11 @@ class Runner(ExitStack):
         return nullcontext()
 
     @staticmethod
+    def abandonable() -> AbstractContextManager[Any]:
+        """A scope for a step whose trace may be given up. What it builds stays usable."""
+        return nullcontext()
+
+    @staticmethod
     def is_eager() -> bool:
         """Whether the running step's tensors have values, and its assignments take effect."""
         return True

@@ -1,6 +1,7 @@
 """A model's step on TensorFlow: eager, or a graph, on each replica of a strategy."""
 
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import copy_context
 from functools import partial
 from itertools import islice
@@ -51,6 +52,16 @@ class Runner(step.Runner):
         for batch in islice(arguments[0], model.steps_per_execution):
             call = partial(lambda batch, function: function(iter([batch])), batch)
             yield Execution(call, [batch])
+
+    @staticmethod
+    def abandonable() -> AbstractContextManager[Any]:
+        """`tf.function` would give new variables their values only after a whole trace."""
+
+        def create(stock: Callable[..., Any], **settings: Any) -> Any:
+            with tf.init_scope() if callable(settings.get("initial_value")) else nullcontext():
+                return stock(**settings)
+
+        return nullcontext() if tf.executing_eagerly() else tf.variable_creator_scope(create)
 
     @staticmethod
     def is_eager() -> bool:

@@ -69,13 +69,13 @@ def _copies(optimizer: Any) -> float:
     """
     is_ours = isinstance(optimizer, Accumulating)
     twin: Any = object.__new__(rule_of(type(optimizer)) if is_ours else type(optimizer))
-    for name, value in vars(optimizer).items():
-        plain = next((kind for kind in (list, dict, set) if isinstance(value, kind)), None)
-        vars(twin)[name] = plain(value) if plain else value
     steps = None if is_ours else optimizer.gradient_accumulation_steps
     keras.optimizers.Optimizer.__init__(  # for a list of variables of its own
         twin, 0.1, use_ema=optimizer.use_ema, gradient_accumulation_steps=steps, name="twin"
     )
+    for name, value in vars(optimizer).items():
+        plain = next((kind for kind in (list, dict, set) if isinstance(value, kind)), None)
+        vars(twin).setdefault(name, plain(value) if plain else value)
     twin.build([weight := keras.Variable("zeros", (64, 64), name="w")])
     buffers = is_ours and optimizer._window.has_buffer
     return members.size_of(twin.variables) / members.size_of([weight]) + buffers

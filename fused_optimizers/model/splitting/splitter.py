@@ -252,7 +252,8 @@ class Splitter:
             self._warner.is_muted = not self._sizer.cuts(name)
         undo = rollback.save(self._model) if Runner.is_eager() and name != "predict_step" else None
         try:
-            return self._run(name, step, arguments, self._size_for(name))
+            with Runner.abandonable():
+                return self._run(name, step, arguments, self._size_for(name))
         except BaseException:
             if undo:
                 undo()

@@ -265,6 +265,16 @@ def test_batch_norm_passes_cover_a_replica_s_rows_as_the_layer_does_unsplit():
         assert_as_unsplit(make, *support.regression(22), 22, 4, split=split)
 
 
+def test_verify_makes_no_update_where_replicas_meet_inside_a_cut_step():
+    with mirrored(2, None).scope():
+        model = support.mlp(fo.SGDAccumulated(1))
+    start = model.get_weights()
+    fo.weigh_batches(model)
+    fo.split_batches(model, 2, whole_batch_loss=True)
+    assert fo.verify(model, *support.regression(4)).exact
+    assert_identical(model.get_weights(), start)
+
+
 def test_k_split_batches_are_weighed_across_replicas():
     tokens, tags = support.padded_text(24)
     large = support.tagger(keras.optimizers.SGD(0.3))

@@ -79,6 +79,7 @@ def run_under_a_limit(*arguments):
 
 
 @pytest.mark.parametrize("kind", ["dense", "whole"])
+@pytest.mark.slow
 def test_a_real_limit_holds_also_when_sequences_grow(kind):
     run = run_under_a_limit(kind, FAST_MODE, 700)
     *chosen, four_times_as_large = run["of the room"]
@@ -87,6 +88,7 @@ def test_a_real_limit_holds_also_when_sequences_grow(kind):
     assert all(96 % size == 0 for size in run["sizes"])
 
 
+@pytest.mark.slow
 def test_one_row_that_does_not_fit_is_not_run():
     run = run_under_a_limit("huge", FAST_MODE, 400)
     assert max(run["of the room"]) < 1
@@ -238,6 +240,7 @@ def test_a_model_that_is_not_built_yet(mode, size, whole):
     assert_as_unsplit(make, X, Y, 15, size, split={"whole_batch_loss": whole})
 
 
+@pytest.mark.quick
 def test_steps_per_execution_and_a_short_last_batch():
     require_of_keras(steps_per_execution=2)
     small, large = assert_as_unsplit(
@@ -348,7 +351,6 @@ class Unsaved(keras.optimizers.SGD):
         super().__init__(0.01 * scale)
 
 
-@pytest.mark.slow("jax", "tensorflow")
 @pytest.mark.parametrize("mode", MODES[:2] if BACKEND == "tensorflow" else [FAST_MODE])
 @pytest.mark.parametrize("whole", [None, True])
 @pytest.mark.parametrize("feature", FEATURES)

@@ -34,6 +34,7 @@ def assert_exact(make, x=X, y=Y, loss="mse", mode=FAST_MODE, size=3, **fit):
 
 
 @some_modes
+@pytest.mark.quick
 def test_weights_moving_statistics_and_logs_with_uneven_micro_batches(mode):
     assert_exact(deep, mode=mode, most_rows=3, validation_data=(X, Y))
 
@@ -70,7 +71,6 @@ def test_masks_with_a_micro_batch_of_padding():
     assert_exact(make, tokens, tags, keras.losses.SparseCategoricalCrossentropy(True))
 
 
-@pytest.mark.slow("jax")
 def test_the_sub_models_of_a_step():
     class Normalized(VAE):
         def setup(self):
@@ -83,7 +83,6 @@ def test_the_sub_models_of_a_step():
     assert_exact(Normalized, loss=None)
 
 
-@pytest.mark.slow("jax", "tensorflow")
 def test_auto_keeps_it():
     assert_exact(lambda: deep(1), size="auto")
 
@@ -96,7 +95,6 @@ def gradient(passes, size=2, depth=3):
     return start - flat([v.numpy() for v in model.trainable_weights])
 
 
-@pytest.mark.slow("jax", "tensorflow")
 def test_each_pass_comes_nearer_and_one_more_than_the_layers_arrive():
     with pytest.warns(fo.AccumulationWarning, match="batch_norm_passes"):
         found = [gradient(1)]
@@ -150,7 +148,6 @@ def test_dropout_draws_the_same_masks_in_every_pass(seed):
     assert model.train_on_batch(X[:16], X[:16]) < 1e-4
 
 
-@pytest.mark.slow("jax")
 def test_mixed_precision():
     keras.config.set_dtype_policy("mixed_float16")
     found, wanted = gradient_in_float16("exact", 4), gradient_in_float16(1, None)
@@ -166,7 +163,6 @@ def gradient_in_float16(passes, size):
     return start - flat(model.get_weights())
 
 
-@pytest.mark.slow("jax")
 def test_verify_knows_of_it():
     model = compiled(deep(), "sgd", "mse", FAST_MODE)
     fo.split_batches(model, 2, **EXACT)

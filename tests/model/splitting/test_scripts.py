@@ -7,7 +7,7 @@ from gradients import input_gradient, portable, second_optimizer, update, value_
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from keras import layers, ops
-from splitting import Probe, assert_as_unsplit, compiled, contrastive, some_modes
+from splitting import Probe, assert_as_unsplit, compiled, contrastive, modes, some_modes
 from support import BACKEND, FAST_MODE, mlp, regression
 
 X, Y = regression(22)
@@ -387,12 +387,13 @@ SCRIPTS = [VAE, Diffusion, SimCLR, Siamese, Mixup, SAM, MeanTeacher, Adversarial
 
 
 @pytest.mark.parametrize("script", [*SCRIPTS, Context, Logging])
-@some_modes
+@modes
 def test_a_step_of_its_own(script, mode):
     assert_exact(lambda: (script(), "mse" if script is Logging else None), mode)
 
 
 @some_modes
+@pytest.mark.quick
 def test_two_optimizers_and_a_gradient_of_a_gradient(mode):
     assert_exact(lambda: (GAN(), None), mode)
 
@@ -509,6 +510,7 @@ A_TERM = st.tuples(
     batch_size=st.sampled_from([11, 22]),
     size=st.integers(1, 12),
 )
+@pytest.mark.slow
 def test_any_step(updates, added, batch_size, size):
     class Generated(Script):
         def setup(self):
@@ -541,6 +543,7 @@ def test_any_step(updates, added, batch_size, size):
     assert_as_unsplit(make, X, Y, batch_size, size, **optimizers)
 
 
+@pytest.mark.quick
 def test_an_ordinary_model_keeps_one_pass_and_says_so(caplog):
     assert_exact(lambda: (mlp(middle=[layers.LayerNormalization()]), "mse"), cuts=False)
     [line] = [record.message for record in caplog.records if record.name == "fused_optimizers"]

@@ -32,6 +32,7 @@ TOKENS, TAGS = padded_text(23)
 
 @modes
 @pytest.mark.parametrize("ours", [False, True])
+@pytest.mark.quick
 def test_the_same_call_gives_the_same_run(mode, ours):
     def make(optimizer):
         return compiled(mlp(middle=[Probe()]), optimizer, "mse", mode, metrics=["mae"])
@@ -76,6 +77,7 @@ def test_tokens_and_regularizers_with_whole_micro_batches_of_padding(mode, reduc
     reduction=st.sampled_from(["sum_over_batch_size", "mean_with_sample_weight", "sum"]),
     weights=st.none() | st.lists(st.sampled_from([0, 0.1, 1, 3]), min_size=23, max_size=23),
 )
+@pytest.mark.slow
 def test_any_sizes_masks_and_weights(rows, batch_size, size, masked, reduction, weights):
     def make(optimizer):
         model = tagger(optimizer, masked, reduction=reduction)
@@ -425,6 +427,7 @@ def test_the_model_is_traced_as_often_for_many_micro_batches_as_for_few():
 
 
 @pytest.mark.backends("torch")
+@pytest.mark.slow
 def test_torch_compile():
     require_of_keras(jit_compile=True)
     assert_as_unsplit(lambda optimizer: mlp(optimizer, jit_compile=True), X[:16], Y[:16], 8, 4)

@@ -97,6 +97,7 @@ def test_what_cannot_be_exact_is_named_once(fault, loss, size):
     assert "culprit (" in message and text in message
 
 
+@pytest.mark.quick
 def test_a_fault_in_a_sub_model_of_a_step_is_named():
     class Faulty(VAE):
         def setup(self):
@@ -323,6 +324,7 @@ def test_verify_runs_the_real_step_on_micro_batches(script, cause):
     assert cause is None or (cause in str(report) and "`split_batches(model, size)`" in str(report))
 
 
+@pytest.mark.quick
 def test_verify_compares_the_logs():
     model = compiled(Logging(), "sgd", "mse", FAST_MODE)
     fo.split_batches(model, 4, whole_batch_loss=False)
