@@ -131,7 +131,8 @@ class Output:
             return None
         with (
             blaming("output_dir", f"{path} is damaged. {_IF_DAMAGED} Reading it gave"),
-            np.lib.npyio.NpzFile(path, allow_pickle=False) as file,
+            path.open("rb") as content,
+            np.lib.npyio.NpzFile(content, allow_pickle=False) as file,
         ):
             progress = json.loads(str(file["progress"]))
             if progress["version"] > CHECKPOINT_VERSION:

@@ -97,11 +97,12 @@ class Loop(loop.Loop):
             left = rows - count * size
         # A variable as an argument would be another one inside, without its gradient.
         given = {key: x for key, x in state.items() if isinstance(x, tf.Tensor)}
-        run = tf.function(
-            lambda given, micro_batch: job.run({**state, **given}, micro_batch),
-            autograph=False,
-            jit_compile=COMPILES_BODIES.get() or None,
-        )
+
+        @tf.function(autograph=False, jit_compile=COMPILES_BODIES.get() or None)
+        def run(given: Tensors, micro_batch: Any) -> Part:
+            with tf.name_scope("micro_batch"):  # not every layer's name is valid at the root
+                return job.run({**state, **given}, micro_batch)
+
         with _replicas_apart():  # this also builds what is still unbuilt, which a loop cannot
             like = run.get_concrete_function(given, self.micro_batch(0, size)).structured_outputs
 

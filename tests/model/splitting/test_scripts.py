@@ -15,9 +15,8 @@ SIZE = 4
 
 
 def network(outputs=2, inputs=5, middle=()):
-    return keras.Sequential(
-        [keras.Input((inputs,)), Probe(), layers.Dense(6, "tanh"), *middle, layers.Dense(outputs)]
-    )
+    first = [keras.Input((inputs,)), Probe(name="_probe"), layers.Dense(6, "tanh")]
+    return keras.Sequential([*first, *middle, layers.Dense(outputs)])
 
 
 def assert_exact(make, mode=FAST_MODE, x=X, y=Y, cuts=True, **fit):
