@@ -509,6 +509,11 @@ def pinned(model: Any, state: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(pin(*state))
 
 
+def note_new_state(model: Any) -> None:
+    """For `pinned`, after a variable was added: `fit` has recorded the shardings by then."""
+    getattr(model, "_record_training_state_sharding_spec", lambda: None)()
+
+
 def _own_results(model: Any) -> AbstractContextManager[None]:
     """Under DistributedDataParallel, keep the metrics' results from being exchanged."""
     bases = keras.Model.__mro__
@@ -698,6 +703,12 @@ def wrap_moments(layer: Any, wrapper: Callable[..., Any]) -> AbstractContextMana
     """Wrap the call in which a BatchNormalization finds the mean and variance of (inputs, mask)."""
     _require_use("`batch_norm_passes`", keras.layers.BatchNormalization, "_moments")
     return wrapped(layer, "_moments", wrapper)
+
+
+@_serves(_SPLITTING)
+def loss_settings(loss: Any) -> dict[str, Any]:
+    """What one of Keras's losses passes to its function. Older configs leave some out."""
+    return dict(loss._fn_kwargs)
 
 
 def attributes_of(model: Any) -> list[Any]:

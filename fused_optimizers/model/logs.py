@@ -15,6 +15,7 @@ def prepare(model: Model) -> None:
     """On JAX, a step cannot make a variable."""
     for tracker in compat.loss_trackers(model):
         _window_totals(tracker)
+    compat.note_new_state(model)
 
 
 def _window_totals(tracker: Any) -> Variable:

@@ -52,7 +52,7 @@ def _goes_by_row(loss: Any) -> bool:
     function = getattr(loss, "fn", loss)
     if not (compat.is_of_keras(loss) and compat.is_of_keras(function)):
         return False
-    axes = keras.tree.flatten(loss.get_config().get("axis")) if function is not loss else []
+    axes = [] if function is loss else keras.tree.flatten(compat.loss_settings(loss).get("axis"))
     return getattr(function, "__name__", "") in _BY_ROW and 0 not in axes
 
 

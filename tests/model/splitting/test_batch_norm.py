@@ -190,7 +190,7 @@ def test_a_gradient_of_a_gradient_is_refused():
     model = compiled(Penalized(), "sgd", None, FAST_MODE)
     fo.split_batches(model, 4, **EXACT)
     with pytest.raises(ValueError, match="no gradient of a gradient"):
-        model.train_on_batch(X[:8], Y[:8])
+        model.fit(X[:8], Y[:8], verbose=0)
 
 
 @pytest.mark.once
