@@ -10,7 +10,7 @@ import numpy as np
 
 import fused_optimizers as fo
 
-from .timing import Row, seconds
+from .timing import Row
 
 
 def batch_norm() -> Iterator[Row]:
@@ -34,5 +34,4 @@ def batch_norm() -> Iterator[Row]:
         model.set_weights(start)
         step()
         error = np.linalg.norm(before - weights() - wanted) / np.linalg.norm(wanted)
-        model.set_weights(start)
-        yield {"passes": passes, "relative error": float(error), "update s": seconds(step)}
+        yield {"passes": passes, "relative error": float(error)}

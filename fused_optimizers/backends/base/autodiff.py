@@ -61,7 +61,7 @@ class Autodiff:
         """The vector-Jacobian product for each source that has one, and the function's rest.
 
         `function(sources)` gives outputs under the keys of `seeds`, and a rest. Without `sums`,
-        the products can be differentiated in turn. With it, the product for one of its keys may
+        the products can be differentiated in turn. With it, the product for a weight may
         be added to it in place, and is then left out of the result.
         """
         raise NotImplementedError

@@ -123,13 +123,14 @@ class TorchAutodiff(Autodiff):
             """Frees each gradient as soon as it exists, which saves a copy of the weights."""
             if gradient is None or gradient.is_sparse:
                 return None
-            add_in_place(sums, {key: gradient}, 1.0)
+            sums.update(add_in_place(sums, {key: gradient}, 1.0))
             added.add(key)
             return gradient.new_zeros(()).expand_as(gradient)
 
         with _without_hooks(sources.values()), ExitStack() as stack:
             for key, source in sources.items():
-                if sums and key in sums and source.numel() >= WORTH_A_HOOK:
+                is_weight = isinstance(source, torch.nn.Parameter)
+                if sums is not None and is_weight and source.numel() >= WORTH_A_HOOK:
                     stack.callback(source.register_hook(partial(add, key, sums)).remove)
             found = torch.autograd.grad(
                 [outputs[key] for key in used],

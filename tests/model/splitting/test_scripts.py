@@ -485,6 +485,14 @@ def test_a_step_with_backward_and_an_optimizer_of_torch_s():
     assert_exact(lambda: (Native(), None))
 
 
+@pytest.mark.backends("torch")
+def test_large_weights_whose_gradients_are_added_as_they_come():
+    def make():
+        return network(middle=[layers.Dense(256, "tanh"), layers.Dense(256, "tanh")]), contrastive
+
+    assert_exact(make)
+
+
 # Generated steps
 
 VIEWS = [lambda x: x, lambda x: ops.roll(x, 1, 0) * x, lambda x: ops.concatenate([x, -x[:5]])]

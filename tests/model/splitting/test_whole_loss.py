@@ -16,6 +16,7 @@ from splitting import (
 from support import (
     BACKEND,
     FAST_MODE,
+    KERAS,
     assert_identical,
     assert_same_training,
     fit,
@@ -77,7 +78,10 @@ def test_outputs_with_different_masks_and_one_without_a_loss():
             inputs, [layers.Dense(4, name=f"out{i}")(x) for i, x in enumerate(hidden)]
         )
         losses = [keras.losses.SparseCategoricalCrossentropy(True) for _ in range(2)]
-        model.compile(optimizer, [*losses, None])
+        # Keras 3.10 logs each output by the batch size that its trace knows, or else by 1.
+        model.compile(
+            optimizer, [*losses, None], run_eagerly=BACKEND == "tensorflow" and KERAS < (3, 16)
+        )
         return model
 
     x, y = [TOKENS, TOKENS[::-1].copy()], [TAGS] * 3
