@@ -76,7 +76,6 @@ def assert_equals_the_large_batch(project, optimizer=None, rows=109, **fitting):
     assert_same_training(trained(project), fit(large, X[:rows], Y[:rows], 32, **fitting), start)
 
 
-@pytest.mark.quick
 def test_the_file_as_it_stands_equals_stock_adam_at_batch_32(project, capsys):
     assert run(project) == 0
     assert_equals_the_large_batch(project)

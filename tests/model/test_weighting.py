@@ -64,7 +64,7 @@ class Subclassed(keras.Model):
 
 
 @pytest.mark.parametrize("options", [{}, {"run_eagerly": True}, {"jit_compile": True}], ids=str)
-@pytest.mark.quick
+@pytest.mark.slow
 def test_padded_text(options):
     require_of_keras(**options)
 

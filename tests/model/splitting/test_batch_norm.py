@@ -34,7 +34,6 @@ def assert_exact(make, x=X, y=Y, loss="mse", mode=FAST_MODE, size=3, **fit):
 
 
 @some_modes
-@pytest.mark.quick
 def test_weights_moving_statistics_and_logs_with_uneven_micro_batches(mode):
     assert_exact(deep, mode=mode, most_rows=3, validation_data=(X, Y))
 

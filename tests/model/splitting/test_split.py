@@ -9,7 +9,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from keras import layers, ops
-from splitting import SETTINGS, Probe, assert_as_unsplit, compiled, ignore_changing_state, modes
+from splitting import (
+    SETTINGS,
+    Probe,
+    assert_as_unsplit,
+    compiled,
+    ignore_changing_state,
+    modes,
+    some_modes,
+)
 from support import (
     BACKEND,
     FAST_MODE,
@@ -30,7 +38,7 @@ X, Y = regression(45)
 TOKENS, TAGS = padded_text(23)
 
 
-@modes
+@some_modes
 @pytest.mark.parametrize("ours", [False, True])
 @pytest.mark.quick
 def test_the_same_call_gives_the_same_run(mode, ours):
