@@ -10,6 +10,9 @@ from checkpointing import advance, gradients
 from support import KERAS, ROOT, arrays, assert_same_training, fit, mean_of, mlp, ours, stock
 from test_config import X, Y, classifier, run, trained
 
+from fused_optimizers.cli.resuming import _metrics_from_version_2
+from fused_optimizers.model import logs
+
 pytestmark = pytest.mark.quick
 FORMAT_1 = ROOT / "tests/fixtures/format-1"
 EMA = {"use_ema": True, "ema_momentum": 0.5, "ema_overwrite_frequency": 3}
@@ -74,3 +77,12 @@ def test_a_run_folder_of_version_2_inside_its_first_epoch(tmp_path):
     [row] = csv.DictReader((project / "out/history.csv").read_text().splitlines())
     before = saved["metrics/0"] / saved["metrics/1"]
     assert float(row["loss"]) == pytest.approx((64 * before + 45 * history["loss"][0]) / 109)
+
+
+def test_the_open_window_of_a_summed_loss_in_version_2():
+    model = mlp(ours("SGD", 2, reduction="sum"), keras.losses.MeanSquaredError("sum"))
+    logs.prepare(model)
+    # On each of two replicas: the tracker's total, its count, and the window's loss and rows.
+    saved = [30.0, 31.0, 8.0, 9.0, np.array([2.0, 4.0]), np.array([3.0, 5.0])]
+    migrated = _metrics_from_version_2(model, saved, 2, 17)
+    assert [np.asarray(x).tolist() for x in migrated] == [30, 31, 8, 9, [2, 0, 4], [3, 0, 5]]
