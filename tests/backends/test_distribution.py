@@ -138,8 +138,10 @@ def test_split_batches_on_ranks(results, reduction):
         large = ranks.tagger(keras.optimizers.SGD(0.05), reduction)
         start, rows = large.get_weights(), first + second
         logs = ranks.train_and_test(large, (ranks.TOKENS[rows], ranks.TAGS[rows]))
-        expected = [*large.get_weights(), logs]
-        assert_ranks_equal(results, f"{reduction}-{name}", expected, [*start, logs])
+        assert_ranks_equal(results, f"{reduction}-{name}", large.get_weights(), start)
+        for rank in (0, 1):  # each tracker multiplies and divides by its own rows, which rounds
+            found = np.load(results / f"{reduction}-{name}-logs-{rank}.npz")["arr_0"]
+            np.testing.assert_allclose(found, logs, rtol=1e-5)
     sizes = np.load(results / f"{reduction}-sizes-0.npz")["arr_0"]
     assert list(sizes[sizes > 10]) == [large.count_params() + len(start)] * 2
     large.set_weights(start)

@@ -72,7 +72,8 @@ if KERAS >= (3, 16):  # before, Keras knows nothing of ranks
             model.ddp_model.register_comm_hook(None, counting_hook)
             batch, sizes = (ranks.TOKENS[shares[rank]], ranks.TAGS[shares[rank]]), []
             logs = ranks.train_and_test(model, batch)
-            save(f"{reduction}-{name}", [*model.get_weights(), logs])
+            save(f"{reduction}-{name}", model.get_weights())
+            save(f"{reduction}-{name}-logs", [logs])
         save(f"{reduction}-sizes", [sizes])
         model = ranks.tagger(fo.SGDAccumulated(2, 0.05, reduction=reduction), reduction)
         fo.split_batches(model, 2)
