@@ -178,6 +178,9 @@ _legacy_weights = _imported(
     "load_optimizer_weights_from_hdf5_group",
 )
 
+# The attribute in which Keras's sigmoid and softmax leave their input, for TensorFlow's losses.
+LOGITS = "_keras_logits"
+
 # The frameworks' own private names
 
 

@@ -39,6 +39,14 @@ class Autodiff:
         """The new value of a weight that a call has assigned to, with the old one's gradient."""
         return self.constant(new) + (old - self.constant(old))
 
+    def logits_of(self, tensor: Any) -> tuple[str | None, Tensor | None]:
+        """An activation and its input, if Keras's cross-entropies would read that instead."""
+        return None, None
+
+    def with_logits(self, tensor: Tensor, activation: str, logits: Tensor) -> Tensor:
+        """The inverse of `logits_of`."""
+        return tensor
+
     def sources(self, tensors: Tensors) -> Tensors:
         """Those that may be asked for their gradient."""
         return {key: x for key, x in tensors.items() if self.is_dense(x) and is_float(x)}

@@ -17,6 +17,8 @@ from .optimizer import backend
 _DRAWS = re.compile(
     "Random(?!GammaGrad)|TruncatedNormal|Parameterized|Multinomial|Rng|Stateful(?!Partitioned)"
 )
+# In a graph, Keras's cross-entropies know these operations by their type.
+_ACTIVATIONS = {"Sigmoid": tf.sigmoid, "Softmax": tf.nn.softmax}
 
 
 @contextmanager
@@ -39,6 +41,20 @@ class TensorFlowAutodiff(Autodiff):
 
     def read(self, value: Any) -> Tensor:
         return tf.convert_to_tensor(value)  # which a later assignment leaves as it is
+
+    def logits_of(self, tensor: Any) -> tuple[str | None, Tensor | None]:
+        """Without them a loss clips the probabilities, and a saturated output has no gradient."""
+        if isinstance(logits := getattr(tensor, compat.LOGITS, None), tf.Tensor):
+            return "Keras's", logits
+        if tf.is_symbolic_tensor(tensor) and tensor.op.type in _ACTIVATIONS:
+            return tensor.op.type, tensor.op.inputs[0]
+        return None, None
+
+    def with_logits(self, tensor: Tensor, activation: str, logits: Tensor) -> Tensor:
+        if activation in _ACTIVATIONS:
+            return _ACTIVATIONS[activation](logits)
+        setattr(tensor, compat.LOGITS, logits)
+        return tensor
 
     def sources(self, tensors: Tensors) -> Tensors:
         floats = super().sources(tensors) | {

@@ -1,7 +1,11 @@
-"""A nested structure as a dict of its arrays and their masks, and the way back."""
+"""A nested structure as a dict of its arrays, and the way back.
+
+Keras attaches other arrays to one: its mask, and on TensorFlow its logits. They are in the dict too.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import count
 from typing import Any
 
 import keras
@@ -9,6 +13,7 @@ import numpy as np
 from keras import ops
 
 from ... import compat
+from ...backends import autodiff
 from ...backends.base.loop import Tensors
 from ...protocols import Tensor
 
@@ -25,31 +30,44 @@ class Slot:
 
     key: str
     rank: int
-    has_mask: bool
+    has_mask: bool = False
+    # What made it from logits, if those are kept.
+    activation: str | None = None
 
 
-def unpack(structure: Any, name: str) -> tuple[Any, Tensors]:
+def unpack(structure: Any, name: str, with_attached: bool = True) -> tuple[Any, Tensors]:
     """The structure with a `Slot` for each array, and the arrays under keys that begin so."""
     arrays: Tensors = {}
+    numbers = count()
 
     def slot(leaf: Any) -> Any:
         if not is_array(leaf):
             return leaf
-        key, mask = f"{name} {len(arrays):03}", compat.mask_of(leaf)
+        key = f"{name} {next(numbers):03}"
         arrays[key] = ops.convert_to_tensor(leaf) if isinstance(leaf, np.ndarray) else leaf
-        if mask is not None:
-            arrays[f"{key} mask"] = mask
-        return Slot(key, len(leaf.shape), mask is not None)
+        if not with_attached:
+            return Slot(key, len(leaf.shape))
+        mask, (activation, logits) = compat.mask_of(leaf), autodiff.logits_of(leaf)
+        attached = {f"{key} mask": mask, f"{key} logits": logits}
+        arrays.update({key: x for key, x in attached.items() if x is not None})
+        return Slot(key, len(leaf.shape), mask is not None, activation)
 
     return keras.tree.map_structure(slot, structure), arrays
+
+
+def is_attached(key: str) -> bool:
+    return key.endswith(("mask", "logits"))
 
 
 def pack(form: Any, arrays: Mapping[Any, Tensor]) -> Any:
     def array(leaf: Any) -> Any:
         if not isinstance(leaf, Slot):
             return leaf
+        x = arrays[leaf.key]
+        if leaf.activation:
+            x = autodiff.with_logits(x, leaf.activation, arrays[f"{leaf.key} logits"])
         if leaf.has_mask:
-            compat.set_mask(arrays[leaf.key], arrays[f"{leaf.key} mask"])
-        return arrays[leaf.key]
+            compat.set_mask(x, arrays[f"{leaf.key} mask"])
+        return x
 
     return keras.tree.map_structure(array, form)

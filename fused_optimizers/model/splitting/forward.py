@@ -94,9 +94,12 @@ class Forward(Function):
 
     @property
     def signature(self) -> tuple[Any, ...]:
-        """What calls of one structure have in common."""
-        plain = arrays.Slot | bool | str | None
-        leaves = keras.tree.flatten_with_path(self._form)
+        """What calls of one structure have in common.
+
+        A layer's `__call__` adds `mask=None`, and `stateless_call` does not. That is one structure.
+        """
+        plain = arrays.Slot | bool | str
+        leaves = [(p, x) for p, x in keras.tree.flatten_with_path(self._form) if x is not None]
         return id(self.network), *((p, x if isinstance(x, plain) else type(x)) for p, x in leaves)
 
     def outside_the_step(self) -> Self:

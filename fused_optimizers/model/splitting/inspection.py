@@ -38,8 +38,6 @@ def inspect(
     makes_other_calls |= (
         not way.of_model or way.of_model.descends or len(way.layers) > len(compat.all_layers(model))
     )
-    # JAX's step goes through `stateless_call`, which gives `call` other keywords.
-    makes_other_calls |= execution.state is not None
     if way.cuts and makes_other_calls and (is_auto or Runner.is_traced(model)):
         while _check_calls(model, way, step, execution, size):
             pass

@@ -88,7 +88,7 @@ class _Prediction(Job):
     def run(self, state: Tensors, micro_batch: Any) -> Part:
         with self._runner.alone():
             outputs = self._runner.call(self._runner.arguments(micro_batch))
-        self.form, found = arrays.unpack(outputs, "output")
+        self.form, found = arrays.unpack(outputs, "output", with_attached=False)
         rows = Loop.rows_in(micro_batch)
         for shape in (tuple(x.shape) for x in found.values()):
             if not shape or (isinstance(rows, int) and shape[0] not in (None, rows)):

@@ -72,10 +72,8 @@ def check(forward: Forward, inputs: Tensors, rows: Any, size: int) -> Findings:
     """`inputs` stands for `forward.inputs`, with values. Nothing changes but unbuilt layers."""
     cut = rows_among(inputs, rows)
     # A table, or a mask of positions, may happen to be as long as the batch.
-    tries = [
-        cut,
-        *([k for k in cut if not k.startswith(key)] for key in cut[1:] if "mask" not in key),
-    ]
+    others = [key for key in cut[1:] if not arrays.is_attached(key)]
+    tries = [cut, *([k for k in cut if not k.startswith(key)] for key in others)]
     quiet = [layer for layer in noise.layers_of(forward.network) if noise.is_dropout(layer)]
     # Keras's BatchNormalization has a warning and a remedy of its own.
     quiet += [x for x in forward.layers if isinstance(x, keras.layers.BatchNormalization)]

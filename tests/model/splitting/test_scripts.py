@@ -42,9 +42,9 @@ def assert_exact(make, mode=FAST_MODE, x=X, y=Y, cuts=True, **fit):
 # Losses
 
 
-def dice(y, logits):
-    p, y = ops.sigmoid(logits), ops.cast(y > 0, "float32")
-    entropy = ops.mean(keras.losses.binary_crossentropy(y, logits, True))
+def dice(y, p):
+    y = ops.cast(y > 0, "float32")
+    entropy = ops.mean(keras.losses.binary_crossentropy(y, p))
     return entropy + 1 - 2 * ops.sum(p * y) / ops.sum(p + y)
 
 
@@ -82,6 +82,28 @@ def test_a_loss_of_the_whole_batch(name):
         return keras.Sequential(parts), LOSSES[name]()
 
     assert_exact(make, y=y)
+
+
+@pytest.mark.backends("tensorflow")
+@pytest.mark.parametrize("source", ["keras", "tensorflow"])
+@pytest.mark.parametrize("activation", ["sigmoid", "softmax"])
+@some_modes
+@pytest.mark.quick
+def test_a_cross_entropy_reads_the_logits_of_a_saturated_output(source, activation, mode):
+    import tensorflow as tf
+
+    def make():
+        last = getattr(keras.activations if source == "keras" else tf.nn, activation)
+        bias = keras.initializers.Constant([20.0, -20.0])
+        parts = [keras.Input((5,)), network(), layers.Dense(2, bias_initializer=bias)]
+        name = "binary_crossentropy" if activation == "sigmoid" else "categorical_crossentropy"
+        loss = keras.losses.get(name)
+        model = keras.Sequential([*parts, layers.Activation(last)])
+        # So that the weights move even where the stock loss is clipped.
+        parts[-1].kernel.regularizer = keras.regularizers.L2(0.1)
+        return model, lambda y, out: loss(y, out)
+
+    assert_exact(make, mode, y=np.eye(2, dtype="float32")[(Y[:, 0] > 0) * 1])
 
 
 @pytest.mark.parametrize("reduction", ["sum_over_batch_size", "sum"])
@@ -495,7 +517,8 @@ def test_large_weights_whose_gradients_are_added_as_they_come():
 
 # Generated steps
 
-VIEWS = [lambda x: x, lambda x: ops.roll(x, 1, 0) * x, lambda x: ops.concatenate([x, -x[:5]])]
+# No row is another's negative: the two would have equal slopes, and rounding would pick the `max`.
+VIEWS = [lambda x: x, lambda x: ops.roll(x, 1, 0) * x, lambda x: ops.concatenate([x, x[:5] / 2])]
 REDUCTIONS = [
     lambda out: ops.mean(out**2),
     lambda out: ops.sum(ops.sin(out)) / 5,
