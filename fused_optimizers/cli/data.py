@@ -18,7 +18,7 @@ from keras.utils import unpack_x_y_sample_weight
 from ..protocols import Model
 from . import sources
 from .errors import ConfigError, blaming, pick
-from .objects import Resolved
+from .objects import Builder, takes
 from .schema import Call, Run
 
 # x, y and sample_weight
@@ -212,11 +212,12 @@ def _from_function(source: str | Call, folder: Path, batch_size: int) -> dict[st
         with blaming("data", f"{source} failed"):
             result = load(batch_size)
         return _of_result(result, source)
-    call = Resolved("data", source, folder)
-    if "batch_size" in call.arguments:
+    builder = Builder(folder)
+    load, arguments = builder.resolve("data", source)
+    if "batch_size" in arguments:
         raise ConfigError("data.arguments.batch_size", "fit.batch_size sets this. Leave it out.")
-    supplied = {"batch_size": batch_size} if call.takes("batch_size") else {}
-    found = _of_result(call(**supplied), source.function)
+    supplied = {"batch_size": batch_size} if takes(load, "batch_size") else {}
+    found = _of_result(builder.call("data", source, load, arguments | supplied), source.function)
     if _is_dataset(found["x"]) and not supplied:
         raise ConfigError("data", f"{source.function} makes a dataset, so it must take batch_size.")
     return found

@@ -3,8 +3,9 @@
 import inspect
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
+from inspect import Parameter
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,10 @@ from ..optimizers.registry import CLASSES
 from . import sources
 from .errors import ConfigError, blaming, matching, pick
 from .schema import IN_OBJECTS, Call, Object, as_number, coerced, is_call, validate
+
+Named = str | Object | Call
+# What a name may stand for.
+Known = dict[str, Any]
 
 _PATHS = ("filepath", "filename", "log_dir")
 _TEXTS = ("name", "monitor", "exclude_layers", *_PATHS)
@@ -40,16 +45,58 @@ def _classes(module: Any) -> dict[str, Any]:
     return {name: value for name, value in _members(module).items() if isinstance(value, type)}
 
 
-def _parameters(cls: Any) -> dict[str, Any]:
-    """The keywords that the constructor takes, with their defaults."""
+def _parameters(function: Any) -> dict[str, Parameter]:
+    """Those that can be given by name, and `**` if it takes any other."""
     parameters = {
-        name: parameter.default
-        for name, parameter in inspect.signature(cls).parameters.items()
-        if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+        "**" if parameter.kind is Parameter.VAR_KEYWORD else name: parameter
+        for name, parameter in inspect.signature(function).parameters.items()
+        if parameter.kind not in (Parameter.POSITIONAL_ONLY, Parameter.VAR_POSITIONAL)
     }
-    if isinstance(cls, type) and issubclass(cls, Accumulating):
-        return dict.fromkeys(Options.__annotations__) | {"lr": 0.0} | parameters
+    if isinstance(function, type) and issubclass(function, Accumulating):
+        shared = dict.fromkeys(Options.__annotations__) | {"lr": 0.0}
+        keyword = partial(Parameter, kind=Parameter.KEYWORD_ONLY)
+        return {name: keyword(name, default=x) for name, x in shared.items()} | parameters
     return parameters
+
+
+def takes(function: Any, name: str) -> bool:
+    return bool({name, "**"} & _parameters(function).keys())
+
+
+def _missing(function: Any, given: Collection[str]) -> list[str]:
+    return [
+        name
+        for name, parameter in inspect.signature(function).parameters.items()
+        if parameter.kind not in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+        and parameter.default is Parameter.empty
+        and name not in given
+    ]
+
+
+def require_all(key: str, call: Call, function: Any, given: Collection[str]) -> None:
+    for name in _missing(function, given):
+        unknown = ", ".join(repr(n) for n in given if n not in _parameters(function))
+        hint = f" It has no parameter by the name of {unknown}." if unknown else ""
+        raise ConfigError(f"{key}.arguments.{name}", f"{call.function} requires this.{hint}")
+
+
+def _by_parameter(
+    key: str, function: Any, given: dict[str, Any], is_strict: bool, kind: str
+) -> Iterator[tuple[str, str, Any, Parameter | None]]:
+    """Each argument's key, proper name, value and parameter. `is_strict` overrules `**kwargs`."""
+    with blaming(key):
+        parameters = _parameters(function)
+    takes_any, seen = parameters.pop("**", None) and not is_strict, set()
+    for written, value in given.items():
+        place = f"{key}.{written}"
+        if takes_any:
+            name = matching(written, parameters) or written
+        else:
+            name = pick(place, written, parameters, kind)
+        if name in seen:
+            raise ConfigError(place, "duplicate key.")
+        seen.add(name)
+        yield place, name, value, parameters.get(name)
 
 
 def _unquoted(value: Any) -> Any:
@@ -73,65 +120,7 @@ def _saveable(bound: partial[Any]) -> Callable[..., Any]:
     return function
 
 
-class Resolved:
-    """A call whose function has been found, and whose arguments fit that. Nothing is called yet."""
-
-    def __init__(self, key: str, call: Call, folder: Path) -> None:
-        self._key, self._name, self._folder = key, call.function, folder
-        self.function = sources.function(f"{key}.function", call.function, folder)
-        with blaming(f"{key}.function"):
-            every = inspect.signature(self.function).parameters.values()
-        self._named = {
-            p.name: p for p in every if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)
-        }
-        self._takes_any = any(p.kind is p.VAR_KEYWORD for p in every)
-        single = (p for p in every if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
-        self._required = [p.name for p in single if p.default is p.empty]
-        self.arguments: dict[str, Any] = {}
-        for given, value in call.arguments.items():
-            place = f"{key}.arguments.{given}"
-            if self._takes_any:
-                name = matching(given, self._named) or given
-            else:
-                name = pick(place, given, self._named, f"argument of {call.function},")
-            if name in self.arguments:
-                raise ConfigError(place, "duplicate key.")
-            self.arguments[name] = _typed(place, value, self._named.get(name))
-
-    def takes(self, name: str) -> bool:
-        return self._takes_any or name in self._named
-
-    def missing(self, *supplied: str) -> list[str]:
-        return [name for name in self._required if name not in (*self.arguments, *supplied)]
-
-    def require_all(self, *supplied: str) -> None:
-        for name in self.missing(*supplied):
-            unknown = ", ".join(repr(n) for n in self.arguments if n not in self._named)
-            hint = f" It has no parameter by the name of {unknown}." if unknown else ""
-            raise ConfigError(f"{self._key}.arguments.{name}", f"{self._name} requires this.{hint}")
-
-    def bound(self) -> partial[Any]:
-        """The function with its arguments, among which the calls have now been made."""
-        arguments = self._evaluated(f"{self._key}.arguments", self.arguments)
-        return partial(self.function, **arguments)
-
-    def _evaluated(self, key: str, value: Any) -> Any:
-        if value is not self.arguments and is_call(value):
-            return _made(key, validate(value, Call, key), self._folder)
-        if isinstance(value, dict):
-            return {name: self._evaluated(f"{key}.{name}", item) for name, item in value.items()}
-        if isinstance(value, list):
-            return [self._evaluated(f"{key}.{i}", item) for i, item in enumerate(value)]
-        return os.path.expanduser(value) if isinstance(value, str) and value[:2] == "~/" else value
-
-    def __call__(self, **supplied: Any) -> Any:
-        self.require_all(*supplied)
-        function: Callable[..., Any] = self.bound()
-        with blaming(self._key, f"{self._name} failed"):
-            return function(**supplied)
-
-
-def _typed(key: str, value: Any, parameter: inspect.Parameter | None) -> Any:
+def _typed(key: str, value: Any, parameter: Parameter | None) -> Any:
     """Text stays text, unless the parameter is one for flags or numbers."""
     default, annotation = (parameter.default, parameter.annotation) if parameter else (None, None)
     if parameter and isinstance(default, tuple) and default and isinstance(value, list):
@@ -157,44 +146,89 @@ def _typed(key: str, value: Any, parameter: inspect.Parameter | None) -> Any:
     return int(value) if is_whole and "int" in kinds and "float" not in kinds else value
 
 
-def _made(key: str, call: Call, folder: Path) -> Any:
-    """The call's result. A function that needs more, as a loss does, comes as a `partial`."""
-    resolved = Resolved(key, call, folder)
-    is_class = isinstance(resolved.function, type)
-    return resolved.bound() if resolved.missing() and not is_class else resolved()
+class Builder:
+    """`resolve` finds a function and checks its arguments, and `build` calls it.
 
+    A `config` holds the settings of a class like Keras's, so a quoted number is a number. The
+    `arguments` of a call may be anything, so they are read by the function's signature.
+    """
 
-class Maker:
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self.folder = folder
 
-    def _find(self, key: str, name: str, known: dict[str, Any], kind: str) -> Any:
+    def _find(self, key: str, name: str, known: Known, kind: str) -> Any:
         if sources.is_function(name):
-            return sources.function(key, name, self._folder)
+            return sources.function(key, name, self.folder)
         return known[pick(key, name, known, kind)]
 
-    def _arguments(self, key: str, cls: Any, config: dict[str, Any]) -> dict[str, Any]:
-        parameters, arguments = _parameters(cls), {}
-        is_foreign = not cls.__module__.startswith(("keras.", "fused_optimizers."))
-        for given, value in config.items():
-            place = f"{key}.{given}"
-            name = given if is_foreign else pick(place, given, parameters, "key")
-            if name in arguments:
-                raise ConfigError(place, "duplicate key.")
-            arguments[name] = self._value(place, name, value, parameters.get(name))
-        return arguments
+    def resolve(
+        self, key: str, named: Named, known: Known | None = None, kind: str = ""
+    ) -> tuple[Any, dict[str, Any]]:
+        """The function or class, and its arguments. No call among a call's arguments is made."""
+        if isinstance(named, str):
+            return self._find(key, named, known or {}, kind), {}
+        if isinstance(named, Object):
+            cls = self._find(f"{key}.class_name", named.class_name, known or {}, kind)
+            return cls, self._config(f"{key}.config", cls, named.config)
+        function = sources.function(f"{key}.function", named.function, self.folder)
+        kind = f"argument of {named.function},"
+        given = _by_parameter(f"{key}.arguments", function, named.arguments, False, kind)
+        return function, {name: _typed(at, x, parameter) for at, name, x, parameter in given}
+
+    def build(self, key: str, named: Named, known: Known | None = None, kind: str = "") -> Any:
+        function, arguments = self.resolve(key, named, known, kind)
+        if isinstance(named, Call):
+            return self.call(key, named, function, arguments)
+        with blaming(key):
+            return function(**arguments)
+
+    def call(self, key: str, call: Call, function: Any, arguments: dict[str, Any]) -> Any:
+        """With what `resolve` has given."""
+        require_all(key, call, function, arguments)
+        bound = self._bound(key, function, arguments)
+        with blaming(key, f"{call.function} failed"):
+            return bound()
+
+    def _result_or_partial(self, key: str, value: Any) -> Any:
+        """A function that needs more than it is given, as a loss does, comes as a `partial`."""
+        call = value if isinstance(value, Call) else validate(value, Call, key)
+        function, arguments = self.resolve(key, call)
+        if _missing(function, arguments) and not isinstance(function, type):
+            return self._bound(key, function, arguments)
+        return self.call(key, call, function, arguments)
+
+    def _bound(self, key: str, function: Any, arguments: dict[str, Any]) -> partial[Any]:
+        made = {n: self._evaluated(f"{key}.arguments.{n}", x) for n, x in arguments.items()}
+        return partial(function, **made)
+
+    def _evaluated(self, key: str, value: Any) -> Any:
+        if is_call(value):
+            return self._result_or_partial(key, value)
+        if isinstance(value, dict):
+            return {name: self._evaluated(f"{key}.{name}", item) for name, item in value.items()}
+        if isinstance(value, list):
+            return [self._evaluated(f"{key}.{i}", item) for i, item in enumerate(value)]
+        return os.path.expanduser(value) if isinstance(value, str) and value[:2] == "~/" else value
+
+    def _config(self, key: str, cls: Any, config: dict[str, Any]) -> dict[str, Any]:
+        # Keras's classes take `**kwargs` only to refuse them, or to drop them in silence.
+        is_strict = cls.__module__.startswith(("keras.", "fused_optimizers."))
+        return {
+            name: self._value(at, name, value, getattr(parameter, "default", None))
+            for at, name, value, parameter in _by_parameter(key, cls, config, is_strict, "key")
+        }
 
     def _value(self, key: str, name: str, value: Any, default: Any) -> Any:
         if name in IN_OBJECTS and is_call(value):
-            made = _made(key, validate(value, Call, key), self._folder)
+            made = self._result_or_partial(key, value)
             return _saveable(made) if isinstance(made, partial) else made
         if name in ("learning_rate", "lr") and isinstance(value, dict):
             named = validate(value, Object, key)
-            return self.make(key, named, _classes(keras.optimizers.schedules), "schedule")
+            return self.build(key, named, _classes(keras.optimizers.schedules), "schedule")
         if name in _FUNCTIONS and isinstance(value, str) and sources.is_function(value):
-            return sources.function(key, value, self._folder)
+            return sources.function(key, value, self.folder)
         if name in _PATHS and isinstance(value, str):
-            return str(sources.located(value, self._folder))
+            return str(sources.located(value, self.folder))
         if name in _TEXTS:
             return value
         value = _unquoted(value)
@@ -208,29 +242,16 @@ class Maker:
         is_real = isinstance(default, float) or name.endswith("learning_rate")
         return float(value) if is_real and isinstance(value, int) else value
 
-    def make(self, key: str, named: str | Object | Call, known: dict[str, Any], kind: str) -> Any:
-        if isinstance(named, Call):
-            return Resolved(key, named, self._folder)()
-        cls, arguments = self.resolve(key, named, known, kind)
-        with blaming(key):
-            return cls(**arguments)
+    # What a run needs
 
-    def resolve(
-        self, key: str, named: str | Object, known: dict[str, Any], kind: str
-    ) -> tuple[Callable[..., Any], dict[str, Any]]:
-        if isinstance(named, str):
-            return self._find(key, named, known, kind), {}
-        cls = self._find(f"{key}.class_name", named.class_name, known, kind)
-        return cls, self._arguments(f"{key}.config", cls, named.config)
-
-    def optimizer(self, named: str | Object | Call) -> tuple[Callable[..., Any], dict[str, Any]]:
+    def optimizer(self, named: Named) -> tuple[Callable[..., Any], dict[str, Any]]:
         """The class and its arguments. A stock name gives our class."""
         key = "compile.optimizer"
         known = {name.__name__: cls for rule, cls in CLASSES.items() for name in (rule, cls)}
         if isinstance(named, Call):
-            cls = sources.function(f"{key}.function", named.function, self._folder)
+            cls = sources.function(f"{key}.function", named.function, self.folder)
             cls = CLASSES.get(cls, cls) if isinstance(cls, type) else cls
-            arguments = self._arguments(f"{key}.arguments", cls, named.arguments)
+            arguments = self._config(f"{key}.arguments", cls, named.arguments)
         else:
             cls, arguments = self.resolve(key, named, known, "optimizer")
         if not (isinstance(cls, type) and issubclass(cls, Accumulating)):
@@ -247,9 +268,9 @@ class Maker:
         if isinstance(value, dict):
             return {name: self.per_output(f"{key}.{name}", v, kind) for name, v in value.items()}
         if isinstance(value, Object):
-            return self.make(key, value, _classes(module), kind)
+            return self.build(key, value, _classes(module), kind)
         if isinstance(value, Call):
-            made = _made(key, value, self._folder)
+            made = self._result_or_partial(key, value)
             if not isinstance(made, partial):
                 return made
             wrap = compat.loss_from_function if kind == "loss" else keras.metrics.MeanMetricWrapper
@@ -262,11 +283,11 @@ class Maker:
         with blaming(key):
             return found() if isinstance(found, type) else found
 
-    def callback(self, key: str, named: str | Object | Call) -> Any:
+    def callback(self, key: str, named: Named) -> Any:
         known = _classes(keras.callbacks) | {n: getattr(callbacks, n) for n in callbacks.__all__}
         name = named if isinstance(named, str) else getattr(named, "class_name", "")
         if matching(name, known) != "BackupAndRestore":
-            made = self.make(key, named, known, "callback")
+            made = self.build(key, named, known, "callback")
             if not isinstance(made, keras.callbacks.Callback):
                 raise ConfigError(key, f"expected a callback; found {type(made).__name__}.")
             if not isinstance(made, keras.callbacks.BackupAndRestore):

@@ -20,7 +20,7 @@ from ..protocols import Model
 from . import data, sources
 from .devices import Machine
 from .errors import ConfigError, blaming
-from .objects import Maker, Resolved
+from .objects import Builder, require_all
 from .schema import Call, Run, calls_in
 
 
@@ -51,19 +51,19 @@ def prepare(run: Run, folder: Path, machine: Machine) -> Prepared:
         keras.config.set_dtype_policy(run.dtype_policy)
 
     # What is quick comes first: loading the data and the model may take minutes.
+    builder = Builder(folder)
     for key, call in calls_in(run):
-        resolved = Resolved(key, call, folder)
+        function, arguments = builder.resolve(key, call)
         if key == "model":
-            resolved.require_all()
-    maker = Maker(folder)
-    optimizer = _optimizer(run, maker, replicas)
+            require_all(key, call, function, arguments)
+    optimizer = _optimizer(run, builder, replicas)
     keys = (f"fit.callbacks.{i}" for i in itertools.count())
-    named = {key: maker.callback(key, c) for key, c in zip(keys, run.fit.callbacks, strict=False)}
+    named = {key: builder.callback(key, c) for key, c in zip(keys, run.fit.callbacks, strict=False)}
     callbacks = _callbacks(run, list(named.values()), optimizer)
     settings = dict(run.compile) | {"optimizer": optimizer}
-    settings["loss"] = maker.per_output("compile.loss", run.compile.loss, "loss")
+    settings["loss"] = builder.per_output("compile.loss", run.compile.loss, "loss")
     for name in ("metrics", "weighted_metrics"):
-        metrics = maker.per_output(f"compile.{name}", settings[name], "metric")
+        metrics = builder.per_output(f"compile.{name}", settings[name], "metric")
         settings[name] = metrics if isinstance(metrics, list | dict | None) else [metrics]
 
     batches = data.load(run, folder, replicas)
@@ -107,8 +107,8 @@ def _weigh_and_split(run: Run, model: Model, has_windows: bool) -> None:
             )
 
 
-def _optimizer(run: Run, maker: Maker, replicas: int) -> Accumulating:
-    cls, arguments = maker.optimizer(run.compile.optimizer)
+def _optimizer(run: Run, builder: Builder, replicas: int) -> Accumulating:
+    cls, arguments = builder.optimizer(run.compile.optimizer)
     fit, rows = run.fit, data.step_rows(run, replicas)
     key = (
         f"compile.optimizer.{'arguments' if isinstance(run.compile.optimizer, Call) else 'config'}"
@@ -184,7 +184,7 @@ def _model(run: Run, folder: Path) -> Model:
     name = run.model.function if isinstance(run.model, Call) else run.model
     with blaming("model", f"cannot load {name}"):
         if isinstance(run.model, Call):
-            model = Resolved("model", run.model, folder)()
+            model = Builder(folder).build("model", run.model)
         elif sources.is_function(name):
             model = sources.function("model", name, folder)()
         elif name.lower().endswith(".json"):

@@ -4,7 +4,6 @@ import inspect
 import math
 import numbers
 import warnings
-from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
@@ -13,7 +12,7 @@ import numpy as np
 
 from .. import compat
 from ..model.hooks import hooks_of
-from ..model.logs import WINDOW_TOTALS
+from ..model.window_step import WINDOW_TOTALS
 from ..optimizers.conversion import unwrap
 from ..protocols import Model, Variable
 from . import data
@@ -30,17 +29,12 @@ _FREE = (
 )
 
 
-def _flattened(settings: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    if isinstance(settings, dict | list) and settings:
-        items = settings.items() if isinstance(settings, dict) else enumerate(settings)
-        for key, value in items:
-            yield from _flattened(value, f"{prefix}.{key}" if prefix else str(key))
-    else:
-        yield prefix, settings
+def _by_key(settings: Any) -> dict[str, Any]:
+    return {".".join(map(str, path)): x for path, x in keras.tree.flatten_with_path(settings)}
 
 
 def _changes(before: Any, after: Any) -> dict[str, str]:
-    old, new = dict(_flattened(before)), dict(_flattened(after))
+    old, new = _by_key(before), _by_key(after)
     for settings in (old, new):  # runs that were saved with `false` hold no such key
         if settings.get("fit.whole_batch_loss") is False:
             del settings["fit.whole_batch_loss"]

@@ -1,7 +1,7 @@
 """`buffer=False`: a window that folds micro-batches straight into the optimizer's moments."""
 
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import keras
 from keras import ops
@@ -9,6 +9,7 @@ from keras import ops
 from ..backends import backend
 from ..compat import is_overwritten, name_of, slots
 from ..protocols import Tensor, Variable
+from .buffer import BufferWindow
 from .pending import Fault, mark
 from .rules import rule_of, updates_as_stock
 from .window import CLIPPING, Owner, Update, Window
@@ -17,6 +18,7 @@ xp = backend.xp
 
 _NEEDS_MEAN = "it needs the window's whole mean gradient, which is never formed"
 _SHARES_FIXED = "each micro-batch has already entered the moments with a share of 1/k"
+FOR_WEIGHTS = "`weight=` or `weigh_batches`", "every share of the window is fixed at 1/k"
 
 
 def _refusal(what: str, reason: str, remedy: str = "") -> ValueError:
@@ -24,11 +26,18 @@ def _refusal(what: str, reason: str, remedy: str = "") -> ValueError:
     return ValueError(f"`buffer=False` does not support {what}: {reason}. {remedy} `buffer=True`.")
 
 
+def with_buffer(window: Window, feature: str, reason: str = _NEEDS_MEAN) -> BufferWindow:
+    """The window, for a feature that needs its buffer."""
+    if not isinstance(window, BufferWindow):
+        raise _refusal(feature, reason)
+    return window
+
+
 class MomentWindow(Window):
     """SGD's momentum, exactly, or Adam's two moments by the AdamA rule.
 
     A variable's moments decay at its first gradient in the window, so that one with no gradient
-    at all is left alone. The learning rate is latched at the window's start.
+    at all is left alone. The learning rate is read at the window's start.
     """
 
     has_buffer = False
@@ -72,7 +81,7 @@ class MomentWindow(Window):
                     "Keep the weights in float32, as the mixed policies do",
                 )
 
-    # What it cannot do
+    # A window must hold exactly k micro-batches
 
     def apply(self, gradients: list[Tensor | None], weight: Any) -> None:
         self._require_room(weight, self._known_counts(None))
@@ -100,18 +109,6 @@ class MomentWindow(Window):
             raise _refusal(change, _SHARES_FIXED, "Change it when `pending_steps` is 0")
         super().resize(steps)
 
-    def gradients(self) -> NoReturn:
-        raise _refusal("`accumulated_gradients`", _NEEDS_MEAN)
-
-    def track_statistics(self) -> NoReturn:
-        raise _refusal("`track_statistics`", _NEEDS_MEAN, "Leave it out")
-
-    def expect_weights(self) -> NoReturn:
-        raise _refusal("`weight=` or `weigh_batches`", "every share of the window is fixed at 1/k")
-
-    def adopting(self, sums: list[Any], count: int) -> NoReturn:
-        raise _refusal("taking over an open window", "it has no buffer to put it in")
-
     def _known_counts(self, eager_call: str | None) -> tuple[int, int]:
         """The pending micro-batches and k. In a trace, `eager_call` is refused."""
         self._check_settings()
@@ -125,14 +122,15 @@ class MomentWindow(Window):
 
     def _require_room(self, weight: Any, counts: tuple[int, int]) -> None:
         if weight is not None:
-            self.expect_weights()
+            raise _refusal(*FOR_WEIGHTS)
         if counts[0] >= counts[1]:
             too_many = f"more than {counts[1]} micro-batches a window"
             raise _refusal(too_many, _SHARES_FIXED, "Call `flush`")
 
     # The fold and the update
 
-    def _build_buffers(self, dtypes: list[str]) -> None:
+    def build(self, variables: Sequence[Variable]) -> None:
+        super().build(variables)
         self._rate = self.add_counter("window_rate", 0, self.dtype)
 
     def if_partly_written(self, pending: Tensor) -> Tensor:
@@ -155,10 +153,10 @@ class MomentWindow(Window):
     def _fold_gradients(
         self, gradients: list[Tensor | None], scale: Any, first: Tensor, seen: Tensor
     ) -> None:
-        def latch() -> None:
+        def read_rate() -> None:
             backend.write(self._rate, backend.cast(self.optimizer._decayed_rate(), self.dtype))
 
-        backend.when(first, latch, [self._rate])
+        backend.when(first, read_rate, [self._rate])
         optimizer = self.optimizer
         if self._is_sgd:
             terms = [("momentums", optimizer.momentum, -backend.read(self._rate) * scale, False)]
@@ -175,15 +173,16 @@ class MomentWindow(Window):
             moments = [slots(optimizer, kind)[i] for i in given]
             backend.blend(moments, list(given.values()), [keep[i] for i in given], factor, squared)
 
-    def _describe_update(self, count: Tensor, sure: set[int]) -> Update:
-        update = super()._describe_update(count, sure)
+    def _update(self, count: Tensor, sure: set[int]) -> None:
+        update = self._describe_update(count, sure)
         update.rate = ops.convert_to_tensor(backend.read(self._rate))
-        return update
+        self.optimizer._update(update)
 
     def gradients_for(self, update: Update) -> list[Tensor]:
         return [ops.zeros(())] * len(update.positions)  # the stock `apply` wants some
 
     def step_from_moments(self, i: int, rate: Tensor) -> None:
+        """Update one variable."""
         optimizer, variable = self.optimizer, self.targets[i]
         m = slots(optimizer, "momentums")[i]
         if self._is_sgd:

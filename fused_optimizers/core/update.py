@@ -14,6 +14,7 @@ from ..protocols import Operand, Tensor, Variable
 from ..shadowing import shadowed
 from .arguments import GradientTransform
 from .micro_batch import checked_gradients
+from .moments import MomentWindow
 from .pending import Fault, mark
 from .rules import Mixin, rule_of, treats_variables_alike, updates_as_stock
 from .window import Kept, Update, Window
@@ -121,7 +122,7 @@ class Updating(Mixin):
         if update and update.kernel:
             self._note_write()
             update.kernel(self, gradients, variables, rate, update.divisor)
-        elif update and not self._window.has_buffer:
+        elif update and isinstance(self._window, MomentWindow):
             for position in update.positions:
                 step = partial(self._window.step_from_moments, position, rate)
                 self._guarded(step, update.guards.get(position))

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
+from keras import ops
 
 from .. import compat
 from ..protocols import Model
@@ -28,6 +29,15 @@ def check_count(count: Any) -> None:
             "`count` must be a function of (x, y, y_pred, sample_weight). "
             f"Received: count={count!r}"
         )
+
+
+def usable(weight: Any) -> tuple[Any, Any]:
+    """The weight, or 0 for a bad one; and whether it is positive, or `None` if it surely is."""
+    if isinstance(weight, int | float) and weight > 0:
+        return weight, None
+    weight = ops.cast(weight, "float32")
+    counts = ops.isfinite(weight) & (weight > 0)
+    return ops.where(counts, weight, 0.0), counts
 
 
 class Counter:

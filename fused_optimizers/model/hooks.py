@@ -19,10 +19,11 @@ import keras
 from .. import compat
 from ..backends import Runner, backend, devices
 from ..backends.base.loop import map_rows
+from ..core.moments import FOR_WEIGHTS, with_buffer
 from ..core.window import Window
 from ..optimizers.conversion import find_all
 from ..protocols import Model
-from . import logs, members
+from . import members, window_step
 from .counting import Count, Counter
 from .step import WeighedStep
 
@@ -140,13 +141,13 @@ class StepHooks:
     def prepare_logs(self) -> None:
         if find_all(self._model.optimizer):
             with devices.variable_scope(self._model):
-                logs.prepare(self._model)
+                window_step.prepare_logs(self._model)
 
     def windows(self) -> list[Window]:
         """Those of the latest `compile`, which are from now on weighed."""
         windows = [optimizer._window for optimizer in find_all(self._model.optimizer)]
         for window in windows:
-            window.expect_weights()
+            with_buffer(window, *FOR_WEIGHTS).is_weighed = True
         return windows
 
     def counter(self, count: Count | None = None) -> Counter:

@@ -1,4 +1,8 @@
-"""One call of a model's step, watched for the weight of its micro-batch."""
+"""One call of a model's step, watched for the weight of its micro-batch.
+
+`Step` finds the weight. `WeighedStep` hands it to the optimizer, and a split batch's `MicroStep`
+to the sum over its micro-batches.
+"""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
@@ -13,9 +17,9 @@ from ..backends import Runner, backend, devices
 from ..core.window import Window
 from ..protocols import Model, Tensor
 from ..shadowing import wrapped
-from . import logs
-from .counting import CannotCombine, Counter
+from .counting import CannotCombine, Counter, usable
 from .loss_terms import Term, rows_of, watching
+from .window_step import WindowStep
 
 
 def times(loss: Any, factor: Any) -> Tensor:
@@ -142,17 +146,16 @@ class WeighedStep(Step):
         super()._hook()
         model, windows = self._model, self._windows
         self._total_weight = devices.weigh_ranks(model, self.weight, self)
-        for window in windows:
-            self.enter_context(window.weighed_by(self._total_weight))
+        with Runner.readable(model, self._arguments[0]):
+            self._in_window = WindowStep(windows)
+        self.enter_context(self._in_window.weighed_by(self._total_weight))
         for optimizer in compat.inner_optimizers(model.optimizer):
             if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
                 replica = windows[0].replicas.current
                 self.enter_context(wrapped(optimizer, "check_finite", self._is_finite, replica))
-        with Runner.readable(model, self._arguments[0]):
-            self._opens_window, is_first_to_count = windows[0].emptiness()
         if self._counter.sums:  # over micro-batches, and over ranks
             ranks = devices.replicas(model) / devices.loss_divisor(model)
-            share = ops.cast(is_first_to_count, "float32") / ranks
+            share = self._in_window.share_of_regularizers() / ranks
             self.enter_context(regularizers_times(model, share))
 
     def _check_terms(self, terms: list[Term], batch: list[Any]) -> None:
@@ -170,14 +173,13 @@ class WeighedStep(Step):
             value, weight = devices.summed(model, [value])[0] / devices.loss_divisor(model), None
         else:
             weight = self._weight_if_any()
-            value, weight = logs.counted(
-                value, rows_of(self._arguments[-1]) if weight is None else weight
-            )
+            weight, counts = usable(rows_of(self._arguments[-1]) if weight is None else weight)
+            value = value if counts is None else ops.where(counts, value, 0.0)  # it may be 0 / 0
             if devices.replicas(model) > 1:
                 weight = ops.cast(weight, "float32")
                 total, weight = devices.summed(model, [value * weight, weight])
                 value = ops.divide_no_nan(total, weight)
-        logs.log_in_window(tracker, value, weight, sample_weight, self._opens_window)
+        self._in_window.log(tracker, value, weight, sample_weight)
 
     @backend.untraced
     def _is_finite(self, stock: Callable[..., Tensor], gradients: list[Tensor]) -> Tensor:

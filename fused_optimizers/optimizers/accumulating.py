@@ -13,12 +13,13 @@ from ..backends import backend
 from ..backends.base.optimizer import Function
 from ..core import arguments
 from ..core.advice import Advice
+from ..core.buffer import BufferWindow
 from ..core.micro_batch import checked_gradients, checked_weight
-from ..core.moments import MomentWindow
+from ..core.moments import MomentWindow, with_buffer
 from ..core.rules import rule_of, stock_rules
 from ..core.statistics import Statistics
 from ..core.update import Updating
-from ..core.window import Update, Window
+from ..core.window import Update
 from ..protocols import Optimizer, Tensor, Variable
 from ..saving import exclusions, stock
 from ..saving.state import State, warn_of_state_tree
@@ -120,7 +121,7 @@ class Accumulating(Updating):
         self.gradient_transform = gradient_transform
         self._rate_decay = float(decay or 0)
         self._exclusions = exclusions.Exclusions(self, saved_exclusions)
-        self._window = (Window if buffer else MomentWindow)(self, steps)
+        self._window = (BufferWindow if buffer else MomentWindow)(self, steps)
         self._advice = Advice(self._window, was_weighed)
         compat.require_hooks(self, self._window.replicas.count)
         self._state = State(self, self._window, steps, bool(track_statistics))
@@ -314,10 +315,10 @@ class Accumulating(Updating):
 
         One tensor per variable, which is zero for a variable that has no gradient yet.
         """
-        if self._window.has_buffer:
-            self._require_built("have `accumulated_gradients`")
-        with self._window.replicas.lock:
-            return self._window.gradients()
+        window = with_buffer(self._window, "`accumulated_gradients`")
+        self._require_built("have `accumulated_gradients`")
+        with window.replicas.lock:
+            return window.gradients()
 
     @property
     def lr(self) -> Any:

@@ -10,6 +10,7 @@ import keras
 import numpy as np
 
 from .. import compat
+from ..core.moments import with_buffer
 from ..core.rules import rule_of, stock_rules
 from ..core.statistics import BLANK
 from ..core.window import Window
@@ -56,7 +57,7 @@ class State:
         for name, value in self._header._asdict().items():
             window.add_counter(name, value)
         if tracks:
-            window.track_statistics()
+            with_buffer(window, "`track_statistics`").track_statistics()
         self._own_scalars = len(window.variables)
         self._waiting: _Waiting | None = None
         # The k that the user asked for. The variable may hold a checkpoint's by now, since

@@ -9,6 +9,7 @@ import numpy as np
 from keras.optimizers.schedules import InverseTimeDecay, LearningRateSchedule
 
 from .. import compat
+from ..core.moments import with_buffer
 from ..core.rules import rule_of
 from ..core.window import Window
 from ..protocols import Optimizer, Variable
@@ -63,7 +64,10 @@ def _builtin_window(
         (optimizer.iterations, updates),
         (window.pending, pending),
     ]
-    return assignments + (window.adopting(sums, pending) if pending else [])
+    if pending:
+        window = with_buffer(window, "taking over an open window", "it has no buffer to put it in")
+        assignments += window.adopting(sums, pending)
+    return assignments
 
 
 def builtin_window_from_file(

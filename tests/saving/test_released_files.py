@@ -11,7 +11,7 @@ from support import KERAS, ROOT, arrays, assert_same_training, fit, mean_of, mlp
 from test_config import X, Y, classifier, run, trained
 
 from fused_optimizers.cli.resuming import _metrics_from_version_2
-from fused_optimizers.model import logs
+from fused_optimizers.model import window_step
 
 pytestmark = pytest.mark.quick
 FORMAT_1 = ROOT / "tests/fixtures/format-1"
@@ -81,7 +81,7 @@ def test_a_run_folder_of_version_2_inside_its_first_epoch(tmp_path):
 
 def test_the_open_window_of_a_summed_loss_in_version_2():
     model = mlp(ours("SGD", 2, reduction="sum"), keras.losses.MeanSquaredError("sum"))
-    logs.prepare(model)
+    window_step.prepare_logs(model)
     # On each of two replicas: the tracker's total, its count, and the window's loss and rows.
     saved = [30.0, 31.0, 8.0, 9.0, np.array([2.0, 4.0]), np.array([3.0, 5.0])]
     migrated = _metrics_from_version_2(model, saved, 2, 17)

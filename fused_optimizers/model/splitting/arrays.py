@@ -1,6 +1,6 @@
 """A nested structure as a dict of its arrays, and the way back.
 
-Keras attaches other arrays to one: its mask, and on TensorFlow its logits. They are in the dict too.
+The dict also holds what Keras attaches to an array: its mask, and on TensorFlow its logits.
 """
 
 from collections.abc import Mapping

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, cast
 
 from keras import ops
 
 from ... import compat
 from ...backends import backend
 from ...backends.base.loop import Tensors
+from ...core.buffer import BufferWindow
 from ...optimizers.accumulating import Accumulating
 from ...protocols import Tensor, Variable
 
@@ -42,6 +43,7 @@ class InPlaceSum(ExitStack):
     ) -> None:
         super().__init__()
         self._optimizer, self._variables = optimizer, variables
+        self._window = cast(BufferWindow, optimizer._window)  # see `is_possible`
         self._positions: list[int] | None = None
         # The places whose buffers hold a part of this batch.
         self.places: set[int] = set()
@@ -50,7 +52,7 @@ class InPlaceSum(ExitStack):
 
     def open(self) -> list[int]:
         if self._positions is None:
-            window = self._optimizer._window
+            window = self._window
             self._optimizer.build(self._variables())
             self._positions = compat.positions(self._optimizer, self._variables())
             self.enter_context(window.replicas.lock)
@@ -62,7 +64,7 @@ class InPlaceSum(ExitStack):
 
     def _buffers(self, places: Iterable[int]) -> list[Variable]:
         positions = self.open()
-        return [self._optimizer._window.buffers[positions[place]] for place in places]
+        return [self._window.buffers[positions[place]] for place in places]
 
     def start(self, places: list[int], unit: float) -> Tensors:
         """Ahead of a traced loop: the sums that it is to carry, in multiples of `unit`."""

@@ -17,7 +17,7 @@ from ...compat import is_overwritten, name_of
 from ...core.micro_batch import checked_gradients, checked_weight
 from ...protocols import Model, Tensor, Variable
 from ...shadowing import wrapped
-from ..counting import CannotCombine, Counter
+from ..counting import CannotCombine, Counter, usable
 from ..loss_terms import Term
 from ..step import Step, regularizers_times
 from . import arrays
@@ -107,12 +107,9 @@ class MicroStep(Step):
     @cached_property
     def _weighing(self) -> tuple[Any, Any, Any]:
         """The weight; what it counts; and whether it is positive, or `None` if it surely is."""
-        weight = 1.0 if self._counter.sums else checked_weight(self.weight())
-        if isinstance(weight, float) and weight > 0:
-            return weight, weight, None
-        weight = ops.cast(weight, "float32")
-        counts = ops.isfinite(weight) & (weight > 0)
-        return ops.where(counts, weight, 0.0), ops.where(counts, weight, _NEXT_TO_NOTHING), counts
+        weight, counts = usable(1.0 if self._counter.sums else checked_weight(self.weight()))
+        scale = weight if counts is None else ops.where(counts, weight, _NEXT_TO_NOTHING)
+        return weight, scale, counts
 
     def _hook(self) -> None:
         super()._hook()

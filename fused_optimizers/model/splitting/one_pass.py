@@ -19,9 +19,10 @@ from ...core.statistics import Parts
 from ...optimizers.conversion import find_all
 from ...protocols import Model, Tensor
 from ...shadowing import wrapped
-from .. import logs, members
+from .. import members
 from ..counting import Count, Counter
 from ..step import times
+from ..window_step import WindowStep
 from . import arrays, batch_norm, in_place_sum, row_check
 from .cut_calls import unchecked_totals
 from .in_place_sum import InPlaceSum
@@ -50,9 +51,9 @@ def counter_for(
     declared = {getattr(loss, "reduction", "mean") for loss in losses}
     reductions = {"sum" if each in ("sum", "none", None) else "mean" for each in declared}
     # A window of several batches must combine them as the batch does its micro-batches.
-    steers = [o for o in ours if way.trains and (is_weighed or o._state.chosen_steps > 1)]
-    if steers or not reductions:
-        reductions = {optimizer.reduction for optimizer in steers or ours} or {"mean"}
+    spanning = [o for o in ours if way.trains and (is_weighed or o._state.chosen_steps > 1)]
+    if spanning or not reductions:
+        reductions = {optimizer.reduction for optimizer in spanning or ours} or {"mean"}
     counter = Counter(model, None if reductions == {"sum"} else count, reductions, call)
     return way.counters.setdefault(frozenset(reductions), counter)
 
@@ -66,37 +67,8 @@ def run(
 ) -> Any:
     devices.check_weights(model)
     with Runner(model, step, arguments, Loop(arguments[-1], size)) as runner:
-        return runner.result(
-            (TrainingBatch if record.way.trains else Batch)(runner, record).finish()
-        )
-
-
-def predict(model: Model, step: Callable[..., Any], arguments: tuple[Any, ...], size: int) -> Any:
-    devices.check_weights(model)
-    with Runner(model, step, arguments, Loop(arguments[-1], size)) as runner:
-        if not runner.loop.cuts():
-            return runner.result(runner.call(arguments))
-        job = _Prediction(runner)
-        rows = runner.fold(job).rows
-        return runner.result(arrays.pack(job.form, rows))
-
-
-class _Prediction(Job):
-    def __init__(self, runner: base.Runner) -> None:
-        self._runner = runner
-
-    def run(self, state: Tensors, micro_batch: Any) -> Part:
-        with self._runner.alone():
-            outputs = self._runner.call(self._runner.arguments(micro_batch))
-        self.form, found = arrays.unpack(outputs, "output", with_attached=False)
-        rows = Loop.rows_in(micro_batch)
-        for shape in (tuple(x.shape) for x in found.values()):
-            if not shape or (isinstance(rows, int) and shape[0] not in (None, rows)):
-                raise ValueError(
-                    f"`split_batches` cannot join this model's predictions: an output of shape "
-                    f"{shape} does not have one row for each row of the input."
-                )
-        return Part(Totals({}, {}, {}), found, {})
+        kind = TrainingBatch if record.way.trains else Batch
+        return runner.result(kind(runner, record).finish())
 
 
 class Batch(Job):
@@ -150,9 +122,8 @@ class Batch(Job):
                 stack.enter_context(batch_norm.warning(way.layers, record.warner))
             totals, outputs, _ = self._fold()
         if self._runner.loop.cuts():
-            for warning in filter(
-                None, [way.warning, *(way.of_model.faults if way.of_model else ())]
-            ):
+            faults = way.of_model.faults if way.of_model else ()
+            for warning in filter(None, [way.warning, *faults]):
                 record.warner.warn(warning)
         # A failure must stop all that follows.
         with backend.after(*keras.tree.flatten(totals), backend.progress()):
@@ -237,10 +208,9 @@ class TrainingBatch(Batch):
                 "with `accumulation_steps=1`, or use `buffer=True`."
             )
         self._windows = [o._window for o in ours if o._window.has_buffer]
-        if self._windows:
-            self._opens_window, is_first_to_count = self._windows[0].emptiness()
-            if self._sums:
-                record.regularizers = ops.cast(is_first_to_count, "float32") * self._loss_divisor
+        self._in_window = WindowStep(self._windows) if self._windows else None
+        if self._in_window and self._sums:
+            record.regularizers = self._in_window.share_of_regularizers() * self._loss_divisor
         self._sum: InPlaceSum | None = None
         is_alone = self._replicas == 1 and runner.loop.devices == 1 and record.may_use_buffers
         if is_alone and in_place_sum.is_possible(self._optimizer, self._sums):
@@ -290,9 +260,10 @@ class TrainingBatch(Batch):
         if isinstance(self._optimizer, keras.optimizers.LossScaleOptimizer):
             gradients = self._overflowing_as_unsplit(gradients, set(totals.ranges))
         with ExitStack() as stack:
+            if self._in_window:
+                weight, is_weighed = partial(self._window_weight, totals), self._record.is_weighed
+                stack.enter_context(self._in_window.weighed_by(weight, not is_weighed))
             for window in self._windows:
-                source = partial(self._window_weight, totals)
-                stack.enter_context(window.weighed_by(source, not self._record.is_weighed))
                 if window.statistics and "squares" in totals.numbers:
                     stack.enter_context(window.statistics.made_of(self._parts(totals.numbers)))
             ordered = [
@@ -309,13 +280,11 @@ class TrainingBatch(Batch):
         basis = weight if self._sums else None
         return Parts(self._record.variables, squares * factor * factor, count, weight, basis)
 
-    def _weight(self, totals: Totals) -> Any:
-        return totals.numbers["weight" if self._record.is_weighed else "divisor"]
-
     def _window_weight(self, totals: Totals) -> Any:
         if self._sums or self._windows[0].optimizer.reduction == "sum":
             return None
-        return ops.cast(self._weight(totals), "float32") / self._loss_divisor
+        weight = totals.numbers["weight" if self._record.is_weighed else "divisor"]
+        return ops.cast(weight, "float32") / self._loss_divisor
 
     def _mean_gradients(self, totals: Totals) -> Tensors:
         """This replica's part of the batch's gradients."""
@@ -341,8 +310,8 @@ class TrainingBatch(Batch):
         }
 
     def _log(self, tracker: Any, is_loss: bool, value: Tensor, rows: Any, totals: Totals) -> None:
-        if is_loss and self._windows and self._optimizer is self._model.optimizer:
+        if is_loss and self._in_window and self._optimizer is self._model.optimizer:
             weight = None if self._sums else totals.numbers["divisor"]
-            logs.log_in_window(tracker, value, weight, rows, self._opens_window)
+            self._in_window.log(tracker, value, weight, rows)
         else:
             super()._log(tracker, is_loss, value, rows, totals)

@@ -21,7 +21,7 @@ from ...shadowing import shadowed, wrapped
 from .. import rollback
 from ..counting import CannotCombine
 from ..hooks import StepHooks
-from . import inspection, one_pass
+from . import inspection, one_pass, prediction
 from .cut_calls import CutCalls, SampledCalls
 from .micro_step import BatchRecord
 from .sizing import Sizer
@@ -264,7 +264,7 @@ class Splitter:
     ) -> Any:
         model, way = self._model, self.way(name)
         if way.predicts:
-            return one_pass.predict(model, step, arguments, size)
+            return prediction.predict(model, step, arguments, size)
         # Nothing has checked a step that is called directly, so one pass is not known to be right.
         cuts = way.cuts or not (way.is_checked or way.is_asked or way.can_retry)
         with self._watching_updates(way) if cuts or self._sizer else nullcontext():
