@@ -1,4 +1,4 @@
-"""Callbacks that steer the window during `fit`, or log it."""
+"""Callbacks that flush, resize or log the window during `fit`."""
 
 from .model.callbacks import AccumulationScheduler, FlushAtEpochEnd
 from .model.update_logger import UpdateLogger

@@ -82,7 +82,7 @@ ScheduleFreeAdamW: Any = _rule("ScheduleFreeAdamW")
 AVERAGES_ACTIVITY = VERSION >= (3, 14)
 
 
-def spared(sample_weight: Any) -> Any:
+def own_copy_of_weights(sample_weight: Any) -> Any:
     """Before 3.15, a masked loss on torch rescales the very tensor that the metrics get next."""
     if VERSION >= (3, 15) or keras.backend.backend() != "torch":
         return sample_weight
@@ -94,10 +94,10 @@ def uses_nnx() -> bool:
     return VERSION >= (3, 11) and bool(keras.config.is_nnx_enabled())
 
 
-# Drift
+# Private names that are missing
 
 
-def _drift(feature: str, name: str) -> str:
+def _missing_message(feature: str, name: str) -> str:
     return (
         f"In fused_optimizers {__version__}, {feature} relies on Keras's private `{name}`, which "
         f"Keras {keras.__version__} no longer has or uses. Upgrade fused_optimizers, or install "
@@ -105,12 +105,14 @@ def _drift(feature: str, name: str) -> str:
     )
 
 
-def gone(feature: str, name: str) -> NoReturn:
-    raise RuntimeError(_drift(feature, name))
+def raise_missing(feature: str, name: str) -> NoReturn:
+    raise RuntimeError(_missing_message(feature, name))
 
 
-def _serves(feature: str) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
-    """Report a private attribute that the decorated function itself misses as drift."""
+def _needed_by(
+    feature: str,
+) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
+    """Name both versions if the decorated function itself misses a private attribute."""
 
     def decorate(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
         @wraps(function)
@@ -121,7 +123,7 @@ def _serves(feature: str) -> Callable[[Callable[Arguments, Result]], Callable[Ar
                 # TensorFlow's and torch's own `__getattr__` leave `error.name` unset.
                 missed = re.search(r"has no attribute '(_\w+)'", str(error))
                 if missed and missed[1] in _names_in(function.__code__):
-                    gone(feature, missed[1])
+                    raise_missing(feature, missed[1])
                 raise
 
         return checked
@@ -149,14 +151,14 @@ def _require_use(feature: str, cls: type, *names: str) -> None:
             if inspect.isfunction(function):
                 used |= _names_in(inspect.unwrap(function).__code__)
     for name in set(names) - used:
-        gone(feature, name)
+        raise_missing(feature, name)
 
 
 def _imported(feature: str, module: str, name: str) -> Any:
     try:
         return getattr(import_module(f"keras.src.{module}"), name)
     except (ImportError, AttributeError):
-        return lambda *_, **__: gone(feature, f"{module}.{name}")
+        return lambda *_, **__: raise_missing(feature, f"{module}.{name}")
 
 
 _OPTIMIZING, _SAVING = "every optimizer", "saving and converting an optimizer"
@@ -251,13 +253,13 @@ def require_hooks(optimizer: Optimizer, replicas: int) -> None:
     stages = [*_STAGES, *["_all_reduce_sum_gradients"] * (replicas > 1)]
     _require_use(_OPTIMIZING, keras.optimizers.Optimizer, *stages)
     for name in (name for name in stages if not hasattr(keras.optimizers.Optimizer, name)):
-        gone(_OPTIMIZING, name)
+        raise_missing(_OPTIMIZING, name)
     _require_use(_SAVING, keras.optimizers.Optimizer, _EXCLUDED_KEYS, _EXCLUDED_PATTERN)
     if optimizer.use_ema:
         _require_use("`use_ema`", keras.optimizers.Optimizer, AVERAGES)
 
 
-@_serves(_OPTIMIZING)
+@_needed_by(_OPTIMIZING)
 def model_variables(optimizer: Any) -> list[Variable]:
     """The variables that the optimizer was built on."""
     # An older LossScaleOptimizer keeps no list of its own.
@@ -270,7 +272,7 @@ def as_if_built(optimizer: Any, variables: list[Variable]) -> AbstractContextMan
     return nullcontext() if optimizer.built else shadowed(optimizer, _trainable_variables=variables)
 
 
-@_serves(_OPTIMIZING)
+@_needed_by(_OPTIMIZING)
 def positions(optimizer: Any, variables: Sequence[Variable]) -> list[int]:
     """Where each variable stands in `model_variables`. Raises for an unknown one."""
     try:
@@ -280,12 +282,12 @@ def positions(optimizer: Any, variables: Sequence[Variable]) -> list[int]:
         raise
 
 
-@_serves(_OPTIMIZING)
+@_needed_by(_OPTIMIZING)
 def track(optimizer: Any, variable: Variable) -> None:
     optimizer._track_variable(variable)
 
 
-@_serves(_OPTIMIZING)
+@_needed_by(_OPTIMIZING)
 def untrack(optimizer: Any, variable: Variable) -> None:
     optimizer._untrack_variable(variable)
 
@@ -299,7 +301,7 @@ def slots(optimizer: Optimizer, kind: str) -> Any:
     """A stock rule's list of one kind of per-variable state, such as "velocities"."""
     own = vars(optimizer)
     if kind not in own and f"_{kind}" not in own:
-        gone(type(optimizer).__name__, f"_{kind}")
+        raise_missing(type(optimizer).__name__, f"_{kind}")
     return own[kind] if kind in own else own[f"_{kind}"]
 
 
@@ -310,7 +312,7 @@ def slots_at(optimizer: Optimizer, position: int) -> list[Variable]:
     return [x[position] for x in lists if hasattr(x[position], "assign")]
 
 
-@_serves(_SAVING)
+@_needed_by(_SAVING)
 def rate_source(optimizer: Any) -> Any:
     """The learning rate as it is held: a variable, a schedule or a callable."""
     return optimizer._learning_rate
@@ -327,7 +329,7 @@ def config_with_live_rate(
         return {**get_config(), "learning_rate": source}
 
 
-@_serves(_SAVING)
+@_needed_by(_SAVING)
 def builtin_window(optimizer: Any) -> tuple[Variable, list[Variable]]:
     """The micro-batch counter and the gradient sums of `gradient_accumulation_steps`."""
     return optimizer._iterations, list(optimizer._accumulated_gradients)
@@ -344,12 +346,12 @@ def set_decay_exclusions(optimizer: Optimizer, pattern: str | None, keys: Iterab
     optimizer.__dict__[_EXCLUDED_KEYS] = set(keys)
 
 
-@_serves(_OPTIMIZING)
+@_needed_by(_OPTIMIZING)
 def variable_key(optimizer: Any, variable: Variable) -> Any:
     return optimizer._var_key(variable)
 
 
-@_serves(_SAVING)
+@_needed_by(_SAVING)
 def scope_of(optimizer: Any) -> AbstractContextManager[Any]:
     """The scope of the `tf.distribute` strategy, if any, under which the optimizer was made."""
     on_tensorflow = keras.backend.backend() == "tensorflow"
@@ -368,7 +370,9 @@ def torch_kernel(rule: type) -> Callable[..., None] | None:
     variant = getattr(sys.modules.get(name), rule.__name__, None)  # imported by any optimizer
     kernel = getattr(variant, "_parallel_update_step", None)
     if kernel is None and rule.__name__ in _TORCH_RULES:  # the result is the same without it
-        warnings.warn(_drift("the fast update on torch", "_parallel_update_step"), stacklevel=2)
+        warnings.warn(
+            _missing_message("the fast update on torch", "_parallel_update_step"), stacklevel=2
+        )
     return kernel
 
 
@@ -390,13 +394,13 @@ def layout_of(variable: Variable) -> Any:
     return getattr(variable, "_layout", None)
 
 
-@_serves(_OPTIMIZING)
+@_needed_by(_OPTIMIZING)
 def is_purged(variable: Any) -> bool:
     """Whether JAX's `fit` holds the variable's value, so that it cannot be read."""
     return variable._value is None
 
 
-@_serves(_OPTIMIZING)
+@_needed_by(_OPTIMIZING)
 def values_of(variables: Iterable[Any]) -> list[Any]:
     """Each variable's `value`, which on torch costs more than a small kernel does."""
     if stateless_scope() is None:
@@ -404,7 +408,7 @@ def values_of(variables: Iterable[Any]) -> list[Any]:
     return [variable.value for variable in variables]
 
 
-@_serves(_SAVING)
+@_needed_by(_SAVING)
 def saved_name(store: Any) -> str | None:
     """The `name` of the object whose state an HDF5 store holds."""
     group = store._h5_entry_group if type(store).__name__.endswith("H5IOStore") else None
@@ -446,7 +450,7 @@ def training_model() -> Any:
     return model if isinstance(model, keras.Model) else None
 
 
-@_serves("`FlushAtEpochEnd`")
+@_needed_by("`FlushAtEpochEnd`")
 def dispatch_in_order(callbacks: Any) -> Callable[[], None]:
     """Make a `CallbackList` end its batches in the main thread. Returns what undoes that."""
     was_async = callbacks._async_train
@@ -557,7 +561,7 @@ def next_execution(model: Any, iterator: Iterator[Any]) -> tuple[list[Any], list
     return items, keras.tree.map_structure(lambda x: x if x is None else x[0], items)
 
 
-@_serves(_SPLITTING)
+@_needed_by(_SPLITTING)
 def building_from(model: Any, cut: Callable[[Any], Any]) -> dict[str, Any]:
     """The attributes with which `fit` builds the model's state from `cut(batch)`."""
     build = model._symbolic_build
@@ -577,12 +581,12 @@ def arrays_as_batch(x: Any, y: Any, sample_weight: Any, rows: int) -> Any:
     return next(iter(_data_adapter(x, y, sample_weight, batch_size=rows).get_numpy_iterator()))
 
 
-@_serves(_WEIGHING)
+@_needed_by(_WEIGHING)
 def _compiled_loss(model: Any) -> Any:
     return model._compile_loss
 
 
-@_serves(_WEIGHING)
+@_needed_by(_WEIGHING)
 def _loss_entries(compiled: Any) -> list[Any]:
     _require_use(_WEIGHING, compiled.__class__, "_flat_losses")
     return list(compiled._flat_losses or ())
@@ -598,7 +602,7 @@ def watching_losses(model: Model, watch: Callable[..., Tensor]) -> Iterator[None
 
     def watched(name: str, loss: Any, call: Callable[..., Tensor], *arguments: Any) -> Tensor:
         def call_loss(y_true: Any, y_pred: Any, sample_weight: Any) -> Tensor:
-            return call(y_true, y_pred, spared(sample_weight))
+            return call(y_true, y_pred, own_copy_of_weights(sample_weight))
 
         called.add("an output")
         return watch(name, loss, call_loss, *arguments)
@@ -622,7 +626,7 @@ def watching_losses(model: Model, watch: Callable[..., Tensor]) -> Iterator[None
     def call(stock: Callable[..., Tensor], *arguments: Any) -> Tensor:
         total = stock(*arguments)
         if total is not None and not called:
-            gone(_WEIGHING, "_flat_losses")
+            raise_missing(_WEIGHING, "_flat_losses")
         return total
 
     with ExitStack() as stack:
@@ -633,7 +637,7 @@ def watching_losses(model: Model, watch: Callable[..., Tensor]) -> Iterator[None
         yield
 
 
-@_serves(_WEIGHING)
+@_needed_by(_WEIGHING)
 def loss_trackers(model: Any) -> list[Any]:
     """The metrics behind the logged loss: the total's and each output's."""
     per_output = model._compile_loss.metrics if model._compile_loss is not None else []
@@ -655,7 +659,7 @@ def watching_metric_functions(model: Model, watch: Callable[..., Tensor]) -> Ite
         for metric in compiled.metrics:
             if type(metric) is keras.metrics.MeanMetricWrapper:
                 if "_fn" not in vars(metric):
-                    gone(_SPLITTING, "_fn")
+                    raise_missing(_SPLITTING, "_fn")
                 stack.enter_context(wrapped(metric, "_fn", partial(watch, metric)))
 
     def build(stock: Callable[..., None], *arguments: Any) -> None:
@@ -669,12 +673,12 @@ def watching_metric_functions(model: Model, watch: Callable[..., Tensor]) -> Ite
         yield
 
 
-@_serves(_SPLITTING)
+@_needed_by(_SPLITTING)
 def _compiled_metrics(model: Any) -> Any:
     return model._compile_metrics
 
 
-@_serves(_SPLITTING)
+@_needed_by(_SPLITTING)
 def metrics_as_given(model: Any) -> list[Any]:
     """What `compile` got as metrics: names, functions and objects."""
     if (compiled := _compiled_metrics(model)) is None:
@@ -687,7 +691,7 @@ def metrics_as_given(model: Any) -> list[Any]:
     ]
 
 
-@_serves(_SPLITTING)
+@_needed_by(_SPLITTING)
 def own_metrics(layer: Any) -> list[Any]:
     return list(layer._metrics)
 
@@ -708,14 +712,14 @@ def wrap_moments(layer: Any, wrapper: Callable[..., Any]) -> AbstractContextMana
     return wrapped(layer, "_moments", wrapper)
 
 
-@_serves(_SPLITTING)
+@_needed_by(_SPLITTING)
 def loss_settings(loss: Any) -> dict[str, Any]:
     """What one of Keras's losses passes to its function. Older configs leave some out."""
     return dict(loss._fn_kwargs)
 
 
 def attributes_of(model: Any) -> list[Any]:
-    """Without the twin through which a `Sequential` runs its layers."""
+    """Without the inner model through which a `Sequential` runs its layers."""
     return [value for name, value in vars(model).items() if name != "_functional"]
 
 
@@ -725,13 +729,13 @@ def is_of_keras(thing: Any) -> bool:
     return str(owner.__module__).startswith("keras.src.")
 
 
-@_serves(_SPLITTING)
+@_needed_by(_SPLITTING)
 def own_weights(layer: Any) -> tuple[list[Variable], list[Variable]]:
     """The weights that this layer itself made as trainable, frozen or not; and its others."""
     return list(layer._trainable_variables), list(layer._non_trainable_variables)
 
 
-@_serves(_SPLITTING)
+@_needed_by(_SPLITTING)
 def own_value(variable: Any) -> Any:
     """What the variable holds, whatever a `StatelessScope` has put in its place."""
     return variable._value
@@ -769,29 +773,29 @@ def training_call(model: Model, x: Any) -> Any:
     return model(x, training=True) if takes_training(model) else model(x)
 
 
-@_serves(_VERIFYING)
+@_needed_by(_VERIFYING)
 def training_loss(model: Any, x: Any, y: Any, y_pred: Any, sample_weight: Any) -> Tensor:
-    return model._compute_loss(x, y, y_pred, spared(sample_weight), training=True)
+    return model._compute_loss(x, y, y_pred, own_copy_of_weights(sample_weight), training=True)
 
 
-@_serves(_VERIFYING)
+@_needed_by(_VERIFYING)
 def build_for(model: Any, batch: Any) -> None:
     """Build the model, its loss, its metrics and its optimizer, as `fit` would."""
     model._symbolic_build(data_batch=batch)
 
 
-@_serves("`split_batches`, `verify` or `match_batch_norm`")
+@_needed_by("`split_batches`, `verify` or `match_batch_norm`")
 def all_layers(model: Any) -> list[Any]:
     """The model and every layer in it, at any depth."""
     return list(model._flatten_layers())
 
 
-@_serves(_VERIFYING)
+@_needed_by(_VERIFYING)
 def draws_noise(layer: Any) -> bool:
     return bool(layer._seed_generators)
 
 
-@_serves(_VERIFYING)
+@_needed_by(_VERIFYING)
 def takes_training(layer: Any) -> bool:
     return bool(layer._call_has_training_arg)
 
@@ -803,13 +807,13 @@ _COMMANDING = "the command"
 loss_from_function = _imported(_COMMANDING, "losses.losses", "LossFunctionWrapper")
 
 
-@_serves(_COMMANDING)
+@_needed_by(_COMMANDING)
 def find_direction(callback: Any, model: Model) -> None:
     """Raise now what a callback would at an epoch's end, if it cannot tell min from max."""
     if getattr(callback, "monitor_op", ...) is None:  # in 3.10, only EarlyStopping waits so long
-        twin = copy(callback)
-        twin.set_model(model)
-        twin._set_monitor_op()
+        clone = copy(callback)
+        clone.set_model(model)
+        clone._set_monitor_op()
 
 
 class FitLoop:
@@ -829,7 +833,7 @@ class FitLoop:
     @staticmethod
     def _local(name: str) -> Any:
         variables = locals_of_caller("fit", 20)
-        return variables[name] if name in variables else gone(_COMMANDING, f"fit's {name}")
+        return variables[name] if name in variables else raise_missing(_COMMANDING, f"fit's {name}")
 
     def run_instead(self, epoch: Callable[[], Iterator[Any]]) -> None:
         self._epochs._enumerate_iterator = epoch
@@ -850,7 +854,7 @@ class FitLoop:
         return self._local("logs")
 
     @contextmanager
-    def idling(self, logs: Any) -> Iterator[None]:
+    def skipping_step(self, logs: Any) -> Iterator[None]:
         """Make a step give `logs` and do nothing else. An epoch without a step would have none."""
 
         def step(first: Any = None, *_: Any) -> Any:

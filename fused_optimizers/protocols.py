@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 
 class Tensor(Protocol):
-    """A framework's array, or a NumPy one where the window is steered from the host."""
+    """A framework's array, or a NumPy one for counters that stay on the host."""
 
     @property
     def shape(self) -> Any: ...

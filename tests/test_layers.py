@@ -1,6 +1,7 @@
 """Imports run one way, and only the back ends' modules import a framework."""
 
 import ast
+from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 
 import pytest
@@ -43,6 +44,16 @@ def test_imports_run_down_the_layers():
         and LAYERS.index(name[1]) < LAYERS.index(module.with_suffix("").parts[1])
     ]
     assert upward == []
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    names = {module: ".".join(module.with_suffix("").parts) for module in MODULES}
+    graph = {
+        names[module]: {".".join(n[:end]) for n in imports(module) for end in (None, -1)}
+        for module in MODULES
+    }
+    order = list(TopologicalSorter(graph).static_order())  # which raises for a circle
+    assert order.index("fused_optimizers.core.window") < order.index("fused_optimizers.core.buffer")
 
 
 def test_a_framework_is_imported_only_in_the_folder_that_bears_its_name():

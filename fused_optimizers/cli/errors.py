@@ -29,9 +29,9 @@ def nearest(name: object, valid: Iterable[str]) -> str:
 def matching(name: str, valid: Iterable[str]) -> str | None:
     """The one of `valid` that `name` is, in any letter case and with or without underscores."""
     options = sorted(valid)
-    for fold in (str, str.lower, lambda text: text.lower().replace("_", "")):
+    for normal in (str, str.lower, lambda text: text.lower().replace("_", "")):
         for option in options:
-            if fold(option) == fold(name.strip()):
+            if normal(option) == normal(name.strip()):
                 return option
     return None
 

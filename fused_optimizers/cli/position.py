@@ -42,16 +42,16 @@ class Position:
         self.step = 0
         self._logs: Any = None
         # For a dataset, by epoch: its steps, and the checksums of its executions 1, 2, 4, 8...
-        self._marks: dict[str, dict[str, Any]] = {}
+        self._records: dict[str, dict[str, Any]] = {}
         self._has_warned = False
 
     def state(self) -> dict[str, Any]:
         logs = self._loop.settled_logs() if self.step else {}
         logs = keras.tree.map_structure(lambda v: keras.ops.convert_to_numpy(v).tolist(), logs)
-        return {"step": self.step, "logs": logs, "marks": self._marks}
+        return {"step": self.step, "logs": logs, "marks": self._records}
 
     def restore(self, state: dict[str, Any]) -> None:
-        self.step, self._logs, self._marks = state["step"], state["logs"], state["marks"]
+        self.step, self._logs, self._records = state["step"], state["logs"], state["marks"]
 
     def begin_training(self, epochs_done: int) -> None:
         """In `on_train_begin`."""
@@ -59,10 +59,10 @@ class Position:
         self._loop.run_instead(self._executions)
         if not self._is_dataset or not (epochs_done or self.step):
             return
-        if epochs_done and "0" not in self._marks:
+        if epochs_done and "0" not in self._records:
             self._warn("an earlier release began this run, and kept no record of it")
         print("Going through the batches that the run has had.", flush=True)
-        for epoch in (e for e in map(int, self._marks) if e < epochs_done):
+        for epoch in (e for e in map(int, self._records) if e < epochs_done):
             # Each epoch opens the dataset anew, unless `steps_per_epoch` makes it go on.
             self._go_through(
                 epoch, epoch == epochs_done - 1 or self._prepared.run.fit.steps_per_epoch
@@ -74,7 +74,7 @@ class Position:
         with warnings.catch_warnings(), self._loop.ending_with_the_data():
             warnings.filterwarnings("ignore", "Your input ran out")
             for first, *_, batches in self._loop.epoch():
-                if first >= self._marks[str(epoch)]["steps"]:
+                if first >= self._records[str(epoch)]["steps"]:
                     raise StopIteration
                 if reads_all or not first:
                     self._pass_over(first, batches)
@@ -83,7 +83,7 @@ class Position:
     def begin_epoch(self, epoch: int) -> None:
         self._epoch = epoch
         if self._is_dataset:
-            self._marks.setdefault(str(epoch), {"steps": 0, "checksums": {}})
+            self._records.setdefault(str(epoch), {"steps": 0, "checksums": {}})
         else:
             self._prepared.data.training.set_epoch(epoch, self.step)
         self._reseed(0)
@@ -105,31 +105,31 @@ class Position:
         for *numbers, batches in self._loop.epoch():
             first, end = numbers[0], numbers[0] + self._stride
             if first >= done:
-                yield *numbers, self._marked(first, batches)
+                yield *numbers, self._recorded(first, batches)
             elif self._is_dataset:
                 self._pass_over(first, batches)
             if end == done:
-                with self._loop.idling(self._logs):
+                with self._loop.skipping_step(self._logs):
                     yield *numbers, repeat(None)
             if self._is_dataset or end >= done:
                 self._reseed(end)
             if first >= done:
                 self.step = end
                 if self._is_dataset:
-                    self._marks[str(self._epoch)]["steps"] = end
+                    self._records[str(self._epoch)]["steps"] = end
                 self._after_step()
 
-    def _marked(self, first: int, batches: Iterator[Any]) -> Iterator[Any]:
+    def _recorded(self, first: int, batches: Iterator[Any]) -> Iterator[Any]:
         """The same executions in every run: on TensorFlow, they take another path to the step."""
         count = first // self._stride + 1
         if not self._is_dataset or count.bit_count() > 1 or not (taken := self._loop.take(batches)):
             return batches
-        self._marks[str(self._epoch)]["checksums"][str(first)] = checksum(taken)
+        self._records[str(self._epoch)]["checksums"][str(first)] = checksum(taken)
         return chain(taken, batches)
 
     def _pass_over(self, first: int, batches: Iterator[Any]) -> None:
         taken = self._loop.take(batches)
-        expected = self._marks[str(self._epoch)]["checksums"].get(str(first))
+        expected = self._records[str(self._epoch)]["checksums"].get(str(first))
         if not taken or (expected is not None and expected != checksum(taken)):
             self._warn(f"batch {first + 1} of epoch {self._epoch + 1} is not what it was")
 

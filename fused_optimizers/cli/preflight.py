@@ -69,7 +69,7 @@ def _check_classes(prepared: Prepared, x: Any) -> None:
     model, classes = prepared.model, getattr(prepared.data.training, "class_names", ())
     if not (classes and "crossentropy" in str(getattr(model.loss, "name", model.loss))):
         return
-    with blaming("data", _FAILS), rollback.untouched(model):
+    with blaming("data", _FAILS), rollback.restoring(model):
         outputs = keras.tree.flatten(model(x))[0].shape[-1]
     if len(classes) > max(outputs, 2):
         raise ConfigError(
@@ -120,14 +120,14 @@ def _form(batch: data.Batch) -> str:
 
 
 def _try_validation(prepared: Prepared, training: data.Batch) -> None:
-    """A batch of the training batch's form needs no trial, which would cost a compilation."""
+    """A batch of the training batch's form need not be run, which would cost a compilation."""
     model = prepared.model
     with blaming("data", "the validation data does not go through the model and its loss"):
         first = data.first_batch(prepared.data.validation)
         batch = data.as_model_takes(model, data.first_rows(first, prepared.replicas))
     if _form(batch) != _form(training):
         forms = f"the validation data has {_form(batch)} for training's {_form(training)}"
-        with blaming("data", f"{forms}, and does not go through"), rollback.untouched(model):
+        with blaming("data", f"{forms}, and does not go through"), rollback.restoring(model):
             keras.Model.test_on_batch(model, *batch)
 
 

@@ -23,7 +23,7 @@ from .preparation import Prepared
 from .signals import Stop
 
 # Settings that leave the steps already made as they are.
-_FREE = (
+_MAY_CHANGE = (
     *("fit.epochs", "fit.verbose", "fit.checkpoint_every", "output_dir"),
     *("fit.micro_batch_size", "fit.memory_limit"),
 )
@@ -144,7 +144,7 @@ class Checkpointer(keras.callbacks.Callback):
 
     def _harmless_changes(self, before: dict[str, Any]) -> list[str]:
         changes, fit = _changes(before, self._settings), self._prepared.run.fit
-        harmful = [text for key, text in changes.items() if key not in _FREE]
+        harmful = [text for key, text in changes.items() if key not in _MAY_CHANGE]
         was_split = "micro_batch_size" in before["fit"]
         if self._prepared.replicas > 1 and was_split != bool(fit.micro_batch_size):
             harmful.append(

@@ -72,18 +72,18 @@ class Section(pydantic.BaseModel):
 
     @pydantic.model_validator(mode="before")
     @classmethod
-    def _fold_keys(cls, data: Any) -> Any:
+    def _lower_keys(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
-        folded: dict[str, Any] = {}
+        lowered: dict[str, Any] = {}
         for key, value in data.items():
             name = str(key).strip().lower()
-            if name in folded:
+            if name in lowered:
                 raise _KeyFault(name, "duplicate key.")
             if name not in cls.model_fields:
                 raise _KeyFault(key, f"unknown key. {nearest(key, cls.model_fields)}")
-            folded[name] = value
-        return folded
+            lowered[name] = value
+        return lowered
 
 
 class _KeyFault(ValueError):
@@ -128,11 +128,11 @@ def is_call(value: Any) -> bool:
     """Whether `value` is meant as a `Call`. A model's output may be named "function" too."""
     if not isinstance(value, dict):
         return isinstance(value, Call)
-    folded = {str(key).strip().lower(): item for key, item in value.items()}
-    function = folded.pop("function", None)
-    if not all(item is None or _shape(item) == "<by output>" for item in folded.values()):
+    lowered = {str(key).strip().lower(): item for key, item in value.items()}
+    function = lowered.pop("function", None)
+    if not all(item is None or _shape(item) == "<by output>" for item in lowered.values()):
         return False
-    return "arguments" in folded or (isinstance(function, str) and ":" in function)
+    return "arguments" in lowered or (isinstance(function, str) and ":" in function)
 
 
 def _shape(value: Any) -> str | None:

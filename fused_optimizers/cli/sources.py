@@ -61,7 +61,7 @@ def arrays_in(folder: Path) -> dict[str, Path]:
     """The .npy files by name. One in a subfolder is named like x/tokens."""
     paths = (path for pattern in ("*", "*/*") for path in sorted(folder.glob(pattern)))
     names = {path.relative_to(folder).as_posix(): path for path in paths}
-    # macOS leaves a hidden twin of each file on other systems' disks.
+    # macOS leaves a hidden file beside each file on other systems' disks.
     shown = (name for name in names if "/." not in f"/{name}")
     return {name[:-4]: names[name] for name in shown if name.lower().endswith(".npy")}
 

@@ -58,9 +58,7 @@ class MomentWindow(Window):
                 "Choose SGDAccumulated with momentum, AdamAccumulated or AdamWAccumulated",
             )
         if self._is_sgd and not optimizer.momentum:
-            raise _refusal(
-                "SGD without momentum", "there is no moment to fold into", "Set `momentum`"
-            )
+            raise _refusal("SGD without momentum", "there is no moment to add to", "Set `momentum`")
         for name in (*CLIPPING, "nesterov", "gradient_transform"):
             if getattr(optimizer, name, None):
                 raise _refusal(f"`{name}`", _NEEDS_MEAN, "Leave it out")
@@ -69,7 +67,7 @@ class MomentWindow(Window):
         if self.replicas.count > 1:
             raise _refusal(
                 "several `tf.distribute` replicas",
-                "each would fold other gradients into moments that must stay equal",
+                "each would add other gradients to moments that must stay equal",
             )
 
     def check_variables(self, variables: Sequence[Variable]) -> None:

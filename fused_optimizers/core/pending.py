@@ -22,7 +22,7 @@ class Fault(IntEnum):
 
 _OURS = "fused_optimizers.unwrap(model.optimizer)"
 _MESSAGES = {
-    Fault.PARTIAL_FOLD: "failed while a micro-batch was being folded, so the open window holds "
+    Fault.PARTIAL_FOLD: "failed while a micro-batch was being added, so the open window holds "
     f"part of it. The weights are unharmed. Drop the window with `{_OURS}.discard()`, or load a "
     "checkpoint.",
     Fault.UNAPPLIED: "failed in an update, before it changed any weight. The window is whole, "

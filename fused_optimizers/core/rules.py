@@ -7,10 +7,10 @@ import keras
 from ..compat import WRAPPERS
 
 # A subclass may override these and still update exactly as its stock class does.
-_HARMLESS = {"__init__", "build", "get_config", "from_config", "apply_gradients"}
+_NOT_IN_THE_UPDATE = {"__init__", "build", "get_config", "from_config", "apply_gradients"}
 # The rules whose `update_step` asks a variable for nothing but its shape, dtype and slots.
-_BLIND_TO_NAMES = """Adadelta Adafactor Adagrad Adam AdamW Adamax Ftrl Lamb Lion Nadam RMSprop SGD
-ScheduleFreeAdamW""".split()  # noqa: SIM905
+_SAME_FOR_ALL_VARIABLES = """Adadelta Adafactor Adagrad Adam AdamW Adamax Ftrl Lamb Lion Nadam
+RMSprop SGD ScheduleFreeAdamW""".split()  # noqa: SIM905
 
 
 class Mixin(keras.optimizers.Optimizer):
@@ -38,7 +38,7 @@ def stock_rules() -> dict[str, type]:
 
 
 def treats_variables_alike(cls: type) -> bool:
-    return rule_of(cls).__name__ in _BLIND_TO_NAMES and updates_as_stock(cls)
+    return rule_of(cls).__name__ in _SAME_FOR_ALL_VARIABLES and updates_as_stock(cls)
 
 
 def updates_as_stock(cls: type) -> bool:
@@ -50,7 +50,7 @@ def updates_as_stock(cls: type) -> bool:
         if base not in rule.__mro__ and not base.__module__.startswith("fused_optimizers.")
     ]
     return rule in stock_rules().values() and not any(
-        callable(value) and hasattr(rule, name) and name not in _HARMLESS
+        callable(value) and hasattr(rule, name) and name not in _NOT_IN_THE_UPDATE
         for base in foreign
         for name, value in vars(base).items()
     )

@@ -1,4 +1,4 @@
-"""Callbacks that steer the window during `fit`."""
+"""Callbacks that flush or resize the window during `fit`."""
 
 import inspect
 import warnings

@@ -43,10 +43,10 @@ def load_legacy_model(
     with keras.saving.custom_object_scope(custom_objects or {}):
         model.compile(
             optimizer,
-            loss=_revived(training["loss"], keras.losses),
+            loss=_deserialized(training["loss"], keras.losses),
             loss_weights=training.get("loss_weights"),
-            metrics=_revived(training.get("metrics") or None, keras.metrics),
-            weighted_metrics=_revived(training.get("weighted_metrics") or None, keras.metrics),
+            metrics=_deserialized(training.get("metrics") or None, keras.metrics),
+            weighted_metrics=_deserialized(training.get("weighted_metrics") or None, keras.metrics),
         )
     optimizer.build(model.trainable_variables)
     if state:
@@ -86,17 +86,17 @@ def _optimizer(saved: dict[str, Any]) -> AdamAccumulated:
     return AdamAccumulated(**config)
 
 
-def _revived(saved: Any, module: Any) -> Any:
+def _deserialized(saved: Any, module: Any) -> Any:
     """Keras 2's losses or metrics: names or configs, alone or by output."""
     if isinstance(saved, list):
-        return [_revived(item, module) for item in saved]
+        return [_deserialized(item, module) for item in saved]
     if isinstance(saved, dict) and "class_name" in saved:
         config = dict(saved["config"])
         if config.get("reduction") == "auto":
             del config["reduction"]
         return module.get({"class_name": saved["class_name"], "config": config})
     if isinstance(saved, dict):
-        return {output: _revived(item, module) for output, item in saved.items()}
+        return {output: _deserialized(item, module) for output, item in saved.items()}
     return keras.saving.get_registered_object(saved) or saved if saved else saved
 
 

@@ -18,7 +18,7 @@ def layers_of(model: Model) -> list[Any]:
         if compat.draws_noise(layer)
         and compat.takes_training(layer)
         and (not _strengths(layer) or any(getattr(layer, name) for name in _strengths(layer)))
-        and not layer.non_trainable_weights  # it holds statistics that `training` steers too
+        and not layer.non_trainable_weights  # it holds statistics that depend on `training` too
     ]
 
 

@@ -56,7 +56,7 @@ class HostState:
         self.rewind_buffers()
 
     @contextmanager
-    def revisited(self) -> Iterator[None]:
+    def replaying(self) -> Iterator[None]:
         """A block that begins with the state as it was, and leaves no trace."""
         with ExitStack() as stack:
             stack.callback(devices.save_generators())
@@ -68,7 +68,7 @@ class HostState:
 
 
 @contextmanager
-def untouched(model: Model) -> Iterator[Callable[[], None]]:
+def restoring(model: Model) -> Iterator[Callable[[], None]]:
     """A block that leaves no trace on the model. Gives a function that puts all back at once."""
     host, restore = HostState(compat.all_layers(model)), save(model, with_weights=True)
 
@@ -76,7 +76,7 @@ def untouched(model: Model) -> Iterator[Callable[[], None]]:
         restore()
         host.rewind()
 
-    with host.revisited():
+    with host.replaying():
         try:
             yield rewind
         finally:

@@ -54,7 +54,7 @@ class Step(ExitStack):
 
     def begin(self, is_own: bool) -> Self:
         """A step that `is_own` may edit its batch, or skip the loss. So that is not run ahead."""
-        self._is_lazy = self.training and is_own and Runner.confines_the_loss
+        self._is_lazy = self.training and is_own and Runner.hides_the_loss_in_grad
         try:
             self._hook()
             if self.training and not self._is_lazy:

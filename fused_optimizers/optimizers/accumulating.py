@@ -12,7 +12,6 @@ from .. import compat
 from ..backends import backend
 from ..backends.base.optimizer import Function
 from ..core import arguments
-from ..core.advice import Advice
 from ..core.buffer import BufferWindow
 from ..core.micro_batch import checked_gradients, checked_weight
 from ..core.moments import MomentWindow, with_buffer
@@ -20,6 +19,7 @@ from ..core.rules import rule_of, stock_rules
 from ..core.statistics import Statistics
 from ..core.update import Updating
 from ..core.window import Update
+from ..core.window_warnings import WindowWarnings
 from ..protocols import Optimizer, Tensor, Variable
 from ..saving import exclusions, stock
 from ..saving.state import State, warn_of_state_tree
@@ -50,7 +50,7 @@ class Accumulating(Updating):
     model.compile(MineAccumulated(8, learning_rate=1e-3), loss="mse")
     ```
 
-    Each `apply` folds one micro-batch into the window. When the window is full, the optimizer
+    Each `apply` adds one micro-batch to the window. When the window is full, the optimizer
     makes one update from its mean gradient. Clipping, weight decay, the moments, the schedule,
     EMA, constraints and `iterations` act once per update.
 
@@ -63,7 +63,7 @@ class Accumulating(Updating):
         track_statistics: Keep `gradient_norm` and `noise_scale`. It changes no weight.
         gradient_transform: A function from `(gradients, variables)` to gradients. It runs once
             per update, before clipping.
-        buffer: If `False`, fold into the optimizer's moments and keep no gradient buffer. That
+        buffer: If `False`, add to the optimizer's moments and keep no gradient buffer. That
             is exact for SGD with momentum. For Adam and AdamW it is another rule: see
             `AdamAccumulated`. Other optimizers refuse it.
         lr: Older spelling of `learning_rate`.
@@ -122,7 +122,7 @@ class Accumulating(Updating):
         self._rate_decay = float(decay or 0)
         self._exclusions = exclusions.Exclusions(self, saved_exclusions)
         self._window = (BufferWindow if buffer else MomentWindow)(self, steps)
-        self._advice = Advice(self._window, was_weighed)
+        self._warnings = WindowWarnings(self._window, was_weighed)
         compat.require_hooks(self, self._window.replicas.count)
         self._state = State(self, self._window, steps, bool(track_statistics))
 
@@ -159,7 +159,7 @@ class Accumulating(Updating):
         *,
         weight: Any = None,
     ) -> None:
-        """Fold one micro-batch, and update if the window is then full.
+        """Add one micro-batch, and update if the window is then full.
 
         Args:
             grads: One gradient per variable. `None` counts as zero.
@@ -179,7 +179,7 @@ class Accumulating(Updating):
         *,
         weight: Any = None,
     ) -> None:
-        """Fold one micro-batch as `apply` does, but never update."""
+        """Add one micro-batch as `apply` does, but never update."""
         self._add(self._window.accumulate, grads, trainable_variables, weight)
 
     @_call
@@ -219,11 +219,11 @@ class Accumulating(Updating):
         if not self.built:
             self.build(variables)
         given = dict(zip(compat.positions(self, variables), grads, strict=True))
-        self._advice.on_micro_batch(given, weight is not None, self._state.chosen_steps)
+        self._warnings.on_micro_batch(given, weight is not None, self._state.chosen_steps)
         add([given.get(i) for i in range(len(self._window.targets))], weight)
 
     def _update(self, update: Update) -> None:
-        self._advice.on_update()
+        self._warnings.on_update()
         super()._update(update)
 
     def _require_built(self, purpose: str) -> None:
@@ -404,7 +404,7 @@ class Accumulating(Updating):
         elif self.built:  # before the first update there is no average
             backend.when(backend.snapshot(self.iterations) > 0, finalize, var_list)
         if not has_failed:
-            self._advice.on_end_of_fit()
+            self._warnings.on_end_of_fit()
 
     # Saving
 
@@ -417,7 +417,7 @@ class Accumulating(Updating):
     def set_weights(self, weights: Sequence[Any]) -> None:
         """Restore what `get_weights` gave. State that does not fit raises and changes nothing."""
         self._state.restore(weights)
-        self._advice.count_updates_from(int(self.iterations.numpy()))
+        self._warnings.count_updates_from(int(self.iterations.numpy()))
 
     @_call
     def save_own_variables(self, store: Any) -> None:
@@ -427,7 +427,7 @@ class Accumulating(Updating):
     @_call
     def load_own_variables(self, store: Any) -> None:
         self._state.load(store)
-        self._advice.count_updates_from(int(self.iterations.numpy()))
+        self._warnings.count_updates_from(int(self.iterations.numpy()))
 
     def to_stock(self) -> Optimizer:
         """The stock optimizer with these settings and this state, built on the same variables.
@@ -451,7 +451,7 @@ class Accumulating(Updating):
             "decay": self._rate_decay,
             "track_statistics": self.track_statistics,
             "weight_decay_exclusions": self._exclusions.get_config(),
-            "weighed": self._advice.expects_weights,
+            "weighed": self._warnings.expects_weights,
         }
         return config | {key: value for key, value in optional.items() if value}
 

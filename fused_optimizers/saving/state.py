@@ -23,7 +23,7 @@ Assignments = list[tuple[Variable, Any]]
 
 
 @dataclass
-class _Waiting:
+class _DeferredState:
     """A state that was loaded before the build."""
 
     scalars: list[Variable]  # these exist already, and hold their loaded values
@@ -59,7 +59,7 @@ class State:
         if tracks:
             with_buffer(window, "`track_statistics`").track_statistics()
         self._own_scalars = len(window.variables)
-        self._waiting: _Waiting | None = None
+        self._waiting: _DeferredState | None = None
         # The k that the user asked for. The variable may hold a checkpoint's by now, since
         # Keras's wrappers assign to it before we see the file.
         self.chosen_steps = steps
@@ -99,7 +99,7 @@ class State:
         """Take a list from `get_weights`."""
         arrays = [_array(value) for value in values]
         if Header.find(arrays) is None:
-            raise self._misfit(
+            raise self._mismatch(
                 f"{len(self._optimizer.variables)} arrays from `get_weights()`",
                 f"{len(arrays)} arrays without its format version. For a stock optimizer's "
                 "state, use `fused_optimizers.accumulated(optimizer, k)`",
@@ -119,7 +119,7 @@ class State:
                 )
             return
         if keys != set(map(str, range(len(keys)))):
-            raise self._misfit("arrays numbered from 0", f"the keys {sorted(keys)}")
+            raise self._mismatch("arrays numbered from 0", f"the keys {sorted(keys)}")
         arrays = [_array(store[str(position)]) for position in range(len(keys))]
         if Header.find(arrays) is None:
             self._check_writer(compat.saved_name(store))
@@ -142,7 +142,9 @@ class State:
             count = len(variables)
             assignments = self._pair(arrays[:count], variables)
             before = [np.array(variable.numpy()) for variable in variables]
-            self._waiting = _Waiting(variables, before, arrays[count:]) if arrays[count:] else None
+            self._waiting = (
+                _DeferredState(variables, before, arrays[count:]) if arrays[count:] else None
+            )
         elif from_file and self._saved_unbuilt(arrays):
             assignments = self._pair(arrays, variables[: len(arrays)])
         else:
@@ -207,17 +209,17 @@ class State:
 
     def _pair(self, arrays: list[np.ndarray], variables: list[Variable]) -> Assignments:
         if len(arrays) != len(variables):
-            raise self._misfit(f"{len(variables)} arrays", f"{len(arrays)}")
+            raise self._mismatch(f"{len(variables)} arrays", f"{len(arrays)}")
         for position, (variable, array) in enumerate(zip(variables, arrays, strict=True)):
             shape, dtype = tuple(variable.shape), keras.backend.standardize_dtype(variable.dtype)
             is_whole = array.dtype.kind in "iu"
             if shape != array.shape or array.dtype.kind in "OSU" or is_whole != ("int" in dtype):
-                raise self._misfit(
+                raise self._mismatch(
                     f"array {position} ('{variable.name}') to be {dtype} of shape {shape}",
                     f"{array.dtype} of shape {array.shape}",
                 )
             if variable is self._window.steps and array < 1:
-                raise self._misfit("accumulation_steps >= 1", f"{array}")
+                raise self._mismatch("accumulation_steps >= 1", f"{array}")
         return list(zip(variables, arrays, strict=True))
 
     def _assign(self, assignments: Assignments) -> None:
@@ -226,7 +228,7 @@ class State:
 
     def _check_header(self, header: Header | None) -> None:
         if header is not None and header.version > VERSION:
-            raise self._misfit(
+            raise self._mismatch(
                 f"format version {VERSION}",
                 f"the newer format version {header.version}. Upgrade fused_optimizers",
             )
@@ -234,7 +236,7 @@ class State:
             header is not None
             and header.with_statistics(self._header.has_statistics) != self._header
         ):
-            raise self._misfit(f"the state of {self._header.describe()}", header.describe())
+            raise self._mismatch(f"the state of {self._header.describe()}", header.describe())
 
     def _check_writer(self, name: str | None) -> None:
         """A stock file names no class, but a default `name` such as "adamax_1" gives it away."""
@@ -242,9 +244,9 @@ class State:
         writer = {rule.lower(): rule for rule in stock_rules()}.get(stem)
         rule = rule_of(type(self._optimizer))
         if writer and rule in stock_rules().values() and writer != rule.__name__:
-            raise self._misfit(f"the state of {rule.__name__}", f"that of {writer} ('{name}')")
+            raise self._mismatch(f"the state of {rule.__name__}", f"that of {writer} ('{name}')")
 
-    def _misfit(self, expected: str, found: str) -> ValueError:
+    def _mismatch(self, expected: str, found: str) -> ValueError:
         return ValueError(
             f"The saved state does not fit {type(self._optimizer).__name__}, which is unchanged. "
             f"Expected {expected}; found {found}. To load only a model's weights, load them "

@@ -63,13 +63,13 @@ class Autodiff:
         self,
         function: Callable[[Tensors], tuple[Tensors, Any]],
         sources: Tensors,
-        seeds: Tensors,
+        cotangents: Tensors,
         sums: Tensors | None = None,
     ) -> tuple[Tensors, Any]:
         """The vector-Jacobian product for each source that has one, and the function's rest.
 
-        `function(sources)` gives outputs under the keys of `seeds`, and a rest. Without `sums`,
-        the products can be differentiated in turn. With it, the product for a weight may
+        `function(sources)` gives outputs under the keys of `cotangents`, and a rest. Without
+        `sums`, the products can be differentiated in turn. With it, the product for a weight may
         be added to it in place, and is then left out of the result.
         """
         raise NotImplementedError

@@ -21,7 +21,7 @@ class Totals(NamedTuple):
     numbers: Tensors
 
 
-class Part(NamedTuple):
+class Contribution(NamedTuple):
     """What one micro-batch gives."""
 
     values: Totals
@@ -35,7 +35,7 @@ class Part(NamedTuple):
     counts: Any = None
 
 
-class Outcome(NamedTuple):
+class LoopResult(NamedTuple):
     """What all micro-batches give: their totals, their rows joined, and the last changes."""
 
     totals: Totals
@@ -43,7 +43,7 @@ class Outcome(NamedTuple):
     changes: Tensors
 
 
-class Job:
+class LoopBody:
     """The body of a loop. A compiler calls `run` once for each size of micro-batch."""
 
     # The keys of the state that holds seeds, and the sums of metrics. Each device has its own.
@@ -54,11 +54,11 @@ class Job:
     # In a Python loop, the sums of the gradients so far. `run` may add to them in place.
     sums: Tensors
 
-    def run(self, state: Tensors, micro_batch: Any) -> Part:
+    def run(self, state: Tensors, micro_batch: Any) -> Contribution:
         raise NotImplementedError
 
-    def take(self, part: Part) -> Part:
-        """The part, without the gradients that the job sums by itself."""
+    def take(self, part: Contribution) -> Contribution:
+        """The part, without the gradients that the body sums by itself."""
         return part
 
     # What a traced loop starts from
@@ -109,7 +109,7 @@ def zeros(shape: Any, like: Any) -> Tensor:
     return ops.zeros(tuple(shape), wide_dtype(like))
 
 
-def harmless(value: Tensor, counts: Any) -> Tensor:
+def finite_or_zero(value: Tensor, counts: Any) -> Tensor:
     """`value`, without the NaN of a micro-batch whose mean is 0 / 0."""
     if counts is None:
         return value
@@ -170,16 +170,16 @@ class Loop:
 
     # The loop
 
-    def fold(self, job: Job, state: Mapping[Any, Tensor]) -> Outcome:
+    def scan(self, body: LoopBody, state: Mapping[Any, Tensor]) -> LoopResult:
         totals, rows, changes = Totals({}, {}, {}), dict[Any, Any](), Tensors()
         for start in range(0, max(self.rows, 1), self.size):
             micro_batch = self.micro_batch(start, min(self.size, self.rows - start))
-            job.sums = totals.gradients
-            part = job.take(job.run({**state, **changes}, micro_batch))
+            body.sums = totals.gradients
+            part = body.take(body.run({**state, **changes}, micro_batch))
             totals, changes = self.add(totals, part), changes | part.changes
             rows = {key: self._append(rows.get(key), x, start) for key, x in part.rows.items()}
             del part  # or its gradients would outlive the next micro-batch's
-        return Outcome(totals, {key: self._joined(x) for key, x in rows.items()}, changes)
+        return LoopResult(totals, {key: self._joined(x) for key, x in rows.items()}, changes)
 
     def _append(self, held: Any, rows: Tensor, start: int) -> Any:
         return [*(held or ()), rows]
@@ -196,17 +196,18 @@ class Loop:
         return value
 
     def over_devices(self, value: Tensor) -> Tensor:
-        """Inside `Job.run`: the sum over this loop's devices."""
+        """Inside `LoopBody.run`: the sum over this loop's devices."""
         return value
 
     # Sums
 
-    def add(self, totals: Totals, part: Part) -> Totals:
+    def add(self, totals: Totals, part: Contribution) -> Totals:
         def merged(combine: Callable[..., Tensor], held: Any, new: Any) -> Any:
             return held | {k: combine(held[k], x) if k in held else x for k, x in new.items()}
 
         ranges = {
-            i: harmless(ops.cast(x, "float32"), part.counts) for i, x in part.values.ranges.items()
+            i: finite_or_zero(ops.cast(x, "float32"), part.counts)
+            for i, x in part.values.ranges.items()
         }
         return Totals(
             totals.gradients | self.add_gradients(totals.gradients, part),
@@ -214,10 +215,10 @@ class Loop:
             merged(ops.add, totals.numbers, part.values.numbers),
         )
 
-    def add_gradients(self, sums: Tensors, part: Part) -> Tensors:
+    def add_gradients(self, sums: Tensors, part: Contribution) -> Tensors:
         """The new sum for each of the part's gradients. `sums` may be overwritten."""
-        terms = {i: scaled(g, part.scale) for i, g in self.harmless_gradients(part).items()}
+        terms = {i: scaled(g, part.scale) for i, g in self.finite_gradients(part).items()}
         return {i: sums[i] + term if i in sums else term for i, term in terms.items()}
 
-    def harmless_gradients(self, part: Part) -> Tensors:
-        return {i: harmless(g, part.counts) for i, g in part.values.gradients.items()}
+    def finite_gradients(self, part: Contribution) -> Tensors:
+        return {i: finite_or_zero(g, part.counts) for i, g in part.values.gradients.items()}

@@ -16,7 +16,7 @@ from .step import Execution
 
 
 class Stop(BaseException):
-    """Ends a trial. Keras's layers reword an `Exception`, and a model's own step may catch one."""
+    """Ends a dry run. Keras's layers reword an `Exception`, and a user's step may catch one."""
 
 
 class Footprint:
@@ -49,7 +49,7 @@ class Footprint:
 
 
 @dataclass
-class Setting:
+class StepSetting:
     """One kind of step."""
 
     model: Model
@@ -76,10 +76,10 @@ class MemoryEstimator:
     # What the allocator holds for each byte of live activations, since its heap has holes.
     slack_on_cpu = 1.75
 
-    def __init__(self, setting: Setting, batch: Any, state: Any) -> None:
+    def __init__(self, setting: StepSetting, batch: Any, state: Any) -> None:
         self._setting, self._model, self._batch, self._state = setting, setting.model, batch, state
         self.devices = 1
-        # The most memory that the trials themselves have held.
+        # The most memory that the dry runs themselves have held.
         self.took = 0.0
 
     @staticmethod
@@ -87,7 +87,7 @@ class MemoryEstimator:
         return isinstance(error, MemoryError)
 
     @staticmethod
-    def may_repeat(setting: Setting, execution: Execution) -> bool:
+    def may_repeat(setting: StepSetting, execution: Execution) -> bool:
         """After it has run out of memory."""
         return True
 
@@ -104,7 +104,7 @@ class MemoryEstimator:
         return 0.0
 
     def need(self, size: int, room: float) -> float:
-        """The bytes that the step adds to the device. No trial takes more than `room`."""
+        """The bytes that the step adds to the device. No dry run takes more than `room`."""
         self._room = room
         one, two = self._footprints
         weights = bytes_of(self._model.trainable_variables) if self._setting.optimizers else 0

@@ -18,7 +18,7 @@ Repeater = Callable[[Callable[..., None], Sequence[Any], Sequence[Variable]], No
 
 
 class Replicas:
-    """The copies of the model that fold on their own. This default is the only copy."""
+    """The copies of the model with a window each. This default is the only copy."""
 
     count = 1
 

@@ -11,7 +11,7 @@ from keras import ops
 
 from ... import compat
 from ...protocols import Model, Tensor, Variable
-from .loop import Job, Loop, Outcome, Tensors
+from .loop import Loop, LoopBody, LoopResult, Tensors
 
 # Hands tensors of a step to a function on the host, as soon as they have values.
 Export = Callable[[Tensors, Callable[[Tensors], None]], None]
@@ -49,7 +49,7 @@ class Runner(ExitStack):
     # Whether it has `streaming`. A graph needs no such help.
     streams = False
     # Whether a value that is made while the loss is differentiated cannot be used outside that.
-    confines_the_loss = False
+    hides_the_loss_in_grad = False
 
     def __init__(
         self, model: Model, step: Callable[..., Any], arguments: tuple[Any, ...], loop: Loop
@@ -82,7 +82,7 @@ class Runner(ExitStack):
         return nullcontext()
 
     @staticmethod
-    def abandonable() -> AbstractContextManager[Any]:
+    def initializing_eagerly() -> AbstractContextManager[Any]:
         """A scope for a step whose trace may be given up. What it builds stays usable."""
         return nullcontext()
 
@@ -153,7 +153,7 @@ class Runner(ExitStack):
     def streaming(
         self, variables: Sequence[Variable], take: Callable[[int, Tensor], bool]
     ) -> AbstractContextManager[Any]:
-        """A scope for `call`, in which `take` may get each gradient, with its place, at its birth.
+        """A scope for `call`, in which `take` may get each new gradient, with its place.
 
         One that it accepts is freed, and the step sees `None`.
         """
@@ -161,9 +161,9 @@ class Runner(ExitStack):
 
     # The batch
 
-    def fold(self, job: Job) -> Outcome:
-        """For a job that keeps its state in the model's variables."""
-        return self.loop.fold(job, {})
+    def scan(self, body: LoopBody) -> LoopResult:
+        """For a body that keeps its state in the model's variables."""
+        return self.loop.scan(body, {})
 
     def apply(self, optimizer: Any, gradients: list[Any], variables: Sequence[Variable]) -> None:
         optimizer.apply(gradients, variables)

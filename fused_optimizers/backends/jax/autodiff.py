@@ -28,15 +28,15 @@ class JaxAutodiff(Autodiff):
         self,
         function: Callable[[Tensors], tuple[Tensors, Any]],
         sources: Tensors,
-        seeds: Tensors,
+        cotangents: Tensors,
         sums: Tensors | None = None,
     ) -> tuple[Tensors, Any]:
-        def seeded(sources: Tensors) -> tuple[Tensors, Any]:
+        def used_outputs(sources: Tensors) -> tuple[Tensors, Any]:
             outputs, rest = function(sources)
-            return {key: outputs[key] for key in seeds if key in outputs}, rest
+            return {key: outputs[key] for key in cotangents if key in outputs}, rest
 
-        outputs, pull_back, rest = jax.vjp(seeded, sources, has_aux=True)
-        return pull_back({key: seeds[key] for key in outputs})[0], rest
+        outputs, pull_back, rest = jax.vjp(used_outputs, sources, has_aux=True)
+        return pull_back({key: cotangents[key] for key in outputs})[0], rest
 
     def attach(
         self, outputs: Tensors, sources: Tensors, saved: Tensors, gradient: Gradient
@@ -47,8 +47,8 @@ class JaxAutodiff(Autodiff):
         def attached(sources: Tensors, outputs: Tensors, saved: Tensors) -> Tensors:
             return outputs
 
-        def backward(saved: dict[Any, Any], seeds: Tensors) -> tuple[Any, ...]:
-            found = gradient(saved, seeds)
+        def backward(saved: dict[Any, Any], cotangents: Tensors) -> tuple[Any, ...]:
+            found = gradient(saved, cotangents)
             return (
                 {k: found[k] if k in found else jnp.zeros_like(saved[k]) for k in keys},
                 None,

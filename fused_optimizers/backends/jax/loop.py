@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec
 
 from ...protocols import Tensor
 from ..base import loop
-from ..base.loop import Job, Outcome, Tensors, Totals, is_float, map_rows
+from ..base.loop import LoopBody, LoopResult, Tensors, Totals, is_float, map_rows
 
 # Steps between the seeds of devices, far from the small numbers that other layers have.
 _SEED_STRIDE = 0x9E3779B9
@@ -62,15 +62,15 @@ class Loop(loop.Loop):
             return sparse.bcoo_concatenate(parts, dimension=0)
         return jnp.concatenate(parts)
 
-    def fold(self, job: Job, state: Mapping[Any, Tensor]) -> Outcome:
+    def scan(self, body: LoopBody, state: Mapping[Any, Tensor]) -> LoopResult:
         if self.devices > 1:
-            return self._on_devices(job, dict(state))
-        if job.is_differentiated or is_traced((self.batch, state)):
-            return self._scan(job, dict(state), self.batch)
-        return super().fold(job, state)
+            return self._on_devices(body, dict(state))
+        if body.is_differentiated or is_traced((self.batch, state)):
+            return self._on_one_device(body, dict(state), self.batch)
+        return super().scan(body, state)
 
-    def _scan(self, job: Job, state: Tensors, batch: Any) -> Outcome:
-        run = jax.jit(jax.checkpoint(job.run) if job.is_differentiated else job.run)
+    def _on_one_device(self, body: LoopBody, state: Tensors, batch: Any) -> LoopResult:
+        run = jax.jit(jax.checkpoint(body.run) if body.is_differentiated else body.run)
 
         def advance(carry: tuple[Totals, Tensors], micro_batch: Any) -> Any:
             totals, changes = carry
@@ -85,12 +85,12 @@ class Loop(loop.Loop):
         count, left = divmod(rows, size) if rows else (1, 0)
         like = jax.eval_shape(run, state, cut(0, size))
         changes = {
-            key: state[key] if key in state else job.first_value(key, x)
+            key: state[key] if key in state else body.first_value(key, x)
             for key, x in like.changes.items()
         }
         carry, stacks = jax.lax.scan(
             lambda carry, first: advance(carry, cut(first, size)),
-            (job.zero_totals(like.values), changes),
+            (body.zero_totals(like.values), changes),
             jnp.arange(count) * size,
         )
         joined = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), stacks)
@@ -98,10 +98,10 @@ class Loop(loop.Loop):
             last = carry, cut(count * size, left)
             # Without a barrier, the compiler could run the last micro-batch beside the others.
             # `checkpoint` has its own, and older JAX cannot differentiate one.
-            last = last if job.is_differentiated else jax.lax.optimization_barrier(last)
+            last = last if body.is_differentiated else jax.lax.optimization_barrier(last)
             carry, tail = advance(*last)
             joined = jax.tree.map(lambda *parts: jnp.concatenate(parts), joined, tail)
-        return Outcome(carry[0], joined, carry[1])
+        return LoopResult(carry[0], joined, carry[1])
 
     def repeat(self, advance: Callable[[Any], tuple[Any, Any]], value: Any, times: int) -> Any:
         if not is_traced((self.batch, value)):
@@ -119,31 +119,31 @@ class Loop(loop.Loop):
     def over_devices(self, value: Tensor) -> Tensor:
         return jax.lax.psum(value, self._axis) if self.devices > 1 else value
 
-    def _on_devices(self, job: Job, state: Tensors) -> Outcome:
+    def _on_devices(self, body: LoopBody, state: Tensors) -> LoopResult:
         """Each device runs through its own rows. Gradients cross once, after the loop."""
 
         def own(key: Any, value: Any, device: Any) -> Tensor:
-            if key in job.metrics:  # each counts its own rows, as on other back ends
+            if key in body.metrics:  # each counts its own rows, as on other back ends
                 return jnp.where(device == 0, value, jnp.zeros_like(value))
-            if key in job.seeds:
+            if key in body.seeds:
                 return value.at[0].add((device * jnp.uint32(_SEED_STRIDE)).astype(value.dtype))
             return value
 
         def common(key: Any, value: Any, device: Any) -> Tensor:
-            if key in job.metrics:
+            if key in body.metrics:
                 return self.over_devices(value)
             if is_float(value):
                 return jax.lax.pmean(value, self._axis)
             first = jnp.where(device == 0, value, jnp.zeros_like(value))
             return jax.lax.psum(first, self._axis).astype(value.dtype)
 
-        def on_device(state: Tensors, batch: Any, places: Any) -> Outcome:
+        def on_device(state: Tensors, batch: Any, places: Any) -> LoopResult:
             state = {key: own(key, x, places[0]) for key, x in state.items()}
-            totals, rows, changes = self._scan(job, state, batch)
+            totals, rows, changes = self._on_one_device(body, state, batch)
             summed = jax.tree.map(self.over_devices, totals._replace(ranges={}))
             ranges = jax.tree.map(partial(jax.lax.pmax, axis_name=self._axis), totals.ranges)
             changes = {key: common(key, x, places[0]) for key, x in changes.items()}
-            return Outcome(summed._replace(ranges=ranges), rows, changes)
+            return LoopResult(summed._replace(ranges=ranges), rows, changes)
 
         whole: Any = PartitionSpec()
         by_rows: Any = PartitionSpec(self._axis)
@@ -153,6 +153,6 @@ class Loop(loop.Loop):
             self._mesh,
             self._axis,
             in_specs=(whole, specs, by_rows),
-            out_specs=Outcome(whole, by_rows, whole),
+            out_specs=LoopResult(whole, by_rows, whole),
         )
         return jax.jit(mapped)(state, self.batch, jnp.arange(self.devices, dtype="uint32"))

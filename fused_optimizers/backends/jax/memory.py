@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from ..base import memory
-from ..base.memory import Setting
+from ..base.memory import StepSetting
 from ..base.step import Execution
 from .loop import devices_for
 
@@ -16,7 +16,7 @@ _SLACK, _EAGER_SLACK = 1.25, 3.0
 
 
 class MemoryEstimator(memory.MemoryEstimator):
-    def __init__(self, setting: Setting, batch: Any, state: Any) -> None:
+    def __init__(self, setting: StepSetting, batch: Any, state: Any) -> None:
         super().__init__(setting, batch, state)
         if jax.process_count() > 1:
             raise ValueError(
@@ -34,7 +34,7 @@ class MemoryEstimator(memory.MemoryEstimator):
         return on_device or isinstance(error, MemoryError)
 
     @staticmethod
-    def may_repeat(setting: Setting, execution: Execution) -> bool:
+    def may_repeat(setting: StepSetting, execution: Execution) -> bool:
         """A step that has begun to run has used up the arrays that Keras donated."""
         return not any(leaf.is_deleted() for leaf in jax.tree.leaves(execution.state))
 

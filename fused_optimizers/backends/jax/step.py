@@ -11,7 +11,7 @@ from ... import compat
 from ...protocols import Model, Tensor, Variable
 from ...shadowing import shadowed
 from ..base import step
-from ..base.loop import Job, Loop, Outcome, Part, Tensors, Totals
+from ..base.loop import Contribution, Loop, LoopBody, LoopResult, Tensors, Totals
 from ..base.step import Execution
 from .convolutions import with_fast_convolutions
 
@@ -21,11 +21,13 @@ def paired(model: Model, state: Any) -> list[tuple[Variable, Tensor]]:
     return [pair for group, values in groups for pair in zip(group, values, strict=True)]
 
 
-class _Pure(Job):
-    """A job whose state is in a scope, as one that takes and returns it, by place."""
+class _PureBody(LoopBody):
+    """A body whose state is in a scope, as one that takes and returns it, by place."""
 
-    def __init__(self, job: Job, model: Model, variables: list[Variable], scope: Tensors) -> None:
-        self._job, self._ids, self._scope = job, list(map(id, variables)), scope
+    def __init__(
+        self, body: LoopBody, model: Model, variables: list[Variable], scope: Tensors
+    ) -> None:
+        self._job, self._ids, self._scope = body, list(map(id, variables)), scope
         metrics = set(map(id, model.metrics_variables))
         seeds = set(map(id, model.variables)) - set(map(id, model.weights))
         self.metrics = {place for place, key in enumerate(self._ids) if key in metrics}
@@ -34,7 +36,7 @@ class _Pure(Job):
     def state(self) -> Tensors:
         return {place: self._scope[key] for place, key in enumerate(self._ids)}
 
-    def run(self, state: Tensors, micro_batch: Any) -> Part:
+    def run(self, state: Tensors, micro_batch: Any) -> Contribution:
         outer = dict(self._scope)
         try:
             self._scope.update({self._ids[place]: value for place, value in state.items()})
@@ -45,7 +47,7 @@ class _Pure(Job):
             self._scope.update(outer)
         return part._replace(changes={i: x for i, x in after.items() if x is not before[i]})
 
-    def take(self, part: Part) -> Part:
+    def take(self, part: Contribution) -> Contribution:
         return self._job.take(part)
 
     def zero_totals(self, like: Totals) -> Totals:
@@ -53,7 +55,7 @@ class _Pure(Job):
 
 
 class Runner(step.Runner):
-    confines_the_loss = True
+    hides_the_loss_in_grad = True
 
     def __init__(
         self, model: Model, step: Callable[..., Any], arguments: tuple[Any, ...], loop: Loop
@@ -177,10 +179,10 @@ class Runner(step.Runner):
 
     # The batch
 
-    def fold(self, job: Job) -> Outcome:
+    def scan(self, body: LoopBody) -> LoopResult:
         variables = [variable for group in self._groups for variable in group]
-        pure = _Pure(job, self.model, variables, self._values)
-        outcome = self.loop.fold(pure, pure.state())
+        pure = _PureBody(body, self.model, variables, self._values)
+        outcome = self.loop.scan(pure, pure.state())
         self._write([variables[i] for i in outcome.changes], list(outcome.changes.values()))
         return outcome
 

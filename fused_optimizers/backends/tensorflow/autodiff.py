@@ -88,17 +88,19 @@ class TensorFlowAutodiff(Autodiff):
         self,
         function: Callable[[Tensors], tuple[Tensors, Any]],
         sources: Tensors,
-        seeds: Tensors,
+        cotangents: Tensors,
         sums: Tensors | None = None,
     ) -> tuple[Tensors, Any]:
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(list(sources.values()))
             outputs, rest = function(sources)
-        used = [key for key in seeds if key in outputs]
+        used = [key for key in cotangents if key in outputs]
         if not used:
             return {}, rest
         found = tape.gradient(
-            [outputs[key] for key in used], list(sources.values()), [seeds[key] for key in used]
+            [outputs[key] for key in used],
+            list(sources.values()),
+            [cotangents[key] for key in used],
         )
         pairs = zip(sources, found, strict=True)
         dense = tf.convert_to_tensor if sums is None else lambda rows: rows
@@ -121,9 +123,9 @@ class TensorFlowAutodiff(Autodiff):
         @backend.untraced
         def gradients(*upstream: Any) -> list[Any]:
             pairs = zip(outputs, upstream, strict=True)
-            seeds = {key: tf.convert_to_tensor(g) for key, g in pairs if key in used}
+            cotangents = {key: tf.convert_to_tensor(g) for key, g in pairs if key in used}
             used.clear()  # a persistent tape may ask again, for other outputs
-            return [*map(gradient(saved, seeds).get, sources), *[None] * len(outputs)]
+            return [*map(gradient(saved, cotangents).get, sources), *[None] * len(outputs)]
 
         @tf.custom_gradient
         @backend.untraced

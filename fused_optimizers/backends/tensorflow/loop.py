@@ -11,7 +11,15 @@ from tensorflow import Tensor
 
 from ... import compat
 from ..base import loop
-from ..base.loop import Job, Outcome, Part, Tensors, harmless, has_rows, scaled
+from ..base.loop import (
+    Contribution,
+    LoopBody,
+    LoopResult,
+    Tensors,
+    finite_or_zero,
+    has_rows,
+    scaled,
+)
 from .optimizer import backend
 
 # Whether XLA gets each loop's body by itself, in a graph that it does not compile.
@@ -85,9 +93,9 @@ class Loop(loop.Loop):
 
     # The loop
 
-    def fold(self, job: Job, state: Mapping[Any, Any]) -> Outcome:
+    def scan(self, body: LoopBody, state: Mapping[Any, Any]) -> LoopResult:
         if tf.executing_eagerly():
-            return super().fold(job, state)
+            return super().scan(body, state)
         size, rows = self.size, self.rows
         if isinstance(rows, int):
             size = min(size, rows)
@@ -99,27 +107,27 @@ class Loop(loop.Loop):
         given = {key: x for key, x in state.items() if isinstance(x, tf.Tensor)}
 
         @tf.function(autograph=False, jit_compile=COMPILES_BODIES.get() or None)
-        def run(given: Tensors, micro_batch: Any) -> Part:
+        def run(given: Tensors, micro_batch: Any) -> Contribution:
             with tf.name_scope("micro_batch"):  # not every layer's name is valid at the root
-                return job.run({**state, **given}, micro_batch)
+                return body.run({**state, **given}, micro_batch)
 
         with _replicas_apart():  # this also builds what is still unbuilt, which a loop cannot
             like = run.get_concrete_function(given, self.micro_batch(0, size)).structured_outputs
 
-        def advance(so_far: Outcome, start: Any, size: Any, after: Any = None) -> Outcome:
-            micro_batch = self._held_back(self.micro_batch(start, size), after)
-            part = job.take(run(given | so_far.changes, micro_batch))
+        def advance(so_far: LoopResult, start: Any, size: Any, after: Any = None) -> LoopResult:
+            micro_batch = self._after_the_loop(self.micro_batch(start, size), after)
+            part = body.take(run(given | so_far.changes, micro_batch))
             rows = {k: self._write(so_far.rows.get(k), x, start) for k, x in part.rows.items()}
             changes = {
                 k: tf.ensure_shape(part.changes[k], x.shape) for k, x in so_far.changes.items()
             }
-            return Outcome(self.add(so_far.totals, part), rows, changes)
+            return LoopResult(self.add(so_far.totals, part), rows, changes)
 
         changes = {
-            key: given[key] if key in given else job.first_value(key, x)
+            key: given[key] if key in given else body.first_value(key, x)
             for key, x in like.changes.items()
         }
-        so_far, offset = Outcome(job.zero_totals(like.values), {}, changes), 0
+        so_far, offset = LoopResult(body.zero_totals(like.values), {}, changes), 0
         if isinstance(rows, int) and all(map(_has_known_rows, like.rows.values())):
             so_far.rows.update({key: self._blank(x) for key, x in like.rows.items()})
         elif like.rows:  # the one micro-batch that may be short comes first, and gives the shapes
@@ -139,8 +147,8 @@ class Loop(loop.Loop):
                 so_far = advance(so_far, count * size, left, done)
         return so_far
 
-    def _held_back(self, micro_batch: Any, after: Tensor | None) -> Any:
-        """XLA heeds no control edge, and would merge a cut call's two runs of its last rows."""
+    def _after_the_loop(self, micro_batch: Any, after: Tensor | None) -> Any:
+        """XLA ignores control edges, and would merge a cut call's two runs of its last rows."""
         if after is None or not backend.is_atomic():
             return micro_batch
 
@@ -179,9 +187,9 @@ class Loop(loop.Loop):
 
     # Sums
 
-    def add_gradients(self, sums: Tensors, part: Part) -> Tensors:
+    def add_gradients(self, sums: Tensors, part: Contribution) -> Tensors:
         results: dict[Any, Tensor] = {}
-        for i, gradient in self.harmless_gradients(part).items():
+        for i, gradient in self.finite_gradients(part).items():
             if not _is_rows(gradient):
                 term = scaled(gradient, part.scale)
                 results[i] = sums[i] + term if i in sums else term
@@ -193,14 +201,14 @@ class Loop(loop.Loop):
             i: tf.ensure_shape(x, sums[i].shape) if i in sums else x for i, x in results.items()
         }
 
-    def harmless_gradients(self, part: Part) -> dict[Any, Tensor]:
+    def finite_gradients(self, part: Contribution) -> dict[Any, Tensor]:
         gradients: dict[Any, Tensor] = part.values.gradients
         if part.counts is None or not gradients:
             return gradients
         values = {i: g.values if _is_rows(g) else g for i, g in gradients.items()}
 
         def cleaned() -> Tensors:
-            return {i: harmless(x, part.counts) for i, x in values.items()}
+            return {i: finite_or_zero(x, part.counts) for i, x in values.items()}
 
         # Only XLA makes the selection for free. Elsewhere it takes three passes.
         values = cleaned() if backend.is_atomic() else tf.cond(part.counts, lambda: values, cleaned)

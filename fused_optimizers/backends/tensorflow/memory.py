@@ -11,7 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from ..base import memory
-from ..base.memory import Footprint, Setting, Stop
+from ..base.memory import Footprint, StepSetting, Stop
 from ..base.step import WithoutAssignments
 from .autodiff import watching_operations
 
@@ -102,7 +102,7 @@ class MemoryEstimator(memory.MemoryEstimator):
     # Without oneDNN, which only some CPUs get, a step holds up to two thirds more than with it.
     slack_on_cpu = 2.3
 
-    def __init__(self, setting: Setting, batch: Any, state: Any) -> None:
+    def __init__(self, setting: StepSetting, batch: Any, state: Any) -> None:
         self._strategy = setting.model.distribute_strategy
         super().__init__(setting, self._strategy.experimental_local_results(batch)[0], state)
         self.devices = len(self._strategy.experimental_local_results(batch))

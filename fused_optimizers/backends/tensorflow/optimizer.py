@@ -100,7 +100,7 @@ class _StrategyReplicas(Replicas):
     def check_context(self) -> None:
         if self.count > 1 and not self.is_running_one():
             raise ValueError(
-                f"Under {type(self._strategy).__name__}, each replica folds its own gradients: "
+                f"Under {type(self._strategy).__name__}, each replica adds its own gradients: "
                 "call `apply` or `accumulate` inside `strategy.run`."
             )
 

@@ -54,7 +54,7 @@ class Runner(step.Runner):
             yield Execution(call, [batch])
 
     @staticmethod
-    def abandonable() -> AbstractContextManager[Any]:
+    def initializing_eagerly() -> AbstractContextManager[Any]:
         """`tf.function` would give new variables their values only after a whole trace."""
 
         def create(stock: Callable[..., Any], **settings: Any) -> Any:

@@ -17,7 +17,7 @@ from ... import compat
 from ..base.autodiff import Autodiff, Gradient
 from ..base.loop import Tensors
 from .loop import add_in_place
-from .step import WORTH_A_HOOK
+from .step import LEAST_SIZE_FOR_A_HOOK
 
 _CHANGED = (
     "Under `split_batches`, a call is run again for its gradient, and its weights or inputs have "
@@ -61,10 +61,10 @@ class _Attached(torch.autograd.Function):
             saved = dict(zip(keys, context.saved_tensors, strict=True))
         except RuntimeError as error:
             raise RuntimeError(_CHANGED) from error
-        seeds = {key: g for key, g in zip(outputs, upstream, strict=True) if g is not None}
-        if seeds and not torch.equal(_sample(saved.values()), context.sample):
+        cotangents = {key: g for key, g in zip(outputs, upstream, strict=True) if g is not None}
+        if cotangents and not torch.equal(_sample(saved.values()), context.sample):
             raise RuntimeError(_CHANGED)
-        found = context.gradient(saved, seeds) if seeds else {}
+        found = context.gradient(saved, cotangents) if cotangents else {}
         return None, *map(found.get, sources)
 
 
@@ -106,7 +106,7 @@ class TorchAutodiff(Autodiff):
         self,
         function: Callable[[Tensors], tuple[dict[Any, Tensor], Any]],
         sources: dict[Any, Tensor],
-        seeds: Tensors,
+        cotangents: Tensors,
         sums: Tensors | None = None,
     ) -> tuple[Tensors, Any]:
         sources = {
@@ -114,7 +114,7 @@ class TorchAutodiff(Autodiff):
         }
         with torch.enable_grad():
             outputs, rest = function(sources)
-        used = [key for key in seeds if key in outputs and outputs[key].requires_grad]
+        used = [key for key in cotangents if key in outputs and outputs[key].requires_grad]
         if not used:
             return {}, rest
         added = set()
@@ -130,12 +130,12 @@ class TorchAutodiff(Autodiff):
         with _without_hooks(sources.values()), ExitStack() as stack:
             for key, source in sources.items():
                 is_weight = isinstance(source, torch.nn.Parameter)
-                if sums is not None and is_weight and source.numel() >= WORTH_A_HOOK:
+                if sums is not None and is_weight and source.numel() >= LEAST_SIZE_FOR_A_HOOK:
                     stack.callback(source.register_hook(partial(add, key, sums)).remove)
             found = torch.autograd.grad(
                 [outputs[key] for key in used],
                 list(sources.values()),
-                [seeds[key] for key in used],
+                [cotangents[key] for key in used],
                 create_graph=sums is None,
                 allow_unused=True,
             )

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..base import loop
-from ..base.loop import Part, Tensors, wide_dtype
+from ..base.loop import Contribution, Tensors, wide_dtype
 
 
 def add_in_place(sums: Tensors, terms: Tensors, scale: float) -> Tensors:
@@ -27,10 +27,10 @@ class Loop(loop.Loop):
     def _joined(self, held: Any) -> Tensor:
         return held
 
-    def add_gradients(self, sums: Tensors, part: Part) -> Tensors:
-        return add_in_place(sums, self.harmless_gradients(part), float(part.scale))
+    def add_gradients(self, sums: Tensors, part: Contribution) -> Tensors:
+        return add_in_place(sums, self.finite_gradients(part), float(part.scale))
 
-    def harmless_gradients(self, part: Part) -> Tensors:
+    def finite_gradients(self, part: Contribution) -> Tensors:
         gradients: dict[Any, Tensor] = part.values.gradients
         if part.counts is None or part.counts:
             return gradients

@@ -10,7 +10,7 @@ from keras import tree
 
 from ... import compat
 from ..base import memory
-from ..base.memory import Footprint, Setting, Stop
+from ..base.memory import Footprint, StepSetting, Stop
 from ..base.step import Execution, WithoutAssignments
 from .step import Runner
 
@@ -37,7 +37,7 @@ def _new(given: Any, result: Any) -> list[torch.Tensor]:
     return [x for key, x in _storages(result).items() if key not in old]
 
 
-class _Meter:
+class _StorageCounter:
     """From the operation that would pass the budget on, it follows the shapes alone."""
 
     def __init__(self, footprint: Footprint) -> None:
@@ -65,7 +65,7 @@ class _Meter:
 class MemoryEstimator(memory.MemoryEstimator):
     slack_on_cpu = 2.6
 
-    def __init__(self, setting: Setting, batch: Any, state: Any) -> None:
+    def __init__(self, setting: StepSetting, batch: Any, state: Any) -> None:
         super().__init__(setting, batch, state)
         if setting.is_stock:
             self.update_copies = 4.0  # Keras's own rules make each term for all weights at once
@@ -76,7 +76,7 @@ class MemoryEstimator(memory.MemoryEstimator):
         return bool(is_worded_so) or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
     @staticmethod
-    def may_repeat(setting: Setting, execution: Execution) -> bool:
+    def may_repeat(setting: StepSetting, execution: Execution) -> bool:
         """DistributedDataParallel cannot start again once a backward pass has reported to it."""
         setting.model.zero_grad()
         return not (setting.cuts and compat.ranks_of(setting.model))
@@ -93,13 +93,13 @@ class MemoryEstimator(memory.MemoryEstimator):
     def _measure(self, rows: int, budget: float) -> Footprint:
         setting, footprint = self._setting, Footprint(budget)
 
-        class Meter(_Meter, compat.dispatch_mode()):  # type: ignore[misc]
+        class StorageCounter(_StorageCounter, compat.dispatch_mode()):  # type: ignore[misc]
             """Made here, so that nothing but "auto" depends on a private class."""
 
-            __torch_dispatch__ = _Meter.__torch_dispatch__
+            __torch_dispatch__ = _StorageCounter.__torch_dispatch__
 
         def run() -> None:
-            with WithoutAssignments(), suppress(Stop), Meter(footprint):
+            with WithoutAssignments(), suppress(Stop), StorageCounter(footprint):
                 setting.sampled_step(rows, self._batch)
 
         try:

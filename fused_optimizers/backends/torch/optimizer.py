@@ -1,4 +1,4 @@
-"""torch: the window is steered from the host, and the arithmetic is multi-tensor and in place."""
+"""torch: Python decides when to update, and the arithmetic is multi-tensor and in place."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -32,7 +32,7 @@ def _matching(gradient: Tensor, state: Tensor) -> Tensor:
 
 
 class TorchBackend(Backend):
-    # The counters are CPU tensors that NumPy shares. Steering the window then never waits for a
+    # The counters are CPU tensors that NumPy shares. Reading them then never waits for a
     # device, and there is no second copy to go stale when a checkpoint is loaded.
     xp = np
     divides_in_place = True

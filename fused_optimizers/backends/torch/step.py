@@ -14,7 +14,7 @@ from ..base import step
 from ..base.loop import Loop
 
 # A hook takes as long as adding this many numbers. Smaller gradients are added in one call.
-WORTH_A_HOOK = 1 << 16
+LEAST_SIZE_FOR_A_HOOK = 1 << 16
 
 
 class Runner(step.Runner):
@@ -56,7 +56,7 @@ class Runner(step.Runner):
 
         hooks = ExitStack()
         for place, weight in enumerate(map(compat.stored_value, variables)):
-            if weight.requires_grad and weight.numel() >= WORTH_A_HOOK:
+            if weight.requires_grad and weight.numel() >= LEAST_SIZE_FOR_A_HOOK:
                 hook = weight.register_post_accumulate_grad_hook(partial(offer, place))
                 hooks.callback(hook.remove)
         return hooks

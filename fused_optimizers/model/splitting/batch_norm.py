@@ -25,7 +25,7 @@ from ...backends.base.loop import Tensors, dtype_of
 from ...protocols import Tensor
 from ...shadowing import wrapped
 from .forward import Forward
-from .recompute import Function, Product, Recomputation, Result, Wrapper, attached
+from .recompute import Function, Recomputation, Result, VectorJacobianProduct, Wrapper, attached
 from .warn_once import WarnOnce
 
 Passes = int | Literal["exact"]
@@ -166,14 +166,14 @@ def _pool(table: Tensor) -> Tensor:
     return ops.stack([mean, ops.sum(shares * (variances + ops.square(means - mean)), 0)])
 
 
-class _PooledProduct(Wrapper):
+class _PooledVectorJacobianProduct(Wrapper):
     """The vector-Jacobian product, with what the other micro-batches add through the statistics."""
 
     def __init__(
         self, pooled: _Pooled, calls: list[str], sources: list[str], outputs: list[str]
     ) -> None:
         probes, statistics = ([f"{kind} {call}" for call in calls] for kind in ("probe", "pooled"))
-        self.product = Product(pooled, sources + probes, outputs + statistics)
+        self.product = VectorJacobianProduct(pooled, sources + probes, outputs + statistics)
         super().__init__(self.product)
         self._pooled, self._calls = pooled, calls
 
@@ -181,7 +181,7 @@ class _PooledProduct(Wrapper):
         is_own, added = self._pooled.is_own(values), {}
         for call in self._calls:
             others = ops.sum(ops.where(is_own, 0, values[_GRADIENTS + call]), 0)
-            added[self.product.seed_key(f"pooled {call}")] = others
+            added[self.product.cotangent_key(f"pooled {call}")] = others
             added[f"probe {call}"] = ops.zeros_like(others)
         result = self.product(values | added, rows, sums)
         for call in self._calls:
@@ -233,14 +233,26 @@ class _InPasses(Recomputation):
         return result, _tables(result.changes, _MOMENTS)
 
     def backward(
-        self, function: Function, sources: list[str], values: Tensors, rows: Tensors, seeds: Result
+        self,
+        function: Function,
+        sources: list[str],
+        values: Tensors,
+        rows: Tensors,
+        cotangents: Result,
     ) -> Result:
         moments = _tables(values, _MOMENTS)
         if not moments:
-            return super().backward(function, sources, values, rows, seeds)
-        calls, outputs = [key.removeprefix(_MOMENTS) for key in moments], [*seeds.rows, *seeds.sums]
-        some, last = (_PooledProduct(self._pooled, calls, s, outputs) for s in ([], sources))
-        by_row, whole = ({last.product.seed_key(k): x for k, x in xs.items()} for xs in seeds[:2])
+            return super().backward(function, sources, values, rows, cotangents)
+        calls, outputs = (
+            [key.removeprefix(_MOMENTS) for key in moments],
+            [*cotangents.rows, *cotangents.sums],
+        )
+        some, last = (
+            _PooledVectorJacobianProduct(self._pooled, calls, s, outputs) for s in ([], sources)
+        )
+        by_row, whole = (
+            {last.product.cotangent_key(k): x for k, x in xs.items()} for xs in cotangents[:2]
+        )
         values, rows = values | whole, rows | by_row
 
         def advance(old: Tensors) -> tuple[Tensors, Tensors, Tensors]:

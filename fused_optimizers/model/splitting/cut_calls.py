@@ -18,7 +18,7 @@ from .. import members
 from . import arrays, batch_norm, row_check
 from .forward import Forward, tensors_set_since
 from .recompute import Recomputation
-from .row_check import MUCH, Findings
+from .row_check import UNCUT_SHARE, Findings
 from .warn_once import WarnOnce
 from .way import LARGE_OUTPUTS, Way
 
@@ -54,7 +54,7 @@ class OutermostCalls(ExitStack):
         findings = (
             self.findings_for(forward) if any(map(has_rows, forward.inputs.values())) else None
         )
-        if findings is None or findings.descends:
+        if findings is None or findings.cuts_sub_models:
             return stock(*arguments, **keywords)
         outputs = self.handle(forward, findings, partial(call, *arguments, **keywords))
         for layer in forward.layers:  # what the call itself has left is no input of the next
@@ -144,7 +144,7 @@ class CutCalls(OutermostCalls):
         self._output_bytes += (
             loop.cuts() * findings.expansion * row_check.elements(rows, keys) / loop.devices
         )
-        if self.way.minds_large_outputs and not devices.least(
+        if self.way.falls_back_for_large_outputs and not devices.least(
             self.model, self._output_bytes <= LARGE_OUTPUTS
         ):
             raise self.way.large_outputs()
@@ -186,7 +186,7 @@ class CutCalls(OutermostCalls):
             weights = [
                 v for x in self._outside.values() for vs in compat.own_weights(x) for v in vs
             ]
-            if members.size_of(weights) > MUCH * members.size_of(self.model.weights):
+            if members.size_of(weights) > UNCUT_SHARE * members.size_of(self.model.weights):
                 self._found_outside()
         return stock(*arguments, **keywords)
 
@@ -196,7 +196,7 @@ class CutCalls(OutermostCalls):
             f"{members.listed(list(self._outside.values()))}. Put them into a model of their own, "
             "such as a `keras.Sequential`, and call that."
         )
-        if self.way.minds_uncut_layers:
+        if self.way.falls_back_for_uncut_layers:
             raise CannotCut(message)
         self._warner.warn(f"`split_batches` saves this model little memory: {message}", "outside")
 

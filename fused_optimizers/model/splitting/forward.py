@@ -166,7 +166,7 @@ class Forward(Function):
         return saved
 
     def replaying(self) -> Any:
-        return self.host.revisited()
+        return self.host.replaying()
 
     # One run
 

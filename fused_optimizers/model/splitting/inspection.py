@@ -36,7 +36,9 @@ def inspect(
     # An eager step checks its calls as it makes them, and so runs only once.
     makes_other_calls = way.has_own_step or members.is_own(model, "compute_loss")
     makes_other_calls |= (
-        not way.of_model or way.of_model.descends or len(way.layers) > len(compat.all_layers(model))
+        not way.of_model
+        or way.of_model.cuts_sub_models
+        or len(way.layers) > len(compat.all_layers(model))
     )
     if way.cuts and makes_other_calls and (is_auto or Runner.is_traced(model)):
         while _check_calls(model, way, step, execution, size):
@@ -62,7 +64,7 @@ def _check_model(model: Model, way: Way, execution: Execution, batch: Any, size:
         if forward := first.forward:
             findings = way.check(forward, forward.inputs, rows_of(x), size)
             if findings.kinds or not way.has_own_step:
-                way.heed(findings)
+                way.use_findings(findings)
 
 
 def _check_calls(
@@ -87,7 +89,7 @@ def _check_calls(
 
         # A call that has not been checked may be joined wrongly, and the step then fails.
         with suppress(Stop, Exception), ExitStack() as stack:
-            stack.enter_context(rollback.HostState(way.layers).revisited())
+            stack.enter_context(rollback.HostState(way.layers).replaying())
             if Runner.is_eager():
                 stack.enter_context(ending_at_the_last_update(model))
             else:
@@ -106,7 +108,7 @@ def _check_calls(
     return (
         len(way.findings) > known
         and bool(found)
-        and (not has_ended or any(f.descends for f in found))
+        and (not has_ended or any(f.cuts_sub_models for f in found))
     )
 
 

@@ -63,19 +63,19 @@ def of_unbuilt_state(model: Model, optimizers: list[Any]) -> float:
 
 
 def _copies(optimizer: Any) -> float:
-    """Its state in copies of the weights, from a twin that is built on one small weight.
+    """Its state in copies of the weights, from a clone that is built on one small weight.
 
-    The twin is made from attributes, since a user's optimizer need not have a config.
+    The clone is made from attributes, since a user's optimizer need not have a config.
     """
     is_ours = isinstance(optimizer, Accumulating)
-    twin: Any = object.__new__(rule_of(type(optimizer)) if is_ours else type(optimizer))
+    clone: Any = object.__new__(rule_of(type(optimizer)) if is_ours else type(optimizer))
     steps = None if is_ours else optimizer.gradient_accumulation_steps
     keras.optimizers.Optimizer.__init__(  # for a list of variables of its own
-        twin, 0.1, use_ema=optimizer.use_ema, gradient_accumulation_steps=steps, name="twin"
+        clone, 0.1, use_ema=optimizer.use_ema, gradient_accumulation_steps=steps, name="clone"
     )
     for name, value in vars(optimizer).items():
         plain = next((kind for kind in (list, dict, set) if isinstance(value, kind)), None)
-        vars(twin).setdefault(name, plain(value) if plain else value)
-    twin.build([weight := keras.Variable("zeros", (64, 64), name="w")])
+        vars(clone).setdefault(name, plain(value) if plain else value)
+    clone.build([weight := keras.Variable("zeros", (64, 64), name="w")])
     buffers = is_ours and optimizer._window.has_buffer
-    return members.size_of(twin.variables) / members.size_of([weight]) + buffers
+    return members.size_of(clone.variables) / members.size_of([weight]) + buffers

@@ -12,7 +12,7 @@ from keras import ops
 from ... import compat
 from ...backends import Runner, backend
 from ...backends.base import step as base
-from ...backends.base.loop import Part, Tensors, Totals, harmless, widened
+from ...backends.base.loop import Contribution, Tensors, Totals, finite_or_zero, widened
 from ...compat import is_overwritten, name_of
 from ...core.micro_batch import checked_gradients, checked_weight
 from ...protocols import Model, Tensor, Variable
@@ -26,7 +26,7 @@ from .way import Way
 
 # What a micro-batch without weight counts. It vanishes beside any other, and a batch of nothing
 # else keeps its regularizers, as it does unsplit.
-_NEXT_TO_NOTHING = 1e-20
+_TINY_WEIGHT = 1e-20
 
 
 def refusal(reason: str) -> CannotCombine:
@@ -90,25 +90,25 @@ class MicroStep(Step):
         self._weighed: dict[str, Callable[[], Tensor]] = {}
         self._results: dict[int, tuple[Any, Callable[[], Any], str | None]] = {}
 
-    def run(self) -> Part:
+    def run(self) -> Contribution:
         with self.begin(self._is_own):
             self._read_logs(self._runner.call(self._arguments))
             weighed = {name: read() for name, read in self._weighed.items()}
             weight, scale, counts = self._weighing
         numbers = {"weight": weight, "divisor": scale} | self._numbers
         for name, value in weighed.items():
-            value = harmless(widened(value), counts)
+            value = finite_or_zero(widened(value), counts)
             numbers[name] = value * ops.cast(scale, value.dtype)
         return self._part({name: widened(x) for name, x in numbers.items()})
 
-    def _part(self, numbers: dict[str, Tensor]) -> Part:
-        return Part(Totals({}, {}, numbers), self._outputs, {}, *self._weighing[1:])
+    def _part(self, numbers: dict[str, Tensor]) -> Contribution:
+        return Contribution(Totals({}, {}, numbers), self._outputs, {}, *self._weighing[1:])
 
     @cached_property
     def _weighing(self) -> tuple[Any, Any, Any]:
         """The weight; what it counts; and whether it is positive, or `None` if it surely is."""
         weight, counts = usable(1.0 if self._counter.sums else checked_weight(self.weight()))
-        scale = weight if counts is None else ops.where(counts, weight, _NEXT_TO_NOTHING)
+        scale = weight if counts is None else ops.where(counts, weight, _TINY_WEIGHT)
         return weight, scale, counts
 
     def _hook(self) -> None:
@@ -151,7 +151,7 @@ class MicroStep(Step):
             return
         # Where the loss is run ahead, the second update is the same one.
         earlier = sum(self._record.trackers[name] is tracker for name in self._weighed)
-        name = self._record.name_for(tracker, 0 if Runner.confines_the_loss else earlier)
+        name = self._record.name_for(tracker, 0 if Runner.hides_the_loss_in_grad else earlier)
         self._weighed[name] = self._runner.keep(tracker, values)
         if sample_weight is not None:
             self._numbers[f"{name} rows"] = sample_weight
@@ -199,7 +199,7 @@ class TrainingMicroStep(MicroStep):
     _gradients: list[Tensor | None] | None = None
 
     # What takes each gradient during the backward pass, if anything does.
-    take: Callable[[Part], Part] | None = None
+    take: Callable[[Contribution], Contribution] | None = None
     # Whether the part's numbers must hold what `track_statistics` needs.
     tracks = False
 
@@ -229,13 +229,13 @@ class TrainingMicroStep(MicroStep):
             return False
         gradients = {place: backend.gradient(gradient, variable)}
         self._measure(gradients)
-        self.take(Part(Totals(gradients, {}, {}), {}, {}, *self._factor))
+        self.take(Contribution(Totals(gradients, {}, {}), {}, {}, *self._factor))
         return True
 
     @cached_property
-    def _damping(self) -> Any:
+    def _loss_factor(self) -> Any:
         """A micro-batch's mean has larger gradients for each row than the batch's, and in float16
-        they would overflow sooner. The loss is scaled down by this, and the fold undoes it."""
+        they would overflow sooner. The loss is scaled down by this, and the sum undoes it."""
         if self._counter.sums:
             return 1.0
         fill = self._terms[-1].fill() if self._terms and not self._is_lazy else 1.0
@@ -244,7 +244,7 @@ class TrainingMicroStep(MicroStep):
     @backend.untraced
     def _scale_loss(self, stock: Callable[[Tensor], Tensor], loss: Tensor) -> Tensor:
         loss = stock(loss)
-        return loss * ops.cast(self._damping, loss.dtype)
+        return loss * ops.cast(self._loss_factor, loss.dtype)
 
     @backend.untraced
     def _apply(
@@ -276,7 +276,7 @@ class TrainingMicroStep(MicroStep):
             "on the whole batch."
         )
 
-    def _part(self, numbers: dict[str, Tensor]) -> Part:
+    def _part(self, numbers: dict[str, Tensor]) -> Contribution:
         if self._gradients is None and self._is_own:
             raise refusal("its `train_step` did not call the optimizer's `apply`.")
         totals = Totals({}, {}, numbers)
@@ -290,7 +290,7 @@ class TrainingMicroStep(MicroStep):
         self._measure(totals.gradients)
         if self._squares:
             numbers.update(self._for_statistics())
-        return Part(totals, self._outputs, {}, *self._factor)
+        return Contribution(totals, self._outputs, {}, *self._factor)
 
     def _measure(self, gradients: dict[int, Tensor]) -> None:
         if self.tracks and gradients:
@@ -316,8 +316,8 @@ class TrainingMicroStep(MicroStep):
     def _factor(self) -> tuple[Any, Any]:
         """A part's `scale` and `counts`."""
         _, scale, counts = self._weighing
-        if "_damping" in vars(self):
-            scale = _float32(scale) / _float32(self._damping)
+        if "_loss_factor" in vars(self):
+            scale = _float32(scale) / _float32(self._loss_factor)
         if not self._record.has_unit:
             self._record.has_unit = True
             self._record.unit = max(scale, 1.0) if isinstance(scale, float) else 1.0

@@ -13,7 +13,15 @@ from keras import ops
 from ... import compat
 from ...backends import Loop, Runner, backend, devices
 from ...backends.base import step as base
-from ...backends.base.loop import Job, Outcome, Part, Tensors, Totals, has_rows, zeros
+from ...backends.base.loop import (
+    Contribution,
+    LoopBody,
+    LoopResult,
+    Tensors,
+    Totals,
+    has_rows,
+    zeros,
+)
 from ...core.micro_batch import IN_BUFFER, is_tensor
 from ...core.statistics import Parts
 from ...optimizers.conversion import find_all
@@ -67,11 +75,11 @@ def run(
 ) -> Any:
     devices.check_weights(model)
     with Runner(model, step, arguments, Loop(arguments[-1], size)) as runner:
-        kind = TrainingBatch if record.way.trains else Batch
+        kind = TrainingPass if record.way.trains else EvaluationPass
         return runner.result(kind(runner, record).finish())
 
 
-class Batch(Job):
+class EvaluationPass(LoopBody):
     """A `test_step`."""
 
     def __init__(self, runner: base.Runner, record: BatchRecord) -> None:
@@ -85,7 +93,7 @@ class Batch(Job):
 
     def _rows_of_all_replicas(self) -> Any:
         way = self._record.way
-        if way.has_run_out and Runner.is_eager():  # the other ranks do not start again
+        if way.ran_out_of_memory and Runner.is_eager():  # the other ranks do not start again
             return way.all_rows
         [rows] = devices.summed(self._model, [ops.cast(self._runner.loop.rows, "float32")])
         way.all_rows = rows
@@ -108,7 +116,7 @@ class Batch(Job):
         way.has_large_outputs |= found.expansion * row_check.elements(x, list(x)) > LARGE_OUTPUTS
         return not way.has_large_outputs
 
-    def run(self, state: Tensors, micro_batch: Any) -> Part:
+    def run(self, state: Tensors, micro_batch: Any) -> Contribution:
         return MicroStep(self._runner, self._record, micro_batch).run()
 
     def finish(self) -> Any:
@@ -120,7 +128,7 @@ class Batch(Job):
                 stack.enter_context(wrapped(layer, "add_loss", partial(self._add_loss, layer)))
             if self._runner.loop.cuts():
                 stack.enter_context(batch_norm.warning(way.layers, record.warner))
-            totals, outputs, _ = self._fold()
+            totals, outputs, _ = self._scan()
         if self._runner.loop.cuts():
             faults = way.of_model.faults if way.of_model else ()
             for warning in filter(None, [way.warning, *faults]):
@@ -134,8 +142,8 @@ class Batch(Job):
             y_pred = arrays.pack(record.outputs, outputs)
             return self._model.compute_metrics(x, y, y_pred, sample_weight=sample_weight)
 
-    def _fold(self) -> Outcome:
-        return self._runner.fold(self)
+    def _scan(self) -> LoopResult:
+        return self._runner.scan(self)
 
     @backend.untraced
     def _add_loss(self, layer: Any, stock: Callable[[Any], None], losses: Any) -> None:
@@ -194,7 +202,7 @@ class Batch(Job):
         keras.metrics.Mean.update_state(tracker, value, rows)
 
 
-class TrainingBatch(Batch):
+class TrainingPass(EvaluationPass):
     """A `train_step`. The optimizer is called once for the batch, as it is unsplit."""
 
     def __init__(self, runner: base.Runner, record: BatchRecord) -> None:
@@ -216,7 +224,7 @@ class TrainingBatch(Batch):
         if is_alone and in_place_sum.is_possible(self._optimizer, self._sums):
             self._sum = InPlaceSum(self._optimizer, lambda: record.variables)
 
-    def run(self, state: Tensors, micro_batch: Any) -> Part:
+    def run(self, state: Tensors, micro_batch: Any) -> Contribution:
         runner, record = self._runner, self._record
         step = TrainingMicroStep(runner, record, micro_batch, self._optimizer)
         step.tracks = any(window.statistics for window in self._windows)
@@ -232,17 +240,17 @@ class TrainingBatch(Batch):
             return self._sum.start(list(like), record.unit)
         return {place: zeros(record.variables[place].shape, g) for place, g in like.items()}
 
-    def take(self, part: Part) -> Part:
+    def take(self, part: Contribution) -> Contribution:
         if not self._sum or self._sum.is_carried or not part.values.gradients:
             return part
-        self._sum.add(self._runner.loop.harmless_gradients(part), part.scale * self._record.unit)
+        self._sum.add(self._runner.loop.finite_gradients(part), part.scale * self._record.unit)
         return part._replace(values=part.values._replace(gradients={}))
 
-    def _fold(self) -> Outcome:
+    def _scan(self) -> LoopResult:
         if self._sum is None:
-            return super()._fold()
+            return super()._scan()
         with self._sum:
-            outcome = super()._fold()
+            outcome = super()._scan()
             self._sum.finish(outcome.totals.gradients, self._record.unit)
         return outcome
 

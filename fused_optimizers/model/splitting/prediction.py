@@ -5,7 +5,7 @@ from typing import Any
 
 from ...backends import Loop, Runner, devices
 from ...backends.base import step as base
-from ...backends.base.loop import Job, Part, Tensors, Totals
+from ...backends.base.loop import Contribution, LoopBody, Tensors, Totals
 from ...protocols import Model
 from . import arrays
 
@@ -15,16 +15,16 @@ def predict(model: Model, step: Callable[..., Any], arguments: tuple[Any, ...], 
     with Runner(model, step, arguments, Loop(arguments[-1], size)) as runner:
         if not runner.loop.cuts():
             return runner.result(runner.call(arguments))
-        job = _Prediction(runner)
-        rows = runner.fold(job).rows
-        return runner.result(arrays.pack(job.form, rows))
+        body = _Prediction(runner)
+        rows = runner.scan(body).rows
+        return runner.result(arrays.pack(body.form, rows))
 
 
-class _Prediction(Job):
+class _Prediction(LoopBody):
     def __init__(self, runner: base.Runner) -> None:
         self._runner = runner
 
-    def run(self, state: Tensors, micro_batch: Any) -> Part:
+    def run(self, state: Tensors, micro_batch: Any) -> Contribution:
         with self._runner.alone():
             outputs = self._runner.call(self._runner.arguments(micro_batch))
         self.form, found = arrays.unpack(outputs, "output", with_attached=False)
@@ -35,4 +35,4 @@ class _Prediction(Job):
                     f"`split_batches` cannot join this model's predictions: an output of shape "
                     f"{shape} does not have one row for each row of the input."
                 )
-        return Part(Totals({}, {}, {}), found, {})
+        return Contribution(Totals({}, {}, {}), found, {})

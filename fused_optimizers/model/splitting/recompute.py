@@ -14,7 +14,16 @@ from keras import ops
 
 from ...backends import Loop, autodiff, backend
 from ...backends.base.autodiff import Gradient
-from ...backends.base.loop import Job, Part, Tensors, Totals, dtype_of, is_float, widened, zeros
+from ...backends.base.loop import (
+    Contribution,
+    LoopBody,
+    Tensors,
+    Totals,
+    dtype_of,
+    is_float,
+    widened,
+    zeros,
+)
 from ...protocols import Model, Tensor
 
 
@@ -73,16 +82,16 @@ class Wrapper(Function):
         return self.function.replaying()
 
 
-class Product(Wrapper):
-    """The vector-Jacobian product. The gradient of an output comes as an input: see `seed_key`."""
+class VectorJacobianProduct(Wrapper):
+    """The gradient of each output, its cotangent, comes as an input: see `cotangent_key`."""
 
     def __init__(self, function: Function, sources: list[str], outputs: list[str]) -> None:
         super().__init__(function)
         self._sources, self._outputs = sources, outputs
-        self._order: int = function._order + 1 if isinstance(function, Product) else 1
+        self._order: int = function._order + 1 if isinstance(function, VectorJacobianProduct) else 1
 
-    def seed_key(self, output: str) -> str:
-        return f"seed {self._order} of {output}"
+    def cotangent_key(self, output: str) -> str:
+        return f"cotangent {self._order} of {output}"
 
     def __call__(self, values: Tensors, rows: Tensors, sums: Tensors | None = None) -> Result:
         tensors = values | rows
@@ -95,7 +104,7 @@ class Product(Wrapper):
         found, changes = autodiff.products(
             outputs,
             {key: tensors[key] for key in self._sources},
-            {key: tensors[self.seed_key(key)] for key in self._outputs},
+            {key: tensors[self.cotangent_key(key)] for key in self._outputs},
             sums,
         )
         by_row = {key: backend.dense(found.pop(key)) for key in rows if key in found}
@@ -106,18 +115,18 @@ def _each(function: Any, tensors: Tensors) -> Tensors:
     return {key: function(x) for key, x in tensors.items()}
 
 
-class _Pass(Job):
+class _Pass(LoopBody):
     def __init__(self, function: Function, values: Tensors, is_differentiated: bool) -> None:
         self._function, self._values, self.is_differentiated = function, values, is_differentiated
         self.seeds, self.sums = function.seeds, {}
 
-    def run(self, state: Tensors, micro_batch: Tensors) -> Part:
+    def run(self, state: Tensors, micro_batch: Tensors) -> Contribution:
         if self.is_differentiated:
             rows, sums, changes = self._function(state, micro_batch)
         else:
             result = self._function(state, _each(autodiff.detached, micro_batch), self.sums)
             rows, sums, changes = (_each(autodiff.constant, group) for group in result)
-        return Part(Totals(sums, {}, {}), rows, changes)
+        return Contribution(Totals(sums, {}, {}), rows, changes)
 
     def zero_gradients(self, like: Tensors) -> Tensors:
         # A sparse gradient does not tell its shape.
@@ -136,16 +145,14 @@ class Recomputation:
             return self.with_gradient(function, values, rows)
         # Through float32 copies, the gradients of 16-bit weights add up in float32.
         values = values | {key: widened(values[key]) for key in function.narrow_weights(values)}
-        totals, joined, changes = Loop(rows, self.size).fold(_Pass(function, values, True), values)
+        totals, joined, changes = Loop(rows, self.size).scan(_Pass(function, values, True), values)
         return Result(joined, totals.gradients, changes)
 
     def one_pass(self, function: Function, values: Tensors, rows: Tensors) -> Result:
         """Over all micro-batches, and without a gradient."""
-        values, loop = (
-            _each(autodiff.detached, values),
-            Loop(_each(autodiff.detached, rows), self.size),
-        )
-        totals, joined, changes = loop.fold(_Pass(function, values, False), values)
+        values = _each(autodiff.detached, values)
+        loop = Loop(_each(autodiff.detached, rows), self.size)
+        totals, joined, changes = loop.scan(_Pass(function, values, False), values)
         return Result(joined, totals.gradients, changes)
 
     def forward(self, function: Function, values: Tensors, rows: Tensors) -> tuple[Result, Tensors]:
@@ -153,11 +160,18 @@ class Recomputation:
         return self.one_pass(function, values, rows), {}
 
     def backward(
-        self, function: Function, sources: list[str], values: Tensors, rows: Tensors, seeds: Result
+        self,
+        function: Function,
+        sources: list[str],
+        values: Tensors,
+        rows: Tensors,
+        cotangents: Result,
     ) -> Result:
         """The gradients of the sources, given those of some outputs."""
-        product = Product(function, sources, [*seeds.rows, *seeds.sums])
-        by_row, whole = ({product.seed_key(k): x for k, x in xs.items()} for xs in seeds[:2])
+        product = VectorJacobianProduct(function, sources, [*cotangents.rows, *cotangents.sums])
+        by_row, whole = (
+            {product.cotangent_key(k): x for k, x in xs.items()} for xs in cotangents[:2]
+        )
         return Recomputation(self.size).with_gradient(product, values | whole, rows | by_row)
 
     def with_gradient(self, function: Function, values: Tensors, rows: Tensors) -> Result:
@@ -176,10 +190,10 @@ class Recomputation:
         outputs: list[str],
         sources: list[str],
         saved: Tensors,
-        seeds: Tensors,
+        cotangents: Tensors,
     ) -> Tensors:
         values, rows = _parted(saved, inputs)
-        whole, by_row = _parted(seeds, outputs)
+        whole, by_row = _parted(cotangents, outputs)
         with function.replaying():
             found = self.backward(function, sources, values, rows, Result(by_row, whole, {}))
         return found.rows | {k: ops.cast(x, dtype_of(saved[k])) for k, x in found.sums.items()}
@@ -187,9 +201,8 @@ class Recomputation:
 
 def _parted(tensors: Tensors, keys: list[str]) -> tuple[Tensors, Tensors]:
     """Those under other keys, and those under these."""
-    return {k: x for k, x in tensors.items() if k not in keys}, {
-        k: tensors[k] for k in keys if k in tensors
-    }
+    others = {k: x for k, x in tensors.items() if k not in keys}
+    return others, {k: tensors[k] for k in keys if k in tensors}
 
 
 def attached(result: Result, saved: Tensors, notes: Tensors, gradient: Any) -> Result:

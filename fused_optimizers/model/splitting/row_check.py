@@ -31,7 +31,7 @@ Arrays = dict[str, np.ndarray]
 _TOLERANCES = {"float16": 2e-2, "bfloat16": 1e-1}
 _TOLERANCE = 1e-3
 # Of a model's weights, the part that may see the whole batch without a word.
-MUCH = 1 / 3
+UNCUT_SHARE = 1 / 3
 
 
 @dataclass
@@ -52,7 +52,7 @@ class Findings:
     # The layers that rewrite a trainable weight at each call, which only a cut call does once.
     rewriters: list[Any] = field(default_factory=list)
     # Whether the faults lie between sub-models, so that cutting those instead is exact.
-    descends: bool = False
+    cuts_sub_models: bool = False
 
 
 def elements(inputs: Tensors, keys: Sequence[str]) -> int:
@@ -116,7 +116,7 @@ class _Check:
         self._inputs, self._rewind = inputs, forward.host.rewind_generators
         dtypes = (layer.compute_dtype for layer in forward.layers)
         self._tolerance = max(_TOLERANCES.get(dtype, _TOLERANCE) for dtype in dtypes)
-        self._culprits: list[Any] = []
+        self._layers_at_fault: list[Any] = []
         self._read_values()
 
     def _read_values(self) -> None:
@@ -161,12 +161,12 @@ class _Check:
         if self._is_repeatable(together):
             self._check_rows(together, few)
         self._check_totals()
-        self._check_descent()
+        self._check_sub_models()
         return found
 
     def _fault(self, layers: list[Any], message: str) -> None:
         if layers:
-            self._culprits += layers
+            self._layers_at_fault += layers
             self._found.faults.append(message.replace("{}", members.listed(layers)))
 
     # What a run shows
@@ -398,8 +398,8 @@ class _Check:
             self._found.kinds[key] = "sum" if is_sum else "mean"
         return sorted(doubtful | unclear)
 
-    def _check_descent(self) -> None:
-        culprits = list(self._culprits)
+    def _check_sub_models(self) -> None:
+        at_fault = list(self._layers_at_fault)
         self._fault(
             self._stateful,
             "These layers change their own weights at each call: {}. They advance once for each "
@@ -410,11 +410,12 @@ class _Check:
         inner = [x for x in self._forward.layers[1:] if isinstance(x, keras.Model)]
         inside = {id(layer): layer for model in inner for layer in compat.all_layers(model)}
         held = {id(v): v for layer in inside.values() for v in layer.weights}
-        is_at_fault = culprits or (found.against_cutting and self._repeats)
-        found.descends = (
+        is_at_fault = at_fault or (found.against_cutting and self._repeats)
+        found.cuts_sub_models = (
             bool(is_at_fault)
-            and not any(id(layer) in inside for layer in culprits)
-            and members.size_of(list(held.values())) > (1 - MUCH) * members.size_of(network.weights)
+            and not any(id(layer) in inside for layer in at_fault)
+            and members.size_of(list(held.values()))
+            > (1 - UNCUT_SHARE) * members.size_of(network.weights)
         )
 
 

@@ -10,7 +10,7 @@ import keras
 from ... import compat
 from ...backends import MemoryEstimator, devices
 from ...backends.base import memory as base
-from ...backends.base.memory import Setting
+from ...backends.base.memory import StepSetting
 from ...backends.base.step import Execution
 from ...protocols import Model
 from . import memory
@@ -24,18 +24,18 @@ _REMEDIES = (
 def largest_that_fits(start: int, rows: int, excess: Callable[[int], float]) -> int:
     """A size up to `start` without `excess`, and preferably a divisor of `rows`; else 0.
 
-    `excess(0)` is known without a trial. Memory grows about linearly with the size, so each
-    trial is where the line through the last two crosses the limit.
+    `excess(0)` is known without measuring. Memory grows about linearly with the size, so each
+    next size is where the line through the last two crosses the limit.
     """
     size, last = start, (0, excess(0))
-    for trials in range(start):
+    for tries in range(start):
         if (over := excess(size)) <= 0:
             return size
         if size == 1:
             break
         slope = (over - last[1]) / (size - last[0])
-        hope = size - over / slope if 0 < slope < math.inf else size / 2
-        last, size = (size, over), max(int(min(hope, size / 2 if trials > 1 else size - 1)), 1)
+        crossing = size - over / slope if 0 < slope < math.inf else size / 2
+        last, size = (size, over), max(int(min(crossing, size / 2 if tries > 1 else size - 1)), 1)
         least = min(math.ceil(2 * size / 3), math.ceil(rows / math.ceil(rows / size)))
         size = next((d for d in range(size, least - 1, -1) if rows % d == 0), size)
     return 0
@@ -68,7 +68,7 @@ class Sizer:
 
     # Before a batch
 
-    def prepare(self, name: str, setting: Setting, execution: Execution) -> None:
+    def prepare(self, name: str, setting: StepSetting, execution: Execution) -> None:
         """Try each batch that is larger, in any dimension, than those before it."""
         try:
             for batch in execution.batches:
@@ -88,7 +88,7 @@ class Sizer:
         self._sizes.pop(name, None)
         self._limited.discard(name)
 
-    def _search(self, name: str, setting: Setting, estimator: base.MemoryEstimator) -> None:
+    def _search(self, name: str, setting: StepSetting, estimator: base.MemoryEstimator) -> None:
         rows = max(estimator.shapes()[0][0], 1)
         needs: dict[int, float] = {0: 0.0}
         most = self._memory(estimator)[1]
@@ -168,7 +168,9 @@ class Sizer:
         self._updating.assign(1.0)
         return keras.ops.convert_to_tensor(self._updating) + 0
 
-    def halve(self, name: str, setting: Setting, execution: Execution, error: Exception) -> bool:
+    def halve(
+        self, name: str, setting: StepSetting, execution: Execution, error: Exception
+    ) -> bool:
         """After a failure. Returns whether the batch is to be done again, at the new size."""
         has_written = self._updating is not None and bool(self._updating.numpy())
         if name not in self._sizes or has_written or not MemoryEstimator.is_out_of_memory(error):

@@ -13,7 +13,7 @@ import keras
 from ... import compat
 from ...backends import Loop, Runner, backend, devices
 from ...backends.base.autodiff import CannotCut
-from ...backends.base.memory import Setting
+from ...backends.base.memory import StepSetting
 from ...backends.base.step import Execution
 from ...optimizers.conversion import find_all
 from ...protocols import Model
@@ -78,7 +78,7 @@ class Splitter:
         return next((way.cuts for way in ways if way and way.is_settled), None)
 
     def for_verify(self, size: int, warner: WarnOnce) -> "Splitter":
-        """A twin with another size. It keeps a way that large outputs have decided."""
+        """A copy with another size. It keeps a way that large outputs have decided."""
         way, options = self._ways.get("train_step"), self.options
         options = replace(options, whole_batch_loss=False) if way and way.warning else options
         return Splitter(self._model, self._hooks, size, options, warner)
@@ -141,11 +141,11 @@ class Splitter:
         way, sizer = self.way(name), self._sizer
         # An eager step puts its state back by itself, and JAX's changes none.
         is_graph = Runner.is_traced(self._model) and execution.state is None
-        way.has_run_out = False
+        way.ran_out_of_memory = False
         while True:
             way.can_retry = True
             try:
-                if way.has_run_out:  # on this rank alone, perhaps
+                if way.ran_out_of_memory:  # on this rank alone, perhaps
                     gc.collect()  # Keras may keep the failed activations in a reference cycle
                 else:
                     self._prepare(name, way, execution)
@@ -156,15 +156,15 @@ class Splitter:
                     if not (sizer and sizer.halve(name, self._setting(name), execution, error)):
                         raise
                     undo()
-                    way.has_run_out = True
+                    way.ran_out_of_memory = True
                     continue
             except (CannotCut, CannotCombine) as error:
                 way.change(error)
-                way.has_run_out = False
+                way.ran_out_of_memory = False
                 if sizer:
                     sizer.forget(name)
             else:
-                way.has_run_out = False
+                way.ran_out_of_memory = False
                 self._settle(name, way, execution)
                 return result
             finally:
@@ -182,7 +182,9 @@ class Splitter:
         if not way.is_checked:
             step, size = self._hooks.steps[name], self._size_for(name)
             inspection.inspect(self._model, way, step, execution, size, self.is_auto)
-            if sizer and (way.cuts != cuts or any(x.descends for x in way.findings.values())):
+            if sizer and (
+                way.cuts != cuts or any(x.cuts_sub_models for x in way.findings.values())
+            ):
                 sizer.forget(name)
             self._search(name, execution)
         if sizer:
@@ -220,9 +222,9 @@ class Splitter:
 
     # For "auto"
 
-    def _setting(self, name: str) -> Setting:
+    def _setting(self, name: str) -> StepSetting:
         way, step = self.way(name), self._hooks.steps[name]
-        return Setting(
+        return StepSetting(
             self._model,
             way.optimizers,
             not any(map(find_all, way.optimizers)),
@@ -234,7 +236,7 @@ class Splitter:
     @backend.untraced
     def _sampled_step(self, way: Way, step: Callable[..., Any], size: int, batch: Any) -> None:
         with ExitStack() as stack:
-            stack.enter_context(rollback.HostState(compat.all_layers(self._model)).revisited())
+            stack.enter_context(rollback.HostState(compat.all_layers(self._model)).replaying())
             if way.trains:
                 stack.enter_context(inspection.ending_at_the_last_update(self._model))
             if way.cuts:
@@ -252,7 +254,7 @@ class Splitter:
             self._warner.is_muted = not self._sizer.cuts(name)
         undo = rollback.save(self._model) if Runner.is_eager() and name != "predict_step" else None
         try:
-            with Runner.abandonable():
+            with Runner.initializing_eagerly():
                 return self._run(name, step, arguments, self._size_for(name))
         except BaseException:
             if undo:

@@ -87,7 +87,7 @@ class Way:
         # Whether the running step can be given up, to be made again in the other way.
         self.can_retry = False
         # Whether the running batch has run out of memory before; and its rows on all replicas.
-        self.has_run_out, self.all_rows = False, None
+        self.ran_out_of_memory, self.all_rows = False, None
         self.warning: str | None = None
         # For one pass: its counters, by reductions; and whether outputs were too large to keep.
         self.counters: dict[frozenset[str], Counter] = {}
@@ -126,11 +126,11 @@ class Way:
             self.findings[forward.signature] = findings
         return findings
 
-    def heed(self, findings: Findings) -> None:
+    def use_findings(self, findings: Findings) -> None:
         """Take in what the model's own call has shown."""
         self.of_model = findings
         reason = findings.against_one_pass
-        if findings.descends:
+        if findings.cuts_sub_models:
             reason = "the model's `call` couples the rows that its sub-models give"
         if reason and self.is_certain:
             self.cuts, self.reason, self._why_cut = True, reason, reason
@@ -138,14 +138,14 @@ class Way:
     # Changing the way
 
     @property
-    def minds_large_outputs(self) -> bool:
+    def falls_back_for_large_outputs(self) -> bool:
         return self.can_retry and not (self.is_asked or self._has_tried_one_pass)
 
     @property
-    def minds_uncut_layers(self) -> bool:
+    def falls_back_for_uncut_layers(self) -> bool:
         """One pass is a guess here, so only a step that was written for it gets it."""
         was_written_for_it = any(map(find_all, self.optimizers))
-        return self.minds_large_outputs and (
+        return self.falls_back_for_large_outputs and (
             was_written_for_it or not (self.has_own_step and self.trains)
         )
 
@@ -166,7 +166,11 @@ class Way:
             self.reason = self._why_cut or "no single weight for a micro-batch suits its losses"
             return
         is_large = isinstance(error, _LargeOutputs)
-        if isinstance(error, CannotCut) and self.cuts and (is_large or self.minds_uncut_layers):
+        if (
+            isinstance(error, CannotCut)
+            and self.cuts
+            and (is_large or self.falls_back_for_uncut_layers)
+        ):
             self.cuts, self._has_tried_one_pass = False, True
             self.warning = (
                 f"`split_batches` takes one pass over the micro-batches, though {self.reason}, "

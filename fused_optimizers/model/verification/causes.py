@@ -28,7 +28,7 @@ def relative_error(value: Any, reference: Any) -> float:
 
 
 @dataclass
-class Evidence:
+class LossComparison:
     model: Model
     whole: Losses
     parts: list[Losses]

@@ -26,7 +26,7 @@ from ..splitting.splitter import Splitter
 from ..splitting.warn_once import WarnOnce
 from ..splitting.way import SplitOptions, Way
 from . import runs
-from .causes import Evidence, norm, ratio, relative_error
+from .causes import LossComparison, norm, ratio, relative_error
 from .report import Report
 from .runs import Batch, Update
 from .sample import Sample, take_sample
@@ -141,7 +141,7 @@ class _Comparison:
                 warnings.catch_warnings(action="ignore", category=AccumulationWarning)
             )
             stack.enter_context(devices.full_precision())
-            self._rewind = stack.enter_context(rollback.untouched(model))
+            self._rewind = stack.enter_context(rollback.restoring(model))
             self._way = self._inspect()
             stack.enter_context(noise.in_inference(noisy := noise.layers_of(model)))
             return self._compare(noisy)
@@ -283,7 +283,7 @@ class _Comparison:
         # That one pass was taken is no fault, unless the comparison shows one.
         causes = [message for message in self._warner.given.values() if message != way.warning]
         for found in way.findings.values():
-            causes += [] if found.descends and is_cut else found.faults
+            causes += [] if found.cuts_sub_models and is_cut else found.faults
             if found.rewriters and not is_cut:
                 causes.append(
                     "These layers change their own weights at each call, and so at each "
@@ -298,10 +298,12 @@ class _Comparison:
         self._start()
         parts = [runs.losses(model, batch) for batch in self._batches]
         sums = any(optimizer.reduction == "sum" for optimizer in find_all(model.optimizer))
-        evidence = Evidence(model, whole, parts, self._sample.parts, shares, sums, self._tolerance)
+        losses = LossComparison(
+            model, whole, parts, self._sample.parts, shares, sums, self._tolerance
+        )
         # After a layer at fault, every value differs anyway.
-        added = [] if has_others else evidence.of_added_losses(self._noise_level, is_weighed)
-        return [*evidence.of_the_loss(), *added]
+        added = [] if has_others else losses.of_added_losses(self._noise_level, is_weighed)
+        return [*losses.of_the_loss(), *added]
 
     def _step_causes(self) -> list[str]:
         """What noise would hide: a `train_step` that mixes rows at random, or updates in turns."""

@@ -16,7 +16,7 @@ def _warn(message: str, category: type[Warning] = AccumulationWarning) -> None:
     warnings.warn(message, category, stacklevel=3)
 
 
-class Advice:
+class WindowWarnings:
     def __init__(self, window: Window, was_weighed: bool) -> None:
         self._window = window
         # Whether the config came from an optimizer whose model weighed its micro-batches.
@@ -52,7 +52,7 @@ class Advice:
         if window.optimizer.reduction == "sum" and steps > 1 and not self._checked_regularizers:
             self._checked_regularizers = True
             self._check_regularizers(window.targets, steps)
-        self._watch_host()
+        self._listen_for_the_end()
 
     def _check_regularizers(self, variables: Sequence[Variable], steps: int) -> None:
         if names := [name_of(v) for v in variables if getattr(v, "regularizer", None)]:
@@ -78,23 +78,23 @@ class Advice:
     def count_updates_from(self, updates: int) -> None:
         self._last_updates = updates
 
-    def _watch_host(self) -> None:
+    def _listen_for_the_end(self) -> None:
         """`fit` tells only `model.optimizer` of its end, and a model may keep others."""
-        host = getattr(compat.training_model(), "optimizer", None)
-        if host is None or self._window.optimizer in compat.inner_optimizers(host):
+        compiled = getattr(compat.training_model(), "optimizer", None)
+        if compiled is None or self._window.optimizer in compat.inner_optimizers(compiled):
             return
-        if "guests" not in vars(host):
-            finalize, guests = host.finalize_variable_values, set[Advice]()
+        if "end_listeners" not in vars(compiled):
+            stock, listeners = compiled.finalize_variable_values, set[WindowWarnings]()
 
-            def finalize_with_guests(*arguments: Any) -> None:
-                finalize(*arguments)
-                for guest in guests:
-                    guest.on_end_of_fit(is_guest=True)
+            def finalize(*arguments: Any) -> None:
+                stock(*arguments)
+                for listener in listeners:
+                    listener.on_end_of_fit(is_secondary=True)
 
-            vars(host).update(guests=guests, finalize_variable_values=finalize_with_guests)
-        vars(host)["guests"].add(self)
+            vars(compiled).update(end_listeners=listeners, finalize_variable_values=finalize)
+        vars(compiled)["end_listeners"].add(self)
 
-    def on_end_of_fit(self, is_guest: bool = False) -> None:
+    def on_end_of_fit(self, is_secondary: bool = False) -> None:
         window, optimizer = self._window, self._window.optimizer
         updates, pending = backend.known(optimizer.iterations), backend.known(window.pending)
         if updates is None or pending is None:
@@ -107,21 +107,21 @@ class Advice:
             _warn(
                 f"{ended}, with a window open: {pending} of {backend.known(window.steps)} "
                 f"(`accumulation_steps`) micro-batches of '{optimizer.name}' wait for the next "
-                f"`fit`. {self._remedy(is_guest)}",
+                f"`fit`. {self._remedy(is_secondary)}",
                 OpenWindowWarning,
             )
-        elif not updated and optimizer.built and not is_guest:
+        elif not updated and optimizer.built and not is_secondary:
             _warn(
                 f"{ended} of '{optimizer.name}': no window held a micro-batch with a positive "
                 "weight and a finite gradient."
             )
 
-    def _remedy(self, is_guest: bool) -> str:
+    def _remedy(self, is_secondary: bool) -> str:
         if not self._window.has_buffer:
             return "With `buffer=False`, `flush()` and `FlushAtEpochEnd` cannot apply them."
-        ours = f"fused_optimizers.unwrap({'optimizer' if is_guest else 'model.optimizer'})"
+        ours = f"fused_optimizers.unwrap({'optimizer' if is_secondary else 'model.optimizer'})"
         return (
             f"Apply them with `{ours}.flush()` or "
-            f"`fused_optimizers.callbacks.FlushAtEpochEnd({'[optimizer]' * is_guest})`, or drop "
-            f"them with `{ours}.discard()`, as you should if the weights were restored."
+            f"`fused_optimizers.callbacks.FlushAtEpochEnd({'[optimizer]' * is_secondary})`, or "
+            f"drop them with `{ours}.discard()`, as you should if the weights were restored."
         )
