@@ -816,26 +816,44 @@ def find_direction(callback: Any, model: Model) -> None:
         clone._set_monitor_op()
 
 
-class FitLoop:
-    """The loop of the `fit` that is calling a callback. Keras cannot begin an epoch half-way.
+class FitLoop(ExitStack):
+    """Around one `fit` that gets these callbacks. Keras cannot begin an epoch half-way.
+
+    No callback can skip a step or reach the data, so this takes `fit`'s epoch iterator from the
+    call in which `fit` builds the model.
 
     An epoch is an iterator of executions: tuples of step numbers, of which the first is the
     execution's first step, and lastly the batches' iterator. Only a step takes batches from that.
     """
 
-    def __init__(self, model: Any) -> None:
-        self._model = model
-        self._epochs, self._callbacks = self._local("epoch_iterator"), self._local("callbacks")
-        kind: Any = type(self._epochs)
-        _require_use(_COMMANDING, kind, "_enumerate_iterator")
-        self.epoch: Callable[[], Iterator[Any]] = self._epochs._enumerate_iterator
+    def __init__(self, model: Any, callbacks: keras.callbacks.CallbackList) -> None:
+        super().__init__()
+        self._model, self._callbacks = model, callbacks
+        self._epochs: Any = None
+        self._logs: Any = None
+        # TensorFlow's `fit`, and since 3.16 JAX's, first asks whether to build at all.
+        is_optional = hasattr(model, "_maybe_symbolic_build")
+        self._build = "_maybe_symbolic_build" if is_optional else "_symbolic_build"
+        _require_use(_COMMANDING, keras.Model, self._build)
+        self.enter_context(wrapped(model, self._build, self._note_epochs))
+        self.enter_context(wrapped(callbacks, "on_train_batch_end", self._note_logs))
 
-    @staticmethod
-    def _local(name: str) -> Any:
-        variables = locals_of_caller("fit", 20)
-        return variables[name] if name in variables else raise_missing(_COMMANDING, f"fit's {name}")
+    def _note_epochs(
+        self, stock: Callable[..., None], iterator: Any = None, data_batch: Any = None
+    ) -> None:
+        if self._epochs is None and iterator is not None:  # a later one is the validation's
+            _require_use(_COMMANDING, iterator.__class__, "_enumerate_iterator")
+            self._epochs = iterator
+            self.epoch: Callable[[], Iterator[Any]] = iterator._enumerate_iterator
+        stock(iterator=iterator, data_batch=data_batch)
+
+    def _note_logs(self, stock: Callable[..., None], batch: int, logs: Any = None) -> None:
+        self._logs = logs
+        stock(batch, logs)
 
     def run_instead(self, epoch: Callable[[], Iterator[Any]]) -> None:
+        if self._epochs is None:
+            raise_missing(_COMMANDING, self._build)
         self._epochs._enumerate_iterator = epoch
 
     def ending_with_the_data(self) -> AbstractContextManager[None]:
@@ -851,7 +869,7 @@ class FitLoop:
     def settled_logs(self) -> Any:
         """The last step's logs, once every callback has had them."""
         dispatch_in_order(self._callbacks)()
-        return self._local("logs")
+        return self._logs
 
     @contextmanager
     def skipping_step(self, logs: Any) -> Iterator[None]:

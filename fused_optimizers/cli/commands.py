@@ -6,6 +6,8 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+import keras
+
 from ..warnings import AccumulationWarning
 from . import data, loggers, preflight, sources
 from .errors import ConfigError, WriteError
@@ -76,7 +78,17 @@ def train(prepared: Prepared, folder: Path, output: Output, resume: bool, stop: 
 def _run_epochs(prepared: Prepared, checkpointer: Checkpointer) -> None:
     fit = prepared.run.fit
     first = fit.epochs if checkpointer.stopped else len(checkpointer.history)
-    with warnings.catch_warnings():
+    verbose = (1 if sys.stdout.isatty() else 2) if fit.verbose is None else fit.verbose
+    callbacks = keras.callbacks.CallbackList(
+        [*prepared.callbacks, checkpointer],
+        add_history=True,
+        add_progbar=verbose != 0,
+        model=prepared.model,
+        verbose=verbose,
+        epochs=fit.epochs,
+        steps=prepared.data.steps,
+    )
+    with warnings.catch_warnings(), checkpointer.position.following(callbacks):
         if first == fit.epochs or checkpointer.position.step:  # it may have no update left to make
             warnings.filterwarnings("ignore", "Training ended without", AccumulationWarning)
         if prepared.data.steps is None:  # that is how Keras learns the epoch's length
@@ -91,8 +103,8 @@ def _run_epochs(prepared: Prepared, checkpointer: Checkpointer) -> None:
             validation_steps=fit.validation_steps,
             validation_freq=fit.validation_freq,
             class_weight=fit.class_weight,
-            callbacks=[*prepared.callbacks, checkpointer],
-            verbose=(1 if sys.stdout.isatty() else 2) if fit.verbose is None else fit.verbose,
+            callbacks=callbacks,
+            verbose=verbose,
         )
 
 

@@ -53,9 +53,13 @@ class Position:
     def restore(self, state: dict[str, Any]) -> None:
         self.step, self._logs, self._records = state["step"], state["logs"], state["marks"]
 
+    def following(self, callbacks: keras.callbacks.CallbackList) -> compat.FitLoop:
+        """A block for the `fit` that gets these callbacks."""
+        self._loop = compat.FitLoop(self._prepared.model, callbacks)
+        return self._loop
+
     def begin_training(self, epochs_done: int) -> None:
         """In `on_train_begin`."""
-        self._loop = compat.FitLoop(self._prepared.model)
         self._loop.run_instead(self._executions)
         if not self._is_dataset or not (epochs_done or self.step):
             return

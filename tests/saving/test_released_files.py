@@ -66,9 +66,10 @@ def test_a_run_folder_of_version_1(tmp_path):
 
 
 @pytest.mark.backends("tensorflow")
-def test_a_run_folder_of_version_2_inside_its_first_epoch(tmp_path):
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_run_folder_inside_its_first_epoch(version, tmp_path):
     project = shutil.copytree(FORMAT_1 / "run", tmp_path / "run")
-    shutil.copy(ROOT / "tests/fixtures/run-2/checkpoint.npz", project / "out")
+    shutil.copy(ROOT / f"tests/fixtures/run-{version}/checkpoint.npz", project / "out")
     saved = dict(np.load(project / "out/checkpoint.npz"))  # after 64 rows
     assert run(project, "fit.epochs=1", flag="--resume") == 0
     large, start = continued(saved)
