@@ -78,10 +78,6 @@ Muon: Any = _rule("Muon")
 ScheduleFreeAdamW: Any = _rule("ScheduleFreeAdamW")
 
 
-# Whether an activity regularizer is divided by the batch's rows. Before, it is their sum.
-AVERAGES_ACTIVITY = VERSION >= (3, 14)
-
-
 def own_copy_of_weights(sample_weight: Any) -> Any:
     """Before 3.15, a masked loss on torch rescales the very tensor that the metrics get next."""
     if VERSION >= (3, 15) or keras.backend.backend() != "torch":

@@ -107,9 +107,8 @@ class StepHooks:
         def step(*arguments: Any) -> Any:
             if self.splitter:
                 return self.splitter.run(name, stock, arguments)
-            with (
-                self.weighing(arguments) if self.weighs and name == "train_step" else nullcontext()
-            ):
+            weighs = self.weighs and name == "train_step"
+            with self.weighing(arguments) if weighs else nullcontext():
                 return stock(*arguments)
 
         self._put(name, step)

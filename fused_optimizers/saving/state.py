@@ -75,10 +75,8 @@ class State:
 
         `LossScaleOptimizer` counts our arrays with its own, and would give up its loss scale.
         """
-        loading, statistics = (
-            compat.locals_of_caller("load_own_variables", 6),
-            self._window.statistics,
-        )
+        loading = compat.locals_of_caller("load_own_variables", 6)
+        statistics = self._window.statistics
         if loading.get("self", self._optimizer) is self._optimizer or statistics is None:
             return variables
         store = loading["store"]
@@ -167,11 +165,8 @@ class State:
 
     def _with_statistics_as_here(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
         """They change no weight, so a state may gain or lose them."""
-        position, header, tracks = (
-            Header.position(arrays),
-            Header.find(arrays),
-            self._header.has_statistics,
-        )
+        position, header = Header.position(arrays), Header.find(arrays)
+        tracks = self._header.has_statistics
         if position is None or header is None or header.has_statistics == tracks:
             return arrays
         head = [*arrays[: position + 2], np.array(self._header.features)]

@@ -161,6 +161,17 @@ def test_a_whole_batch_loss_and_a_size_that_one_rank_halves(results, case, size)
 
 @pytest.mark.backends("torch")
 @pytest.mark.keras_since(3, 16)
+@pytest.mark.parametrize("rank", [0, 1])
+def test_batch_norm_passes_cover_the_rows_of_one_rank(results, rank):
+    unsplit, split = (
+        list(np.load(results / f"normalised-{size}-{rank}.npz").values()) for size in (None, 3)
+    )
+    start = mlp(middle=[keras.layers.BatchNormalization()]).get_weights()
+    assert_same_training(split, unsplit, start)
+
+
+@pytest.mark.backends("torch")
+@pytest.mark.keras_since(3, 16)
 @pytest.mark.parametrize("k", [1, 2])
 @pytest.mark.parametrize("reduction", ranks.REDUCTIONS)
 def test_the_noise_scale_of_split_batches_on_ranks(results, reduction, k):

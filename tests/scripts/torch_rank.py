@@ -96,6 +96,11 @@ if KERAS >= (3, 16):  # before, Keras knows nothing of ranks
         fo.split_batches(model, size, whole_batch_loss=True)
         save(f"contrastive-{size}", fit(model, x, y, 10))
 
+    for size in (None, 3):
+        model = mlp("sgd", middle=[keras.layers.BatchNormalization()])
+        fo.split_batches(model, size, batch_norm_passes="exact")
+        save(f"normalised-{size}", fit(model, x, y, 10))
+
     x[18, 0] = 99 * rank  # only one rank runs out of memory, and in its last batch
     for size in (None, "auto"):
         model = keras.Sequential([keras.Input((5,)), *[Cramped()] * bool(size), *mlp().layers])

@@ -49,11 +49,8 @@ class JaxAutodiff(Autodiff):
 
         def backward(saved: dict[Any, Any], cotangents: Tensors) -> tuple[Any, ...]:
             found = gradient(saved, cotangents)
-            return (
-                {k: found[k] if k in found else jnp.zeros_like(saved[k]) for k in keys},
-                None,
-                None,
-            )
+            gradients = {k: found[k] if k in found else jnp.zeros_like(saved[k]) for k in keys}
+            return gradients, None, None
 
         attached.defvjp(lambda sources, outputs, saved: (outputs, saved), backward)
         return attached(sources, outputs, saved)

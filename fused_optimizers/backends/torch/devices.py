@@ -110,11 +110,8 @@ class TorchDevices(Devices):
         return list(layer.module.buffers()) if is_wrapper else []
 
     def save_generators(self) -> Callable[[], None]:
-        others, of_host, device = (
-            super().save_generators(),
-            torch.get_rng_state(),
-            compat.torch_device(),
-        )
+        others, of_host = super().save_generators(), torch.get_rng_state()
+        device = compat.torch_device()
         # `torch.utils.checkpoint.get_device_states` fails on Apple's MPS.
         module = None if device.type in ("cpu", "meta") else torch.get_device_module(device)
         of_device = module and module.get_rng_state(device)

@@ -51,9 +51,8 @@ class OutermostCalls(ExitStack):
         ]
         call = partial(self._inside, stock)
         forward = Forward(self.model, network, call, (arguments, keywords), attributes)
-        findings = (
-            self.findings_for(forward) if any(map(has_rows, forward.inputs.values())) else None
-        )
+        has_batch = any(map(has_rows, forward.inputs.values()))
+        findings = self.findings_for(forward) if has_batch else None
         if findings is None or findings.cuts_sub_models:
             return stock(*arguments, **keywords)
         outputs = self.handle(forward, findings, partial(call, *arguments, **keywords))
@@ -114,7 +113,7 @@ class CutCalls(OutermostCalls):
     ) -> None:
         super().__init__(model, way, rows)
         self._size, self._passes, self._warner, self._defer = size, passes, warner, defer
-        self._output_bytes, self._has_called, self._has_cut = 0.0, False, False
+        self._output_bytes, self._has_cut = 0.0, False
         # The weights of the layers that have run on many rows outside a cut call.
         self._outside: dict[int, Any] = {}
 
@@ -140,13 +139,11 @@ class CutCalls(OutermostCalls):
     def handle(self, forward: Forward, findings: Findings, whole: Callable[[], Any]) -> Any:
         keys = row_check.rows_among(forward.inputs, self.rows, findings.cut)
         rows = {key: forward.inputs[key] for key in keys}
-        loop, self._has_called = Loop(rows, self._size), True
-        self._output_bytes += (
-            loop.cuts() * findings.expansion * row_check.elements(rows, keys) / loop.devices
-        )
-        if self.way.falls_back_for_large_outputs and not devices.least(
-            self.model, self._output_bytes <= LARGE_OUTPUTS
-        ):
+        loop = Loop(rows, self._size)
+        if loop.cuts():
+            self._output_bytes += findings.expansion * row_check.elements(rows, keys) / loop.devices
+        fits = self._output_bytes <= LARGE_OUTPUTS
+        if self.way.falls_back_for_large_outputs and not devices.least(self.model, fits):
             raise self.way.large_outputs()
         if not loop.cuts():
             return whole()
@@ -177,11 +174,8 @@ class CutCalls(OutermostCalls):
         self, layer: Any, stock: Callable[..., Any], *arguments: Any, **keywords: Any
     ) -> Any:
         given = [x for x in arrays.unpack(arguments, "")[1].values() if has_rows(x)]
-        if (
-            given
-            and not (self.is_inside or compat.is_symbolic())
-            and Loop(given[0], self._size).cuts()
-        ):
+        is_outside = not (self.is_inside or compat.is_symbolic())
+        if is_outside and given and Loop(given[0], self._size).cuts():
             self._outside[id(layer)] = layer
             weights = [
                 v for x in self._outside.values() for vs in compat.own_weights(x) for v in vs

@@ -173,11 +173,8 @@ class _Check:
 
     def _check_state(self) -> None:
         forward, changes = self._forward, self._outputs.changes
-        changed = {
-            id(forward.variables[k])
-            for k in changes.keys() - forward.seeds
-            if k in forward.variables
-        }
+        assigned = (changes.keys() & forward.variables.keys()) - forward.seeds
+        changed = {id(forward.variables[key]) for key in assigned}
         layers = [x for x in forward.layers if changed & set(map(id, compat.own_weights(x)[1]))]
         after = [[_on_host(x).copy() for x in devices.buffers(layer)] for layer in forward.layers]
         forward.host.rewind_buffers()
@@ -185,9 +182,8 @@ class _Check:
             if not all(map(np.array_equal, buffers, map(_on_host, devices.buffers(layer)))):
                 layers.append(layer)
         self._stateful = layers
-        if once := {
-            id(forward.variables[k.removeprefix(ONCE)]) for k in changes if k.startswith(ONCE)
-        }:
+        keys = (key.removeprefix(ONCE) for key in changes if key.startswith(ONCE))
+        if once := {id(forward.variables[key]) for key in keys}:
             owners = [x for x in forward.layers if once & set(map(id, compat.own_weights(x)[1]))]
             self._found.rewriters = owners or [forward.network]
             self._found.against_one_pass = "a layer rewrites a weight at each call"
@@ -204,9 +200,8 @@ class _Check:
         self._totals = []
         for key in self._outputs.tensors:
             shapes = together[key].shape, few[key].shape
-            if [shape[:1] for shape in shapes] == [(n,) for n in counts] and shapes[0][
-                1:
-            ] == shapes[1][1:]:
+            has_a_row_each = [shape[:1] for shape in shapes] == [(n,) for n in counts]
+            if has_a_row_each and shapes[0][1:] == shapes[1][1:]:
                 found.kinds[key] = "rows"
                 found.has_flat_output |= len(shapes[0]) == 1 and key.startswith("output")
             elif shapes[0] == shapes[1] or key.startswith("loss"):

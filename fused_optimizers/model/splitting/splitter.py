@@ -201,12 +201,8 @@ class Splitter:
             self._sizer.agree(name)
         way.is_settled = True
         trains = "train_step" in self._ways and self._ways["train_step"].is_settled
-        choice = self._size_for(name), way.cuts
-        if (
-            choice != self._logged
-            and not self._serves_verify
-            and (name == "train_step" or not trains)
-        ):
+        is_main_step, choice = name == "train_step" or not trains, (self._size_for(name), way.cuts)
+        if is_main_step and choice != self._logged and not self._serves_verify:
             self._logged = choice
             _logger.warning(self._describe(name, way, execution.batches[0]))
 

@@ -156,12 +156,8 @@ class Way:
         """After the step was given up: take the other way, or raise if there is none."""
         while isinstance(error.__context__, type(error)):  # Keras's layers reword an error
             error = error.__context__
-        if (
-            isinstance(error, CannotCombine)
-            and not self.cuts
-            and self.can_retry
-            and not self.is_asked
-        ):
+        may_cut = self.can_retry and not (self.cuts or self.is_asked)
+        if isinstance(error, CannotCombine) and may_cut:
             self.cuts, self._has_tried_one_pass, self.warning = True, True, None
             self.reason = self._why_cut or "no single weight for a micro-batch suits its losses"
             return
