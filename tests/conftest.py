@@ -1,6 +1,7 @@
 import functools
 import gc
 import os
+from importlib.metadata import version
 from importlib.util import find_spec
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
@@ -15,6 +16,9 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # With TF32, a GPU rounds products to 1e-3, which would hide faults that the tolerances can find.
 os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
 os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest")
+# jaxlib 0.5 corrupts its heap when it runs some of the programs that it has loaded from that cache.
+if find_spec("jaxlib") and version("jaxlib").startswith("0.5."):
+    os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)
 
 import keras
 import pytest
@@ -84,14 +88,14 @@ def pytest_collection_modifyitems(config, items):
     """Leave out the tests of other back ends, of what this Keras does not have, and slow ones."""
 
     def applies(item):
-        version = tuple(map(int, keras.__version__.split(".")[:2]))
+        present = tuple(map(int, keras.__version__.split(".")[:2]))
         here = keras.backend.backend()
         if not config.getoption("all") and is_slow(item, here):
             return False
         if item.get_closest_marker("cpu") and "cpu" not in device().lower():
             return False
         return all(here in mark.args for mark in item.iter_markers("backends")) and all(
-            version >= mark.args for mark in item.iter_markers("keras_since")
+            present >= mark.args for mark in item.iter_markers("keras_since")
         )
 
     config.hook.pytest_deselected(items=[item for item in items if not applies(item)])

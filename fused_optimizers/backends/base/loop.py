@@ -1,6 +1,7 @@
 """The loop over the micro-batches of one batch. This default is a loop in Python."""
 
 from collections.abc import Callable, Mapping, Sequence, Set
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import keras
@@ -175,11 +176,16 @@ class Loop:
         for start in range(0, max(self.rows, 1), self.size):
             micro_batch = self.micro_batch(start, min(self.size, self.rows - start))
             body.sums = totals.gradients
-            part = body.take(body.run({**state, **changes}, micro_batch))
-            totals, changes = self.add(totals, part), changes | part.changes
-            rows = {key: self._append(rows.get(key), x, start) for key, x in part.rows.items()}
-            del part  # or its gradients would outlive the next micro-batch's
+            with self._freeing_afterwards():
+                part = body.take(body.run({**state, **changes}, micro_batch))
+                totals, changes = self.add(totals, part), changes | part.changes
+                rows = {key: self._append(rows.get(key), x, start) for key, x in part.rows.items()}
+                del part  # or its gradients would outlive the next micro-batch's
         return LoopResult(totals, {key: self._joined(x) for key, x in rows.items()}, changes)
+
+    def _freeing_afterwards(self) -> AbstractContextManager[None]:
+        """A scope for one micro-batch, which nothing of its activations outlives."""
+        return nullcontext()
 
     def _append(self, held: Any, rows: Tensor, start: int) -> Any:
         return [*(held or ()), rows]

@@ -102,11 +102,13 @@ def run(
         Runner.export(tensors, partial(hand_over, any(o.reduction == "sum" for o in ours)))
 
     def held_back(*arguments: Any) -> Any:
-        with members.updates_replaced(model, update):
+        # A loss that is watched cannot change the sample weights, which the next run needs too.
+        with members.updates_replaced(model, update), watching(model, lambda _: None):
             return step(*arguments)
 
     execution = execution_of(model, batch)
     with ExitStack() as stack:
+        stack.enter_context(compat.pinning_no_state(model))  # only `fit` records the shardings
         for optimizer in members.optimizers_of(model):  # a large scale is meant to overflow
             stack.enter_context(shadowed(optimizer, scale_loss=lambda loss: loss))
             stack.enter_context(compat.as_if_built(optimizer, model.trainable_variables))

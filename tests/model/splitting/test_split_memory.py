@@ -165,3 +165,28 @@ def test_gradients_that_are_taken_early_are_weighed_and_measured():
     for optimizer in (early, late):
         assert_as_unsplit(partial(wide, loss=loss), X, Y, 24, 5, optimizer, sample_weight=counts)
     assert float(early.noise_scale) == pytest.approx(float(late.noise_scale), rel=1e-4)
+
+
+@pytest.mark.backends("torch")
+@pytest.mark.parametrize("cuts", [False, True])
+def test_an_output_in_a_reference_cycle_does_not_outlive_its_micro_batch(cuts):
+    outputs, alive = [], []
+
+    class Cyclic(keras.layers.Layer):
+        def compute_output_shape(self, shape):
+            return shape
+
+        def call(self, x):
+            alive.append(sum(output() is not None for output in outputs))
+            cycle = [x * 1]
+            cycle.append(cycle)
+            outputs.append(weakref.ref(cycle[0]))
+            return cycle[0]
+
+    model = mlp("sgd", middle=[Cyclic()])
+    fo.split_batches(model, 2, whole_batch_loss=cuts)
+    model.train_on_batch(X, Y)
+    outputs.clear(), alive.clear()
+    model.train_on_batch(X, Y)
+    assert alive == [0] * 12 * (1 + cuts)
+    assert gc.isenabled()
