@@ -423,8 +423,9 @@ def global_seed_state() -> Variable:
 
 
 def global_seed_states() -> list[Variable]:
-    """That state if it exists. Making it would draw from Python's generator."""
-    return [global_seed_state()] if _get_global("global_seed_generator") else []
+    """That state if it exists. Keras's getter would make it, and raises in a JAX trace."""
+    generator = _get_global("global_seed_generator")
+    return [generator.state] if generator else []
 
 
 # Callers, of which Keras tells nothing

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from keras import layers, ops
 from splitting import Probe, assert_as_unsplit, compiled, contrastive, modes, some_modes
-from support import BACKEND, FAST_MODE, mlp, regression
+from support import BACKEND, FAST_MODE, MODES, mlp, regression
 
 X, Y = regression(22)
 SIZE = 4
@@ -104,6 +104,18 @@ def test_a_cross_entropy_reads_the_logits_of_a_saturated_output(source, activati
         return model, lambda y, out: loss(y, out)
 
     assert_exact(make, mode, y=np.eye(2, dtype="float32")[(Y[:, 0] > 0) * 1])
+
+
+@pytest.mark.parametrize("cuts", [False, True])
+@pytest.mark.quick
+def test_a_script_that_has_drawn_random_numbers_without_a_seed(cuts):
+    def make():
+        model = network()
+        keras.random.normal((1,))  # Keras makes its global generator, which no JAX trace may use
+        return model, dice if cuts else "mse"
+
+    assert_exact(make, MODES[-1], cuts=cuts)
+    keras.random.normal((1,))
 
 
 @pytest.mark.parametrize("reduction", ["sum_over_batch_size", "sum"])
