@@ -73,7 +73,7 @@ def tax() -> Iterator[Row]:
 
 def conv_tax() -> Iterator[Row]:
     """An update's time over the large batch's, for a ResNet with GroupNormalization."""
-    return _rows(RESNET, updates=2, rounds=7)
+    return _rows(RESNET, updates=4, rounds=7)
 
 
 def real_tax() -> Iterator[Row]:
