@@ -492,6 +492,11 @@ def recover_from_failed_fit() -> bool:
     return True
 
 
+def forget_losses(model: Any) -> None:
+    """After a step that was abandoned. On JAX, the next one would drop its `add_loss` terms."""
+    vars(model).get("_losses_override", []).clear()
+
+
 def pinning_no_state(model: Any) -> AbstractContextManager[None]:
     """Keras 3.10 on JAX ends a step by constraining the sharding of all state, which would make it
     look changed. Inside this block it does not; `pinned` does that."""

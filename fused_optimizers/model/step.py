@@ -65,6 +65,7 @@ class Step(ExitStack):
         return self
 
     def _hook(self) -> None:
+        self.callback(compat.forget_losses, self._model)
         self.enter_context(wrapped(self._model, "compute_loss", self._compute_loss))
         self._weigh_logs()
 

@@ -234,6 +234,23 @@ def test_an_activity_regularizer(reduction):
     assert fo.verify(small, X[:7], Y[:7]).exact
 
 
+@pytest.mark.quick
+@pytest.mark.parametrize("has_failed", [False, True])
+def test_an_activity_regularizer_beside_a_padded_loss(has_failed):
+    def make(optimizer):
+        model = tagger(optimizer)
+        model.layers[-1].activity_regularizer = keras.regularizers.L2(0.1)
+        if has_failed and not made:
+            fo.split_batches(model, 4, whole_batch_loss=False)
+            with pytest.raises(ValueError, match="No single weight"):
+                model.train_on_batch(TOKENS, TAGS)
+        made.append(model)
+        return model
+
+    made = []
+    assert_as_unsplit(make, TOKENS, TAGS, 23, 4)
+
+
 def test_evaluate_with_a_loss_that_is_not_reduced():
     small, large = (mlp("sgd", keras.losses.MeanSquaredError(None)) for _ in range(2))
     fo.split_batches(small, 7)
