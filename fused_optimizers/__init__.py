@@ -30,6 +30,7 @@ __all__ = [
     "Report",
     "SGDAccumulated",
     "ScheduleFreeAdamWAccumulated",
+    "Split",
     "accumulated",
     "callbacks",
     "load_legacy_model",

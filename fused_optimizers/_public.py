@@ -5,6 +5,7 @@ from .model.batch_norm import match_batch_norm as match_batch_norm
 from .model.legacy import load_legacy_model as load_legacy_model
 from .model.planning import Plan as Plan
 from .model.planning import plan as plan
+from .model.splitting import Split as Split
 from .model.splitting import split_batches as split_batches
 from .model.verification import Report as Report
 from .model.verification import verify as verify

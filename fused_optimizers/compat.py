@@ -31,6 +31,8 @@ Result = TypeVar("Result")
 
 VERSION = tuple(map(int, re.findall(r"\d+", keras.__version__)[:2]))
 NEWEST_TESTED = "3.16"
+# Whether an activity regularizer's term is divided by the batch's rows.
+AVERAGES_ACTIVITY = VERSION >= (3, 14)
 # Before 3.13, Muon is another rule with other arguments.
 _RULES_SINCE = {"Muon": (3, 13), "ScheduleFreeAdamW": (3, 14)}
 # The optimizers that only hold others. MultiOptimizer came with 3.15.
@@ -568,12 +570,21 @@ def building_from(model: Any, cut: Callable[[Any], Any]) -> dict[str, Any]:
     """The attributes with which `fit` builds the model's state from `cut(batch)`."""
     build = model._symbolic_build
 
-    def cut_steps(iterator: Any) -> Iterator[Any]:
-        for *numbers, batches in iterator:
-            yield *numbers, map(cut, batches)
-
     def extended(iterator: Any = None, data_batch: Any = None) -> None:
-        build(None if iterator is None else cut_steps(iterator), cut(data_batch))
+        taken = [data_batch]
+
+        def cut_batch(batch: Any) -> Any:
+            taken.append(batch)
+            return cut(batch)
+
+        def steps() -> Iterator[Any]:
+            for *numbers, batches in iterator:
+                yield *numbers, map(cut_batch, batches)
+
+        try:
+            build(None if iterator is None else steps(), cut(data_batch))
+        except (RuntimeError, ValueError):  # a layer may take nothing but the whole batch
+            build(None, taken[-1])
 
     return {"_symbolic_build": extended}
 
@@ -694,8 +705,53 @@ def metrics_as_given(model: Any) -> list[Any]:
 
 
 @_needed_by(_SPLITTING)
-def own_metrics(layer: Any) -> list[Any]:
-    return list(layer._metrics)
+def own_seeds(layer: Any) -> list[Variable]:
+    return [generator.state for generator in layer._seed_generators]
+
+
+@cache
+def keras_attributes() -> frozenset[str]:
+    """The attributes in which Keras and the framework keep their own records of a layer."""
+    made = {"_build_shapes_dict", "_jax_state", "_jax_state_synced", "stop_training", "compiled"}
+    return frozenset(vars(keras.Model(name="model")).keys() | made)
+
+
+def training_in_context() -> bool:
+    """The `training` that the running layer passes on to those that it calls."""
+    return getattr(_get_global("current_call_ctx"), "training", None) is True
+
+
+def wrap_call(layer: Any, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Wrap the method in which a layer computes."""
+    is_quantized = getattr(layer, "quantization_mode", None) is not None
+    return wrapped(layer, "quantized_call" if is_quantized else "call", wrapper)
+
+
+def graph_of(layer: Any) -> Any:
+    """A Functional model itself, or the one through which a `Sequential` runs its layers."""
+    graph = layer._functional if isinstance(layer, keras.Sequential) else layer
+    return graph if isinstance(graph, keras.Function) else None
+
+
+def wrap_graph(layer: Any, run: Callable[..., Any]) -> AbstractContextManager[None]:
+    """If the layer is a Functional or Sequential model, `run(graph, inputs)` runs its nodes."""
+    if (graph := graph_of(layer)) is None:
+        return nullcontext()
+    _require_use(_SPLITTING, keras.Function, "_run_through_graph")
+    return wrapped(graph, "_run_through_graph", lambda _, *a, **k: run(graph, *a, **k))
+
+
+@_needed_by(_SPLITTING)
+def nodes_of(graph: Any) -> list[Any]:
+    """In the order in which Keras runs them."""
+    by_depth = graph._nodes_by_depth
+    nodes = (node for depth in sorted(by_depth, reverse=True) for node in by_depth[depth])
+    return [node for node in nodes if node.operation and not node.is_input]
+
+
+@_needed_by(_SPLITTING)
+def outputs_of(graph: Any, tensors: list[Any]) -> Any:
+    return keras.tree.pack_sequence_as(graph._outputs_struct, tensors)
 
 
 @contextmanager
@@ -714,10 +770,11 @@ def wrap_moments(layer: Any, wrapper: Callable[..., Any]) -> AbstractContextMana
     return wrapped(layer, "_moments", wrapper)
 
 
-@_needed_by(_SPLITTING)
-def loss_settings(loss: Any) -> dict[str, Any]:
-    """What one of Keras's losses passes to its function. Older configs leave some out."""
-    return dict(loss._fn_kwargs)
+def axis_of(loss_or_metric: Any) -> Any:
+    """The `axis` of one of Keras's losses or metrics. Older configs leave it out."""
+    _require_use(_SPLITTING, keras.losses.MeanSquaredError, "_fn_kwargs")
+    settings = getattr(loss_or_metric, "_fn_kwargs", {})
+    return settings.get("axis", -1)
 
 
 def attributes_of(model: Any) -> list[Any]:

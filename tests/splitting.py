@@ -11,7 +11,7 @@ from support import BACKEND, FAST_MODE, KERAS, MODES, assert_same_training
 import fused_optimizers as fo
 
 SETTINGS = {"learning_rate": 0.03, "momentum": 0.9, "weight_decay": 0.01}
-ignore_changing_state = pytest.mark.filterwarnings("ignore:These layers change their own weights")
+ignore_little_saving = pytest.mark.filterwarnings("ignore:.*saves this model little memory")
 modes = pytest.mark.parametrize("mode", MODES)
 # All of them with --all, and otherwise the usual one.
 some_modes = pytest.mark.parametrize(

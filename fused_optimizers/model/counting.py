@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import keras
 from keras import ops
@@ -13,7 +13,7 @@ from ..protocols import Model
 from ..warnings import AccumulationWarning
 from .loss_terms import Term, added_losses, rows_of
 
-Count = Callable[[Any, Any, Any, Any], Any]
+Count = Callable[[Any, Any, Any, Any], Any] | Literal["sum"]
 WHOLE_BATCH = (
     "Or give `fit` the whole large batch, with `split_batches(model, size)` and no other option."
 )
@@ -22,11 +22,17 @@ WHOLE_BATCH = (
 class CannotCombine(ValueError):
     """The results of a step on micro-batches cannot be combined into the large batch's."""
 
+    reason = "its losses do not add up over micro-batches"
+
 
 def check_count(count: Any) -> None:
-    if count is not None and not callable(count):
+    if (
+        count is not None
+        and not callable(count)
+        and not (isinstance(count, str) and count == "sum")
+    ):
         raise ValueError(
-            "`count` must be a function of (x, y, y_pred, sample_weight). "
+            '`count` must be a function of (x, y, y_pred, sample_weight), or "sum". '
             f"Received: count={count!r}"
         )
 
@@ -44,11 +50,15 @@ class Counter:
     """Counts for one compiled model.
 
     `reductions` are the ways in which its micro-batches are combined, and `call` is how the user's
-    call begins, for messages.
+    call begins, for messages. It `spans` batches unless all that it weighs come from one.
     """
 
-    def __init__(self, model: Model, count: Count | None, reductions: set[str], call: str) -> None:
-        self._model, self.count, self._reductions = model, count, reductions
+    def __init__(
+        self, model: Model, count: Count | None, reductions: set[str], call: str, spans: bool = True
+    ) -> None:
+        self._model, self._reductions, self.spans = model, reductions, spans
+        self.count = count if callable(count) else None
+        self._is_declared_sum = count == "sum"
         self.remedy = f"`{call}, count=...)`"
         self.sums = reductions == {"sum"}
         self._proportions: list[float] | None = None
@@ -80,7 +90,14 @@ class Counter:
             )
 
     def _check_single_weight(self, terms: list[Term], y_pred: Any) -> None:
-        summed = {term.is_summed for term in terms if term.values is not None}
+        shown = [term for term in terms if term.values is not None]
+        summed = {x.is_summed or (self._is_declared_sum and not x.is_elementwise) for x in shown}
+        if self._is_declared_sum and False in summed:
+            raise CannotCombine(
+                '`count="sum"` declares a loss that divides by nothing, and Keras averages this '
+                'one. Give it `reduction="sum"`, or leave `count` out.'
+            )
+        summed |= {True} if self._is_declared_sum else set()
         sums = {reduction == "sum" for reduction in self._reductions}
         if len(summed) > 1:
             raise self._no_single_weight("one output's loss is a sum and another's is a mean")
@@ -111,6 +128,8 @@ class Counter:
 
     def _stay_in_proportion(self, terms: list[Term]) -> bool:
         """Whether all outputs' counts keep one ratio, as they do unless a length varies."""
+        if not self.spans:
+            return True
         shapes = [term.row_shape() for term in terms]
         sizes = [math.prod(size or 1 for size in shape) for shape in shapes]
         if len({shape.count(None) for shape in shapes}) > 1:
@@ -120,11 +139,13 @@ class Counter:
         return proportions == self._proportions
 
     def _no_single_weight(self, reason: str) -> ValueError:
-        return CannotCombine(
+        error = CannotCombine(
             f"No single weight per micro-batch gives the large batch's gradient: {reason}. Make "
             "the parts of the loss average over the same positions, or choose a weight yourself "
             f"with {self.remedy}. {WHOLE_BATCH}"
         )
+        error.reason = reason
+        return error
 
 
 def _leaves(structure: Any) -> list[Any]:

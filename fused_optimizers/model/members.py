@@ -3,16 +3,24 @@
 import inspect
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
 import keras
+from keras import ops
 
 from .. import compat
-from ..backends import backend
+from ..backends import backend, devices
+from ..backends.base.memory import Stop
 from ..protocols import Model, Variable
 from ..shadowing import wrapped
+
+PLAIN = (bool, int, float, str, type(None))
+
+
+def is_tensor(value: Any) -> bool:
+    return bool(ops.is_tensor(value)) and not isinstance(value, keras.Variable)
 
 
 def is_own(model: Model, method: str) -> bool:
@@ -21,7 +29,7 @@ def is_own(model: Model, method: str) -> bool:
     return method in vars(model) or getattr(type(model), method, None) is not stock
 
 
-def _members(value: Any) -> list[Any]:
+def members(value: Any) -> list[Any]:
     if isinstance(value, dict):
         return list(value.values())
     return list(value) if isinstance(value, list | tuple) else [value]
@@ -32,7 +40,7 @@ def _held(model: Model) -> list[Any]:
     methods = ("train_step", "test_step", "compute_loss")
     code = [getattr(type(model), name) for name in methods]
     code += keras.tree.flatten(getattr(model, "loss", None))
-    found = {id(x): x for value in compat.attributes_of(model) for x in _members(value)}
+    found = {id(x): x for value in compat.attributes_of(model) for x in members(value)}
     while code:
         if isinstance(item := code.pop(), keras.losses.Loss):
             named = [*vars(item).values(), type(item).call]
@@ -54,11 +62,36 @@ def _held(model: Model) -> list[Any]:
     return list(found.values())
 
 
-def networks_of(model: Model) -> list[Any]:
-    """The model, and every other model that its step is known to reach."""
-    roots = [model, *(x for x in _held(model) if isinstance(x, keras.Model))]
-    layers = (layer for root in roots for layer in compat.all_layers(root))
-    return list({id(x): x for x in layers if isinstance(x, keras.Model)}.values())
+def roots_of(model: Model) -> list[Any]:
+    """The model, and the layers outside it that its step is known to reach."""
+    inner = set(map(id, compat.all_layers(model)))
+    return [model, *(x for x in _held(model) if isinstance(x, keras.Layer) and id(x) not in inner)]
+
+
+def layers_in(callees: Sequence[Any]) -> list[Any]:
+    """The layers among them, and those at any depth in these."""
+    roots = (callee for callee in callees if isinstance(callee, keras.Layer))
+    found = {id(x): x for root in roots for x in compat.all_layers(root)}
+    inner = {id(compat.graph_of(x)) for x in found.values() if isinstance(x, keras.Sequential)}
+    return [x for key, x in found.items() if key not in inner]
+
+
+def own_attributes(layer: Any) -> dict[str, Any]:
+    """What the user's code keeps on a layer."""
+    if compat.is_of_keras(layer):
+        return {}
+    return {name: vars(layer)[name] for name in vars(layer).keys() - compat.keras_attributes()}
+
+
+def settings_of(model: Model) -> frozenset[Any]:
+    """The switches that an eager call may branch on: flags, texts, and whether a number is 0."""
+    layers = compat.all_layers(model)
+    return frozenset(
+        (id(layer), name, x if isinstance(x, str) else bool(x))
+        for layer in layers
+        for name, x in (*own_attributes(layer).items(), ("trainable", layer.trainable))
+        if type(x) in PLAIN and x is not None and not name.startswith("_")
+    )
 
 
 def optimizers_of(model: Model) -> list[Any]:
@@ -120,9 +153,32 @@ def updates_replaced(model: Model, update: Callable[..., None]) -> Iterator[None
         yield
 
 
-def seeds_of(model: Model) -> list[Variable]:
-    weights = set(map(id, model.weights))
-    return [v for v in model.variables if id(v) not in weights] + compat.global_seed_states()
+def ending_at_the_last_update(model: Model) -> AbstractContextManager[None]:
+    """For a step that must change nothing. What follows its updates may be out of our reach."""
+    left = len(optimizers_in_use(model)) + len(torch_optimizers_of(model))
+
+    def update(*_: Any, **__: Any) -> None:
+        nonlocal left
+        if (left := left - 1) <= 0:
+            raise Stop
+
+    return updates_replaced(model, update)
+
+
+def seeds_in(layers: Sequence[Any]) -> list[Variable]:
+    return [v for layer in layers for v in compat.own_seeds(layer)] + compat.global_seed_states()
+
+
+def make_global_seeds(model: Model) -> None:
+    """Keras makes its global generator at the first draw, which must not be inside a cut call."""
+    rewind = devices.save_generators()
+    with devices.variable_scope(model):
+        compat.global_seed_state()
+    rewind()
+
+
+def own_weights(layer: Any) -> list[Variable]:
+    return [variable for group in compat.own_weights(layer) for variable in group]
 
 
 def state_of(layers: Sequence[Any]) -> list[Variable]:
@@ -132,11 +188,3 @@ def state_of(layers: Sequence[Any]) -> list[Variable]:
 
 def size_of(variables: Sequence[Variable]) -> int:
     return sum(math.prod(variable.shape) for variable in variables)
-
-
-def listed(layers: Sequence[Any]) -> str:
-    """For a message."""
-    names = list(
-        dict.fromkeys(f"{x.name} ({type(getattr(x, 'module', x)).__name__})" for x in layers)
-    )
-    return ", ".join(names[:5]) + ", ..." * (len(names) > 5)

@@ -20,7 +20,7 @@ def save(model: Model, with_weights: bool = False) -> Callable[[], None]:
     state = members.state_of([layer for layer in layers if layer.trainable])
     before: list[tuple[Variable, Any]] = [
         (variable, ops.copy(variable.value))
-        for variable in (*state, *members.seeds_of(model), *model.metrics_variables)
+        for variable in (*state, *members.seeds_in(layers), *model.metrics_variables)
     ]
     known = {id(variable) for variable, _ in before}
     if with_weights:
@@ -37,6 +37,45 @@ def save(model: Model, with_weights: bool = False) -> Callable[[], None]:
     return restore
 
 
+def _values_of(layer: Any) -> dict[str, Any]:
+    """The attributes that hold a number, a text or a tensor."""
+    own = members.own_attributes(layer).items()
+    return {name: x for name, x in own if type(x) in members.PLAIN or members.is_tensor(x)}
+
+
+@contextmanager
+def keeping_tensors(layers: Sequence[Any]) -> Iterator[None]:
+    """After the block, no attribute holds a tensor that was put there in it."""
+    before = list(map(members.own_attributes, layers))
+    try:
+        yield
+    finally:
+        for layer, old in zip(layers, before, strict=True):
+            for name, x in members.own_attributes(layer).items():
+                if x is not old.get(name) and members.is_tensor(x):
+                    del vars(layer)[name]
+                    vars(layer).update({name: old[name]} if name in old else {})
+
+
+@contextmanager
+def keeping_attributes(layers: Sequence[Any]) -> Iterator[None]:
+    """After the block, the layers' lists and dicts are as before, and they hold no new values."""
+    before = list(map(members.own_attributes, layers))
+    held = [x for own in before for x in own.values() if isinstance(x, list | dict)]
+    copies = [dict(x) if isinstance(x, dict) else list(x) for x in held]
+    try:
+        yield
+    finally:
+        for layer, old in zip(layers, before, strict=True):
+            for name in _values_of(layer).keys() - old.keys():
+                del vars(layer)[name]
+            vars(layer).update(old)
+        for x, copy in zip(held, copies, strict=True):
+            if list(map(id, members.members(x))) != list(map(id, members.members(copy))):
+                x.clear()
+                x.update(copy) if isinstance(x, dict) else x.extend(copy)
+
+
 class HostState:
     """What layers change outside Keras's variables: generators, buffers and plain attributes."""
 
@@ -45,11 +84,7 @@ class HostState:
         self.rewind_generators = devices.save_generators()
         self.rewind_buffers = devices.save_buffers(layers)
         # A layer that is yet to be built must stay so, once it is.
-        self._attributes = [
-            (layer, {k: x for k, x in vars(layer).items() if type(x) in (bool, int, float, str)})
-            for layer in layers
-            if layer.built
-        ]
+        self._attributes = [(x, held) for x in layers if x.built and (held := _values_of(x))]
 
     def rewind(self) -> None:
         self.rewind_generators()

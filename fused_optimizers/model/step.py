@@ -115,7 +115,7 @@ class Step(ExitStack):
         return loss
 
     def _check_terms(self, terms: list[Term], batch: list[Any]) -> None:
-        raise NotImplementedError
+        """For a subclass that doubts the weight."""
 
     # The logged loss
 

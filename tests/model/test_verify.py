@@ -91,12 +91,12 @@ def nested_norm():
 
 SUMMED = keras.losses.MeanSquaredError("sum")
 FAULTY = {
-    "BatchNormalization.*: inner_norm\\. Use GroupNormalization": lambda: (
+    "BatchNormalization.*: 'inner_norm'.*Use GroupNormalization": lambda: (
         mlp(adam(), middle=[layers.Dropout(0.5), nested_norm()]),
         X,
         Y,
     ),
-    r"couple rows: middle \(Centre\)": lambda: (mlp(adam(), middle=[Centre(name="middle")]), X, Y),
+    r"'middle' \(Centre\) mixes rows": lambda: (mlp(adam(), middle=[Centre(name="middle")]), X, Y),
     "uneven counts of tokens.*weigh_batches": lambda: (tagger(adam()), TOKENS, TAGS),
     "uneven counts of rows.*weigh_batches": lambda: (mlp(adam()), X[:13], Y[:13]),
     "no single weight": lambda: (two_heads(adam(), "rows"), TOKENS, [TAGS, TAGS[:, 0]]),
@@ -344,5 +344,5 @@ def test_each_pass_starts_from_the_same_weights():
 
     accumulated = (gradient(X[:8], 2) + gradient(X[8:], 4)) / 2
     assert report.relative_error == pytest.approx(accumulated / gradient(X, 2) - 1, rel=1e-5)
-    assert "change their own weights" in str(report)
+    assert "changes its state" in str(report)
     assert not report.notes

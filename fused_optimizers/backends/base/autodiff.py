@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
 from typing import Any
 
 from keras import ops
@@ -13,8 +14,19 @@ from .loop import Tensors, is_float
 Gradient = Callable[[Tensors, Tensors], Tensors]
 
 
-class CannotCut(ValueError):
-    """A call cannot be run in micro-batches and again for its gradient."""
+@dataclass
+class Operations:
+    """What `Autodiff.observing` sees of the operations of a run."""
+
+    # Is told the length along which each running sum is taken.
+    on_running_sum: Callable[[int], None]
+    # Whether one has drawn from a generator that nothing can wind back.
+    draws: bool = False
+    # Weak references to their inputs. Those that outlive the run came from outside it.
+    inputs: list[Callable[[], Any]] = field(default_factory=list)
+
+    def outside(self) -> list[Tensor]:
+        return [x for reference in self.inputs if (x := reference()) is not None]
 
 
 class Autodiff:
@@ -35,9 +47,21 @@ class Autodiff:
     def constant(self, tensor: Tensor) -> Tensor:
         return ops.stop_gradient(tensor) if self.is_dense(tensor) and is_float(tensor) else tensor
 
-    def assigned(self, old: Tensor, new: Tensor) -> Tensor:
-        """The new value of a weight that a call has assigned to, with the old one's gradient."""
-        return self.constant(new) + (old - self.constant(old))
+    def has_value(self, tensor: Any) -> bool:
+        """False for a tensor of a trace."""
+        raise NotImplementedError
+
+    def is_compiled(self, function: Any) -> bool:
+        """Whether the function keeps a trace, in which its variables are fixed."""
+        return False
+
+    def observing(self, operations: Operations) -> AbstractContextManager[Any]:
+        """A scope for a run with values, whose operations are noted."""
+        raise NotImplementedError
+
+    def has_gradient_from_outside(self, operations: Operations) -> bool:
+        """In the step's thread: whether the run has read a tensor that the step differentiates."""
+        return False
 
     def logits_of(self, tensor: Any) -> tuple[str | None, Tensor | None]:
         """An activation and its input, if Keras's cross-entropies would read that instead."""
@@ -51,7 +75,11 @@ class Autodiff:
         """Those that may be asked for their gradient."""
         return {key: x for key, x in tensors.items() if self.is_dense(x) and is_float(x)}
 
-    def watching(self, network: Any, weights: Tensors) -> AbstractContextManager[Any]:
+    def as_rows(self, tensor: Tensor) -> Tensor:
+        """For an input that is cut. If it is a weight too, the two get a gradient each."""
+        return tensor
+
+    def watching(self, layers: list[Any], weights: Tensors) -> AbstractContextManager[Any]:
         """Around a forward pass. Adds to `weights` those that Keras does not know of."""
         return nullcontext()
 

@@ -1,5 +1,6 @@
 """Replicas, precision and random state. This default is one device."""
 
+import pickle
 import random
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
@@ -31,6 +32,10 @@ class Devices:
     def local_batch(self, model: Model, batch: Any) -> Any:
         """The first replica's part of what Keras's compiled function gets."""
         return batch
+
+    def local_rows(self, tensor: Any) -> Any:
+        """A tensor with values, or its rows on this process if other processes hold the rest."""
+        return tensor
 
     def summed(self, model: Model, values: Sequence[Any]) -> list[Any]:
         """On a replica: the sums of small tensors over all replicas."""
@@ -78,8 +83,12 @@ class Devices:
         """Seed the framework's own global generator, if Keras's layers draw from it."""
 
     def buffers(self, layer: Any) -> list[Tensor]:
-        """Those of a wrapped torch module."""
+        """The framework's own variables that the layer may change."""
         return []
+
+    def generator_state(self) -> bytes:
+        """It changes with each draw from a global random generator."""
+        return pickle.dumps((random.getstate(), np.random.get_state()))
 
     def save_generators(self) -> Callable[[], None]:
         """What winds the global random generators back to where they are now."""

@@ -13,9 +13,6 @@ from ... import compat
 from ...protocols import Model, Tensor, Variable
 from .loop import Loop, LoopBody, LoopResult, Tensors
 
-# Hands tensors of a step to a function on the host, as soon as they have values.
-Export = Callable[[Tensors, Callable[[Tensors], None]], None]
-
 
 @dataclass
 class Execution:
@@ -35,12 +32,27 @@ class WithoutAssignments(keras.StatelessScope):
 
     def __init__(self) -> None:
         super().__init__(collect_losses=True)
+        self.state_mapping.update(getattr(compat.stateless_scope(), "state_mapping", {}))
 
     def add_update(self, update: tuple[Variable, Tensor]) -> None:
         pass
 
     def get_current_value(self, variable: Variable) -> Any:
-        return compat.own_value(variable)  # Keras's regularizers take `None` for the value
+        # Keras's regularizers would take `None` for the value.
+        return self.state_mapping.get(id(variable), compat.own_value(variable))
+
+
+class Maximum:
+    """The largest count that a step has written, which the host can read afterwards."""
+
+    def __init__(self) -> None:
+        self._value = 0
+
+    def write(self, count: Any) -> None:
+        self._value = max(self._value, int(count))
+
+    def read(self) -> int:
+        return self._value
 
 
 class Runner(ExitStack):
@@ -48,6 +60,9 @@ class Runner(ExitStack):
 
     # Whether it has `streaming`. A graph needs no such help.
     streams = False
+    # Whether Keras may build a model by running it on a batch.
+    builds_by_running = False
+    maximum = Maximum
     # Whether a value that is made while the loss is differentiated cannot be used outside that.
     hides_the_loss_in_grad = False
 
@@ -111,19 +126,9 @@ class Runner(ExitStack):
         """Call it as Keras calls a step, but on its own: on each replica, or on this rank."""
         return function(*arguments)
 
-    @classmethod
-    def dry_run(cls, model: Model, function: Callable[..., Any], *arguments: Any) -> None:
-        """Call `function(export, *arguments)` for what it exports. No variable changes."""
-
-        def run(*arguments: Any) -> None:
-            with WithoutAssignments():
-                function(cls.export, *arguments)
-
-        cls.call_eagerly(model, run, *arguments)
-
     @staticmethod
     def export(tensors: Tensors, receive: Callable[[Tensors], None]) -> None:
-        """The `Export` of `call_eagerly`."""
+        """Inside `call_eagerly`: hand tensors to a function, as soon as they have values."""
         receive(tensors)
 
     # A step's loss

@@ -4,15 +4,17 @@ Only a gradient that takes several passes, as BatchNormalization's does, needs t
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
 from jax import numpy as jnp
 from jax.experimental import sparse
 
-from ...protocols import Tensor
-from ..base.autodiff import Autodiff, Gradient
+from ...shadowing import wrapped
+from ..base.autodiff import Autodiff, Gradient, Operations
 from ..base.loop import Tensors
+from .loop import is_traced
 
 
 class JaxAutodiff(Autodiff):
@@ -21,8 +23,19 @@ class JaxAutodiff(Autodiff):
     def is_dense(self, tensor: Any) -> bool:
         return not isinstance(tensor, sparse.JAXSparse)
 
-    def assigned(self, old: Tensor, new: Tensor) -> Tensor:
-        return new  # in Keras on JAX, the gradient goes through an assignment
+    def has_value(self, tensor: Any) -> bool:
+        return not is_traced(tensor)
+
+    def observing(self, operations: Operations) -> AbstractContextManager[Any]:
+        """A tensor from outside needs no watching here: it is a tracer, and the run fails."""
+
+        def cumsum(
+            stock: Callable[..., Any], a: Any, axis: Any = None, *rest: Any, **named: Any
+        ) -> Any:
+            operations.on_running_sum(jnp.size(a, axis))
+            return stock(a, axis, *rest, **named)
+
+        return wrapped(jnp, "cumsum", cumsum)
 
     def products(
         self,
@@ -52,7 +65,8 @@ class JaxAutodiff(Autodiff):
             gradients = {k: found[k] if k in found else jnp.zeros_like(saved[k]) for k in keys}
             return gradients, None, None
 
-        attached.defvjp(lambda sources, outputs, saved: (outputs, saved), backward)
+        # Through `attached` again, the outputs keep their gradient under a second `jax.grad`.
+        attached.defvjp(lambda *given: (attached(*given), given[-1]), backward)
         return attached(sources, outputs, saved)
 
 

@@ -5,11 +5,16 @@ from typing import Any
 
 import jax
 import keras
+import numpy as np
 
 from ..base.devices import Devices, first_devices
 
 
 class JaxDevices(Devices):
+    def local_rows(self, tensor: Any) -> Any:
+        is_spread = not getattr(tensor, "is_fully_addressable", True)
+        return jax.numpy.asarray(np.asarray(tensor.addressable_data(0))) if is_spread else tensor
+
     def full_precision(self) -> AbstractContextManager[Any]:
         return jax.default_matmul_precision("highest")
 

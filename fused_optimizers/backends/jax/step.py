@@ -54,7 +54,17 @@ class _PureBody(LoopBody):
         return self._job.zero_totals(like)
 
 
+class Maximum(step.Maximum):
+    def write(self, count: Any) -> None:
+        jax.debug.callback(super().write, count)
+
+    def read(self) -> int:
+        jax.effects_barrier()
+        return super().read()
+
+
 class Runner(step.Runner):
+    maximum = Maximum
     hides_the_loss_in_grad = True
 
     def __init__(
@@ -117,16 +127,6 @@ class Runner(step.Runner):
         for variable, value in paired(model, result[1]):
             variable.assign(value)
         return result[0]
-
-    @classmethod
-    def dry_run(cls, model: Model, function: Callable[..., Any], *arguments: Any) -> None:
-        """The compiler drops all that the exports do not need."""
-
-        def run(*arguments: Any) -> None:
-            function(cls.export, *arguments)
-
-        (jax.jit(run) if model.jit_compile and not model.run_eagerly else run)(*arguments)
-        jax.effects_barrier()
 
     @staticmethod
     def export(tensors: Tensors, receive: Callable[[Tensors], None]) -> None:

@@ -1,15 +1,16 @@
 """A cut call's gradient on TensorFlow."""
 
 import re
+import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import tensorflow as tf
 from tensorflow import Tensor
 
 from ... import compat
-from ..base.autodiff import Autodiff, CannotCut, Gradient
+from ..base.autodiff import Autodiff, Gradient, Operations
 from ..base.loop import Tensors
 from .optimizer import backend
 
@@ -22,11 +23,11 @@ _ACTIVATIONS = {"Sigmoid": tf.sigmoid, "Softmax": tf.nn.softmax}
 
 
 @contextmanager
-def watching_operations(watch: Callable[[str, Any], None]) -> Iterator[None]:
-    """Call `watch` with the type and the outputs of each operation that is run or traced."""
+def watching_operations(watch: Callable[[str, Any, Any], None]) -> Iterator[None]:
+    """Call `watch` with the type, inputs and outputs of each operation that is run or traced."""
 
     def callback(kind: Any, inputs: Any, attributes: Any, outputs: Any, *_: Any, **__: Any) -> None:
-        watch(tf.compat.as_str(kind), outputs)
+        watch(tf.compat.as_str(kind), inputs, outputs)
 
     compat.add_op_callback(callback)
     try:
@@ -67,22 +68,34 @@ class TensorFlowAutodiff(Autodiff):
         }
 
     @contextmanager
-    def watching(self, network: Any, weights: Tensors) -> Iterator[None]:
-        draws: list[str] = []
-
-        def watch(kind: str, _: Any) -> None:
-            if _DRAWS.match(kind):
-                draws.append(kind)
-
-        with compat.variable_watcher() as watcher, watching_operations(watch):
+    def watching(self, layers: list[Any], weights: Tensors) -> Iterator[None]:
+        with compat.variable_watcher() as watcher:
             yield
-        if draws:
-            raise CannotCut(
-                f"'{network.name}' draws from `tf.random` ({draws[0]}), which would give other "
-                "numbers when it is run again for its gradient. Use `keras.random`, with a "
-                "`keras.random.SeedGenerator` as the seed."
-            )
         weights.update({f"parameter {id(x)}": x for x in watcher.watched_variables()})
+
+    def has_value(self, tensor: Any) -> bool:
+        parts = tf.nest.flatten(tensor, expand_composites=True)
+        return not any(map(tf.is_symbolic_tensor, parts))
+
+    def is_compiled(self, function: Any) -> bool:
+        return hasattr(function, "get_concrete_function")
+
+    def observing(self, operations: Operations) -> AbstractContextManager[Any]:
+        def watch(kind: str, inputs: Any, _: Any) -> None:
+            operations.draws |= bool(_DRAWS.match(kind))
+            given = [x for x in tf.nest.flatten(inputs) if self.is_dense(x) and self.has_value(x)]
+            operations.inputs += [weakref.ref(x) for x in given if x.dtype.is_floating]
+            if kind == "Cumsum" and given:
+                operations.on_running_sum(inputs[0].shape[int(inputs[1])])
+
+        scope = ExitStack()  # a trace that was made here would keep the stand-ins for variables
+        scope.callback(tf.config.run_functions_eagerly, tf.config.functions_run_eagerly())
+        tf.config.run_functions_eagerly(True)
+        scope.enter_context(watching_operations(watch))
+        return scope
+
+    def has_gradient_from_outside(self, operations: Operations) -> bool:
+        return bool(tf.executing_eagerly() and compat.is_watched_by_a_tape(operations.outside()))
 
     def products(
         self,

@@ -1,9 +1,10 @@
 """TensorFlow's strategies, and its precision."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from ...protocols import Model
@@ -37,6 +38,22 @@ class TensorFlowDevices(Devices):
         scope.callback(enable, settings.tensor_float_32_execution_enabled())
         enable(False)
         return scope
+
+    def buffers(self, layer: Any) -> list[Any]:
+        held = (x.state if isinstance(x, tf.random.Generator) else x for x in vars(layer).values())
+        return [x for x in held if isinstance(x, tf.Variable) and not x.trainable]
+
+    def save_buffers(self, layers: Sequence[Any]) -> Callable[[], None]:
+        """Only for the row check, which is eager. A call that changes one is never cut."""
+        held = (x for layer in layers for x in self.buffers(layer) if tf.executing_eagerly())
+        before = [(x, x.numpy()) for x in held]
+
+        def restore() -> None:
+            for buffer, value in before:
+                if not np.array_equal(buffer.numpy(), value):
+                    buffer.assign(value)
+
+        return restore
 
     def find(self) -> None:
         tf.config.list_physical_devices()

@@ -47,8 +47,8 @@ def _replicas_apart() -> Iterator[None]:
             raise
         raise ValueError(
             "Under `split_batches`, each replica runs through its micro-batches on its own, and "
-            "this model makes them meet, as a `synchronized` BatchNormalization does. Use "
-            "`weigh_batches` and an accumulating optimizer."
+            "this model makes them meet. If a `synchronized` BatchNormalization does, leave out "
+            "`whole_batch_loss=False`. Otherwise use an accumulating optimizer."
         ) from error
 
 

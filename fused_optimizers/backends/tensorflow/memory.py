@@ -124,7 +124,7 @@ class MemoryEstimator(memory.MemoryEstimator):
         each = _COMPILER_EACH * len(self._model.trainable_variables)
         return (_COMPILER + each) * (2 if self._model.jit_compile else 1)
 
-    def _on_replicas(self, rows: int, watch: Callable[[str, Any], None] | None) -> None:
+    def _on_replicas(self, rows: int, watch: Callable[[str, Any, Any], None] | None) -> None:
         def run() -> None:
             with suppress(Stop), ExitStack() as stack:
                 if watch:  # a trace is never run, and it builds the model as Keras's own would
@@ -152,7 +152,7 @@ class MemoryEstimator(memory.MemoryEstimator):
     def _run_eagerly(self, rows: int, budget: float) -> Footprint:
         footprint = Footprint(budget)
 
-        def watch(kind: str, outputs: Any) -> None:
+        def watch(kind: str, _: Any, outputs: Any) -> None:
             for x in () if kind in _VIEWS | _GIVEN else outputs or ():
                 if size := _bytes(x):
                     footprint.watch(x, x.shape.as_list(), size)

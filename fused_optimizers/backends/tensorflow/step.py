@@ -23,7 +23,22 @@ def is_first_replica() -> bool:
     return not tf.get_static_value(replica)
 
 
+class Maximum(step.Maximum):
+    def __init__(self) -> None:
+        on_read = tf.VariableSynchronization.ON_READ  # so that no replica waits for another
+        aggregation = tf.VariableAggregation.ONLY_FIRST_REPLICA
+        self._variable = tf.Variable(0.0, False, synchronization=on_read, aggregation=aggregation)
+
+    def write(self, count: Any) -> None:
+        self._variable.assign(tf.maximum(self._variable, tf.cast(count, tf.float32)))
+
+    def read(self) -> int:
+        return int(self._variable.numpy())
+
+
 class Runner(step.Runner):
+    maximum = Maximum
+
     @staticmethod
     def compile(model: Model, name: str, make: Callable[[], Any]) -> Any:
         """On a CPU, XLA has fast convolutions only outside loops. It then gets their bodies."""
@@ -81,27 +96,3 @@ class Runner(step.Runner):
     def export(tensors: Tensors, receive: Callable[[Tensors], None]) -> None:
         if is_first_replica() and tf.executing_eagerly():
             receive(tensors)
-
-    @classmethod
-    def dry_run(cls, model: Model, function: Callable[..., Any], *arguments: Any) -> None:
-        """A step may work in a graph only. Of that graph, only what the exports need is run."""
-        if not cls.is_traced(model):
-            super().dry_run(model, function, *arguments)
-            return
-        exports: list[tuple[Tensors, Callable[[Tensors], None]]] = []
-
-        def trace() -> None:
-            graph = tf.compat.v1.get_default_graph()
-
-            def export(tensors: Tensors, receive: Callable[[Tensors], None]) -> None:
-                # What a branch or a loop computes cannot be fetched.
-                if is_first_replica() and tf.compat.v1.get_default_graph() is graph:
-                    exports.append((tf.nest.map_structure(tf.identity, tensors), receive))
-
-            cls.call_eagerly(model, partial(function, export), *arguments)
-
-        traced = tf.compat.v1.wrap_function(trace, [])
-        if exports:
-            values = traced.prune([], [tensors for tensors, _ in exports])()
-            for tensors, (_, receive) in zip(values, exports, strict=True):
-                receive(tensors)

@@ -4,6 +4,7 @@
 objects pin the heap between the freed activations.
 """
 
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
@@ -14,7 +15,7 @@ from keras.layers import TorchModuleWrapper
 from torch import Tensor
 
 from ... import compat
-from ..base.autodiff import Autodiff, Gradient
+from ..base.autodiff import Autodiff, Gradient, Operations
 from ..base.loop import Tensors
 from .loop import add_in_place
 from .step import LEAST_SIZE_FOR_A_HOOK
@@ -36,9 +37,13 @@ def _without_hooks(weights: Iterable[Tensor]) -> Iterator[None]:
         yield
 
 
+def _is_weight(tensor: Tensor) -> bool:
+    return isinstance(tensor, torch.nn.Parameter)
+
+
 def _sample(tensors: Iterable[Tensor]) -> Tensor:
     """A few numbers of each weight. A write through `.data` passes torch's own check."""
-    weights = [x.detach() for x in tensors if isinstance(x, torch.nn.Parameter)]
+    weights = [x.detach() for x in tensors if _is_weight(x)]
     rows = [x.ravel()[:: x.numel() // 16 + 1].float() for x in weights if x.is_contiguous()]
     rows = [row.to(rows[0].device) for row in rows]
     return torch.cat(rows).nan_to_num() if rows else torch.zeros(0)
@@ -68,12 +73,44 @@ class _Attached(torch.autograd.Function):
         return None, *map(found.get, sources)
 
 
+class _Observing(torch.overrides.TorchFunctionMode):
+    def __init__(self, operations: Operations) -> None:
+        super().__init__()
+        self._operations = operations
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        keywords = kwargs or {}
+        for x in (x for each in (*args, *keywords.values()) for x in _listed(each)):
+            if isinstance(x, Tensor) and x.requires_grad:
+                self._operations.inputs.append(weakref.ref(x))
+        if function in (torch.cumsum, Tensor.cumsum):
+            axis = args[1] if len(args) > 1 else keywords.get("dim", keywords.get("axis"))
+            self._operations.on_running_sum(args[0].shape[axis])
+        return function(*args, **keywords)
+
+
+def _listed(argument: Any) -> Any:
+    return argument if isinstance(argument, list | tuple) else [argument]
+
+
 class TorchAutodiff(Autodiff):
+    def has_value(self, tensor: Any) -> bool:
+        return not tensor.is_meta
+
+    def observing(self, operations: Operations) -> AbstractContextManager[Any]:
+        scope = ExitStack()
+        scope.enter_context(torch.no_grad())
+        scope.enter_context(_Observing(operations))
+        return scope
+
+    def has_gradient_from_outside(self, operations: Operations) -> bool:
+        return any(not _is_weight(x) for x in operations.outside())
+
     def is_dense(self, tensor: Any) -> bool:
         return bool(tensor.layout == torch.strided)
 
     def detached(self, tensor: Tensor) -> Tensor:
-        if isinstance(tensor, torch.nn.Parameter):  # a wrapped module reads it by itself
+        if _is_weight(tensor):  # a wrapped module reads it by itself
             return tensor
         return tensor.detach().requires_grad_(tensor.requires_grad)
 
@@ -83,17 +120,20 @@ class TorchAutodiff(Autodiff):
     def sources(self, tensors: dict[Any, Tensor]) -> Tensors:
         if not torch.is_grad_enabled():
             return {}
-        # A weight that is also an argument has one gradient.
-        return dict({id(x): (key, x) for key, x in tensors.items() if x.requires_grad}.values())
+        # Each run gets a weight itself, and any other tensor anew for each of its keys.
+        wanted = ((key, x) for key, x in tensors.items() if x.requires_grad)
+        return dict({id(x) if _is_weight(x) else k: (k, x) for k, x in wanted}.values())
+
+    def as_rows(self, tensor: Tensor) -> Tensor:
+        return tensor.view_as(tensor) if _is_weight(tensor) else tensor
 
     @contextmanager
-    def watching(self, network: Any, weights: Tensors) -> Iterator[None]:
+    def watching(self, layers: list[Any], weights: Tensors) -> Iterator[None]:
         yield
-        layers = (x for x in compat.all_layers(network) if not isinstance(x, TorchModuleWrapper))
-        variables = (v for layer in layers for group in compat.own_weights(layer) for v in group)
-        known = set(map(id, map(compat.own_value, variables)))
-        others = (x for x in network.parameters() if x.requires_grad and id(x) not in known)
-        weights.update({f"parameter {id(x)}": x for x in others})
+        for layer in layers:
+            is_wrapper = isinstance(layer, TorchModuleWrapper)
+            found = layer.module.parameters() if is_wrapper else layer.parameters(recurse=False)
+            weights.update({f"parameter {id(x)}": x for x in found if x.requires_grad})
 
     def present_settings(self) -> Callable[[], AbstractContextManager[Any]]:
         kind = compat.torch_device().type
@@ -129,8 +169,8 @@ class TorchAutodiff(Autodiff):
 
         with _without_hooks(sources.values()), ExitStack() as stack:
             for key, source in sources.items():
-                is_weight = isinstance(source, torch.nn.Parameter)
-                if sums is not None and is_weight and source.numel() >= LEAST_SIZE_FOR_A_HOOK:
+                is_large = _is_weight(source) and source.numel() >= LEAST_SIZE_FOR_A_HOOK
+                if sums is not None and is_large:
                     stack.callback(source.register_hook(partial(add, key, sums)).remove)
             found = torch.autograd.grad(
                 [outputs[key] for key in used],

@@ -107,7 +107,14 @@ class TorchDevices(Devices):
 
     def buffers(self, layer: Any) -> list[Tensor]:
         is_wrapper = isinstance(layer, keras.layers.TorchModuleWrapper)
-        return list(layer.module.buffers()) if is_wrapper else []
+        return list(layer.module.buffers() if is_wrapper else layer.buffers(recurse=False))
+
+    def generator_state(self) -> bytes:
+        device = compat.torch_device()
+        states = [torch.get_rng_state()]
+        if device.type not in ("cpu", "meta"):
+            states.append(torch.get_device_module(device).get_rng_state(device))
+        return super().generator_state() + b"".join(bytes(x.tolist()) for x in states)
 
     def save_generators(self) -> Callable[[], None]:
         others, of_host = super().save_generators(), torch.get_rng_state()

@@ -6,34 +6,42 @@ from typing import Any, Literal
 
 import keras
 
-from ... import compat
 from ...protocols import Model
 from ..counting import Count, check_count
 from ..hooks import StepHooks, hooks_of
 from . import batch_norm
+from .plan import SplitOptions
 from .sizing import Sizer
-from .splitter import Splitter, check_layers
-from .way import SplitOptions
+from .splitter import Splitter
 
 
 class Split:
-    """The result of `split_batches`. Once that is undone or replaced, its attributes are `None`."""
+    """The result of `split_batches`. Print it to see what is cut, what is not, and why.
+
+    Once the split is undone or replaced, its attributes are `None`.
+    """
 
     def __init__(self, splitter: Splitter | None) -> None:
-        self._splitter = splitter
+        self._given = splitter
+
+    @property
+    def _splitter(self) -> Splitter | None:
+        return self._given if self._given and self._given.is_active else None
 
     @property
     def micro_batch_size(self) -> int | None:
         """The size in use; `None` until "auto" has chosen one."""
-        return self._splitter.size if self._splitter and self._splitter.is_active else None
+        return self._splitter.size if self._splitter else None
 
     @property
     def whole_batch_loss(self) -> bool | None:
         """Whether the calls are cut, rather than one pass taken; `None` until the first batch."""
-        return self._splitter.cuts if self._splitter and self._splitter.is_active else None
+        plan = self._splitter.main_plan if self._splitter else None
+        return not plan.one_pass if plan else None
 
     def __repr__(self) -> str:
-        return f"Split(micro_batch_size={self.micro_batch_size})"
+        head = f"Split(micro_batch_size={self.micro_batch_size})"
+        return f"{head}: {self._splitter.describe()}" if self._splitter else head
 
 
 def _is_positive(value: Any, kind: Any) -> bool:
@@ -47,7 +55,7 @@ def split_batches(
     count: Count | None = None,
     whole_batch_loss: bool | None = None,
     memory_limit: int | None = None,
-    batch_norm_passes: int | Literal["exact"] = 1,
+    batch_norm_passes: int | Literal["exact"] = "exact",
 ) -> Split:
     """Make the model take each batch in micro-batches, with the result of the whole batch.
 
@@ -65,18 +73,20 @@ def split_batches(
         model: A Keras model, with any loss, `train_step` and optimizers.
         micro_batch_size: The most rows that one device holds at once. `"auto"` finds the largest
             that fits, at the first batch. `None` undoes the call.
-        count: A micro-batch's weight, as for `weigh_batches`. It asks for one pass.
-        whole_batch_loss: `True` runs the step once, on the whole batch, and cuts only its calls
-            of the model and its sub-models, which costs a second forward pass. `False` takes one
-            pass, with the whole step on each micro-batch. By default the calls are cut, unless
-            one pass is known to be right or the outputs are very large.
+        count: Declares what the loss divides by, and so asks for one pass: a function of
+            `(x, y, y_pred, sample_weight)`, or `"sum"` for a loss that divides by nothing.
+        whole_batch_loss: `True` runs the step once, on the whole batch, and cuts its calls of
+            layers, which costs a second forward pass. `False` declares that the loss is a mean
+            over independent rows, and takes one pass, with the whole step on each micro-batch.
+            By default the calls are cut, unless one pass is known to be right.
         memory_limit: For `"auto"`, the most bytes that a device may hold; on a CPU, the process.
             By default, what is available.
-        batch_norm_passes: With more than 1, training BatchNormalization comes nearer to the large
-            batch's, in at most that many times the time. `"exact"` goes on until it is there.
+        batch_norm_passes: `"exact"` repeats the micro-batches until training BatchNormalization
+            has the large batch's statistics. A number sets a limit, and 1 lets each micro-batch
+            use its own.
 
     Returns:
-        An object whose `micro_batch_size` and `whole_batch_loss` tell what is in use.
+        A `Split`. After the first batch, printing it shows the plan.
     """
     if not isinstance(model, keras.Model):
         raise ValueError(f"`model` must be a Keras model. Received: {type(model).__name__}")
@@ -87,7 +97,7 @@ def split_batches(
             f"Received: whole_batch_loss={whole_batch_loss!r}"
         )
     passes = batch_norm.check_passes(batch_norm_passes)
-    if passes != 1 and whole_batch_loss is False:
+    if passes not in (1, "exact") and whole_batch_loss is False:
         raise ValueError(
             "`batch_norm_passes` cuts the model's calls, so leave `whole_batch_loss` out. "
             f"Received: batch_norm_passes={passes!r}, whole_batch_loss=False"
@@ -108,9 +118,6 @@ def split_batches(
         if hooks := hooks_of(model):
             hooks.split_by(None)
         return Split(None)
-    check_layers(model)
-    if passes != 1:
-        batch_norm.check_layers(compat.all_layers(model))
     hooks = hooks_of(model) or StepHooks(model)
     size = Sizer(model, memory_limit) if is_auto else int(size)
     splitter = Splitter(model, hooks, size, SplitOptions(count, whole_batch_loss, passes))

@@ -16,12 +16,13 @@ from ... import compat
 from ...backends import autodiff
 from ...backends.base.loop import Tensors
 from ...protocols import Tensor
+from ..members import is_tensor
 
 
 def is_array(leaf: Any) -> bool:
     if isinstance(leaf, np.ndarray):
         return leaf.dtype.kind in "biufc"
-    return bool(ops.is_tensor(leaf)) and not isinstance(leaf, keras.Variable)
+    return is_tensor(leaf)
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,16 @@ class Slot:
     has_mask: bool = False
     # What made it from logits, if those are kept.
     activation: str | None = None
+
+    @property
+    def keys(self) -> list[str]:
+        attached = {"": True, " mask": self.has_mask, " logits": self.activation}
+        return [self.key + ending for ending, is_there in attached.items() if is_there]
+
+
+def is_plain(leaf: Any) -> bool:
+    """Whether a leaf of a form is an array's slot, or a constant that can hide no array."""
+    return isinstance(leaf, Slot | int | float | str | bytes | np.generic | np.dtype | None)
 
 
 def unpack(structure: Any, name: str, with_attached: bool = True) -> tuple[Any, Tensors]:
@@ -53,10 +64,6 @@ def unpack(structure: Any, name: str, with_attached: bool = True) -> tuple[Any, 
         return Slot(key, len(leaf.shape), mask is not None, activation)
 
     return keras.tree.map_structure(slot, structure), arrays
-
-
-def is_attached(key: str) -> bool:
-    return key.endswith(("mask", "logits"))
 
 
 def pack(form: Any, arrays: Mapping[Any, Tensor]) -> Any:

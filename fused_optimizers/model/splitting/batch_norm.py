@@ -1,40 +1,42 @@
 """The large batch's BatchNormalization, from micro-batches.
 
 Rows meet only in a layer's mean and variance, which are tiny. So each call of a layer has two
-tables with an entry for each micro-batch: its moments, and its gradient for the pooled ones. A
-micro-batch normalises by the others' stored moments and its own fresh ones, and carries the others'
-stored gradients into its own rows. The large batch's values are the fixed point. Each pass makes at
-least one more layer exact: the moments from the first layer on, the gradients from the last.
+tables with an entry for each micro-batch: its moments, and its gradient for the pooled ones. In the
+forward passes, a micro-batch normalises by the others' stored moments and its own fresh ones. In
+the backward passes the moments stay fixed, and it carries the others' stored gradients into its own
+rows. The large batch's values are the fixed point. Each pass makes at least one more layer exact:
+the moments from the first layer on, the gradients from the last.
 
 Entries are replaced as a pass goes. Replacing them all between passes diverges.
 """
 
 import numbers
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
+from itertools import count
 from typing import Any, Literal, NoReturn
 
 import keras
+import numpy as np
 from keras import ops
 
 from ... import compat
-from ...backends import Loop, autodiff, backend
+from ...backends import Loop, Runner, autodiff, backend, devices
 from ...backends.base import loop as base
 from ...backends.base.loop import Tensors, dtype_of
-from ...protocols import Tensor
-from ...shadowing import wrapped
+from ...protocols import Model, Tensor
+from .. import members
 from .forward import Forward
 from .recompute import Function, Recomputation, Result, VectorJacobianProduct, Wrapper, attached
-from .warn_once import WarnOnce
 
-Passes = int | Literal["exact"]
-# The relative change of a table below which only rounding is left.
-_SETTLED = {"float32": 1e-6, "float64": 1e-14}
 _INDEX, _MOMENTS, _GRADIENTS = "micro-batch", "moments ", "gradients "
+# For a call of a layer: its pooled mean and variance, and the number of values behind them.
+_POOLED, _COUNT = "pooled ", "count "
+_ROUNDING_OF_16_BITS = {"float16": 2.0**-10, "bfloat16": 2.0**-7}
 
 
-def check_passes(passes: Any) -> Passes:
+def check_passes(passes: Any) -> int | Literal["exact"]:
     if isinstance(passes, str) and passes == "exact":
         return "exact"
     if isinstance(passes, bool) or not isinstance(passes, numbers.Integral) or int(passes) < 1:
@@ -45,46 +47,37 @@ def check_passes(passes: Any) -> Passes:
     return int(passes)
 
 
-def training_layers(layers: Sequence[Any]) -> list[Any]:
-    return [x for x in layers if isinstance(x, keras.layers.BatchNormalization) and x.trainable]
+def served(model: Model, layers: Sequence[Any], passes: int | str) -> list[Any]:
+    """The BatchNormalization layers that may train in a cut call. Others see the whole batch."""
+    norms = [x for x in layers if isinstance(x, keras.layers.BatchNormalization) and x.trainable]
+    if passes == 1:
+        return norms
+    is_spread = devices.replicas(model) > 1
+    return [x for x in norms if not (getattr(x, "renorm", False) or (x.synchronized and is_spread))]
 
 
-def check_layers(layers: Sequence[Any]) -> None:
-    for layer in training_layers(layers):
-        if getattr(layer, "renorm", False):
-            raise ValueError(
-                f"`batch_norm_passes` does not support `renorm=True`, which '{layer.name}' has. "
-                "It is not needed where the statistics are the large batch's: switch it off."
-            )
+class Passes:
+    """How many passes the user allows, and how many were taken."""
 
+    def __init__(self, most: int | Literal["exact"]) -> None:
+        self.most = most
+        self.taken: Any = None
 
-@contextmanager
-def warning(layers: Sequence[Any], warner: WarnOnce) -> Iterator[None]:
-    """Around calls in which each micro-batch has statistics of its own."""
-    training: dict[str, None] = {}
+    def prepare(self, model: Model) -> None:
+        """Outside the step, since TensorFlow counts in a variable."""
+        if self.taken is None and self.most == "exact":
+            with devices.variable_scope(model):
+                self.taken = Runner.maximum()
 
-    @backend.untraced
-    def call(name: str, stock: Callable[..., Any], *given: Any, **keywords: Any) -> Any:
-        if keywords.get("training"):
-            training[name] = None
-        return stock(*given, **keywords)
-
-    with ExitStack() as stack:
-        for layer in training_layers(layers) if warner.is_due("BatchNormalization") else ():
-            stack.enter_context(wrapped(layer, "call", partial(call, layer.name)))
-        yield
-    if training:
-        warner.warn(describe(list(training)), "BatchNormalization")
-
-
-def describe(names: list[str]) -> str:
-    listed = ", ".join(names[:5]) + ", ..." * (len(names) > 5)
-    return (
-        "BatchNormalization couples rows: each micro-batch is normalised by its own statistics, "
-        f"so training is not the large batch's: {listed}. Use GroupNormalization or "
-        "LayerNormalization, freeze it, or give `split_batches` the option "
-        '`batch_norm_passes=3`, or `"exact"`.'
-    )
+    def warning(self) -> str | None:
+        if not (taken := self.taken and self.taken.read()):
+            return None
+        return (
+            f"BatchNormalization took {taken} passes over the micro-batches to get the large "
+            "batch's statistics, and each pass takes about as long as the batch. It is faster to "
+            "freeze those layers, or to let each micro-batch use its own statistics with "
+            "`batch_norm_passes=1`, which gives another result."
+        )
 
 
 def _tables(tensors: Tensors, *kinds: str) -> Tensors:
@@ -96,10 +89,9 @@ class _Pooled(Wrapper):
 
     def __init__(self, forward: Forward, loop: base.Loop) -> None:
         super().__init__(forward)
-        self.forward, self.loop, self._layers = forward, loop, training_layers(forward.layers)
+        self.forward, self.loop, self._layers = forward, loop, forward.batch_norms
         # Each micro-batch advances the moving statistics from the call's values, and the last wins.
-        moving = (v for layer in self._layers for v in compat.own_weights(layer)[1])
-        forward.advance_once |= set(map(forward.key_of, moving))
+        forward.advance_once |= set(map(forward.key_of, members.state_of(self._layers)))
 
     def saved(self, values: Tensors) -> Tensors:
         return self.forward.saved(values)
@@ -116,7 +108,6 @@ class _Pooled(Wrapper):
 
     def __call__(self, values: Tensors, rows: Tensors, sums: Tensors | None = None) -> Result:
         tables: Tensors = {}
-        pooled: Tensors = {}
         is_own = self.is_own(values)
 
         @backend.untraced
@@ -127,25 +118,19 @@ class _Pooled(Wrapper):
             table = values[_MOMENTS + call] if _MOMENTS + call in values else self.blank(own)
             table = ops.where(is_own, own, table)
             tables[_MOMENTS + call] = autodiff.constant(table)
-            used = _pool(table)
-            if f"probe {call}" in values:  # a zero, whose gradient is this micro-batch's entry
-                pooled[f"pooled {call}"], used = used, used + values[f"probe {call}"]
-            return used[0], used[1]
+            mean, variance = ops.unstack(_pool(table))
+            return mean, variance
 
-        with ExitStack() as stack:
-            for layer in self._layers:
-                stack.enter_context(compat.wrap_moments(layer, partial(moments, layer)))
+        with _with_moments(self.forward, moments):
             result = self.forward(values, rows)
         changes = result.changes | tables | {_INDEX: values[_INDEX] + 1}
-        return Result(result.rows, result.sums | pooled, changes)
+        return Result(result.rows, result.sums, changes)
 
     def _moments(self, inputs: Tensor, mask: Tensor | None, axis: int) -> Tensor:
         """The count, mean and variance for each channel. Squares are taken around the mean."""
-        axes = [i for i in range(len(inputs.shape)) if i != axis % len(inputs.shape)]
 
         def total(x: Tensor) -> Tensor:
-            x = x if mask is None else ops.where(ops.cast(ops.expand_dims(mask, -1), "bool"), x, 0)
-            return self.loop.over_devices(ops.sum(x, axes, keepdims=True))
+            return self.loop.over_devices(_total(x, mask, axis))
 
         sums = total(inputs)
         if mask is None:
@@ -154,8 +139,26 @@ class _Pooled(Wrapper):
         else:
             count = total(ops.ones_like(inputs))
         mean = sums / ops.maximum(count, 1)
-        variance = total(ops.square(inputs - mean)) / ops.maximum(count, 1)
-        return ops.reshape(ops.stack([count, mean, variance]), (3, inputs.shape[axis]))
+        variance = total(ops.square(inputs - _along(mean, inputs, axis))) / ops.maximum(count, 1)
+        return ops.stack([count, mean, variance])
+
+
+def _with_moments(forward: Forward, moments: Callable[..., Any]) -> ExitStack:
+    stack = ExitStack()
+    for layer in forward.batch_norms:
+        stack.enter_context(compat.wrap_moments(layer, partial(moments, layer)))
+    return stack
+
+
+def _total(x: Tensor, mask: Tensor | None, axis: int) -> Tensor:
+    """The sum for each channel."""
+    x = x if mask is None else ops.where(ops.cast(ops.expand_dims(mask, -1), "bool"), x, 0)
+    return ops.sum(x, [i for i in range(len(x.shape)) if i != axis % len(x.shape)])
+
+
+def _along(by_channel: Tensor, like: Tensor, axis: int) -> Tensor:
+    rank = len(like.shape)
+    return ops.reshape(by_channel, [-1 if i == axis % rank else 1 for i in range(rank)])
 
 
 def _pool(table: Tensor) -> Tensor:
@@ -166,14 +169,58 @@ def _pool(table: Tensor) -> Tensor:
     return ops.stack([mean, ops.sum(shares * (variances + ops.square(means - mean)), 0)])
 
 
+def _fixed(values: Tensors) -> Tensors:
+    """What the tables of moments come to."""
+    tables = {key.removeprefix(_MOMENTS): x for key, x in _tables(values, _MOMENTS).items()}
+    counts = {_COUNT + call: ops.maximum(ops.sum(x[:, 0], 0), 1) for call, x in tables.items()}
+    return counts | {_POOLED + call: _pool(x) for call, x in tables.items()}
+
+
+class _Given(Wrapper):
+    """A call whose BatchNormalization layers find their pooled moments among its values.
+
+    For the calls in `wanted` it also returns this micro-batch's share of the first two moments
+    around that mean. With `loop`, the gradient of the moments flows through those shares.
+    """
+
+    def __init__(
+        self, forward: Forward, wanted: Sequence[str], loop: base.Loop | None = None
+    ) -> None:
+        super().__init__(forward)
+        self._forward, self._wanted, self._loop = forward, set(wanted), loop
+
+    def saved(self, values: Tensors) -> Tensors:
+        return self._forward.saved(values)
+
+    def __call__(self, values: Tensors, rows: Tensors, sums: Tensors | None = None) -> Result:
+        shares, numbers = Tensors(), count()
+
+        @backend.untraced
+        def moments(layer: Any, _: Any, inputs: Tensor, mask: Tensor | None) -> Any:
+            used = values[_POOLED + (call := f"{next(numbers):04}")]
+            if call in self._wanted:
+                offsets = inputs - _along(used[0], inputs, layer.axis)
+                totals = [_total(x, mask, layer.axis) for x in (offsets, offsets * offsets)]
+                shares[f"share {call}"] = share = ops.stack(totals) / values[_COUNT + call]
+            if self._loop:  # the probe is a zero, whose gradient is this micro-batch's entry
+                shares[f"share {call}"] = share = self._loop.over_devices(share)
+                used = used + (share - autodiff.constant(share)) + values[f"probe {call}"]
+            return used[0], used[1]
+
+        with _with_moments(self._forward, moments):
+            result = self._forward(values, rows)
+        return Result(result.rows, result.sums | shares, result.changes)
+
+
 class _PooledVectorJacobianProduct(Wrapper):
     """The vector-Jacobian product, with what the other micro-batches add through the statistics."""
 
     def __init__(
         self, pooled: _Pooled, calls: list[str], sources: list[str], outputs: list[str]
     ) -> None:
-        probes, statistics = ([f"{kind} {call}" for call in calls] for kind in ("probe", "pooled"))
-        self.product = VectorJacobianProduct(pooled, sources + probes, outputs + statistics)
+        probes, shares = ([f"{kind} {call}" for call in calls] for kind in ("probe", "share"))
+        given = _Given(pooled.forward, calls, pooled.loop)
+        self.product = VectorJacobianProduct(given, sources + probes, outputs + shares)
         super().__init__(self.product)
         self._pooled, self._calls = pooled, calls
 
@@ -181,21 +228,49 @@ class _PooledVectorJacobianProduct(Wrapper):
         is_own, added = self._pooled.is_own(values), {}
         for call in self._calls:
             others = ops.sum(ops.where(is_own, 0, values[_GRADIENTS + call]), 0)
-            added[self.product.cotangent_key(f"pooled {call}")] = others
+            added[self.product.cotangent_key(f"share {call}")] = others
             added[f"probe {call}"] = ops.zeros_like(others)
         result = self.product(values | added, rows, sums)
         for call in self._calls:
             entry = result.sums.pop(f"probe {call}", added[f"probe {call}"])
             result.changes[_GRADIENTS + call] = ops.where(is_own, entry, values[_GRADIENTS + call])
+        result.changes[_INDEX] = values[_INDEX] + 1
         return result
 
 
-def _has_settled(old: Tensors, new: Tensors) -> Tensor:
-    def moves(key: str) -> Tensor:
-        change, size = (ops.sum(ops.square(x), (0, 2)) for x in (new[key] - old[key], new[key]))
-        return ops.any(change > _SETTLED[dtype_of(size)] ** 2 * size)
+def _layer_by_layer(forward: Forward, values: Tensors, rows: Tensors, size: int) -> Tensors:
+    """The outputs, with one cut call for each layer's moments. It is slow, and has any gradient."""
+    for key in sorted(_tables(values, _POOLED)):
+        call = key.removeprefix(_POOLED)
+        with forward.replaying():
+            result = Recomputation(size)(_Given(forward, [call]), values, rows)
+        shift, square = ops.unstack(result.sums[f"share {call}"])
+        values = values | {key: ops.stack([values[key][0] + shift, square - ops.square(shift)])}
+    with forward.replaying():
+        result = Recomputation(size)(_Given(forward, []), values, rows)
+    return result.rows | result.sums
 
-    return ops.logical_not(ops.any(ops.stack(list(map(moves, old)))))
+
+def _change(old: Tensors, new: Tensors) -> Tensor:
+    """The largest relative change of a table's counts, means, variances or gradients."""
+
+    def of(key: str) -> Tensor:
+        change, size = (ops.sum(ops.square(x), (0, 2)) for x in (new[key] - old[key], new[key]))
+        return ops.max(ops.cast(ops.divide_no_nan(change, size), "float32"))
+
+    return ops.sqrt(ops.max(ops.stack(list(map(of, old)))))
+
+
+def _rounding(layers: Sequence[Any], calls: int) -> float:
+    """The relative change that is only rounding. Each layer amplifies that of those before it.
+
+    For the 49 layers of ResNet50V2 in float32 this is 3e-4. There, reversing the rows of the large
+    batch changes its own gradient by 6e-3.
+    """
+    dtypes = {layer.compute_dtype for layer in layers}
+    own = np.finfo("float64" if dtypes == {"float64"} else "float32").eps
+    of_16_bits = (_ROUNDING_OF_16_BITS.get(dtype, 0) for dtype in dtypes)
+    return float(max(own * min(max(calls, 3), 64) ** 2, *of_16_bits))
 
 
 class _InPasses(Recomputation):
@@ -213,14 +288,26 @@ class _InPasses(Recomputation):
         less: int,
     ) -> Any:
         """`advance` gives the next value, and tables from before and after."""
+        most, rounding = self._passes.most, _rounding(self._pooled.forward.batch_norms, calls)
 
-        def turn(value: Any) -> tuple[Any, Any]:
+        def turn(carried: tuple[Any, Any, Any]) -> tuple[Any, Any]:
             self._pooled.forward.host.rewind()
-            value, old, new = advance(value)
-            return value, self._passes == "exact" and _has_settled(old, new)
+            last, change, taken = carried
+            value, old, new = advance(last)
+            if most != "exact":
+                return (value, change, taken + 1), False
+            # The changes shrink by about one factor, which foretells the next. A batch that has
+            # overflowed gives NaN, and no further pass would mend that.
+            before, change = change, _change(old, new)
+            to_come = change * change / ops.maximum(before, change)
+            return (value, change, taken + 1), ops.logical_not(to_come > rounding)
 
-        times = calls if self._passes == "exact" else min(self._passes - less, calls)
-        return self._pooled.loop.repeat(turn, value, times) if times else value
+        times = calls if most == "exact" else min(most - less, calls)
+        start = value, ops.zeros((), "float32"), ops.ones((), "int32")
+        value, _, taken = self._pooled.loop.repeat(turn, start, times) if times else start
+        if self._passes.taken:
+            self._passes.taken.write(taken)
+        return value
 
     def forward(self, function: Function, values: Tensors, rows: Tensors) -> tuple[Result, Tensors]:
         def advance(last: Result) -> tuple[Result, Tensors, Tensors]:
@@ -253,31 +340,65 @@ class _InPasses(Recomputation):
         by_row, whole = (
             {last.product.cotangent_key(k): x for k, x in xs.items()} for xs in cotangents[:2]
         )
-        values, rows = values | whole, rows | by_row
+        values, rows = values | whole | _fixed(values), rows | by_row
 
         def advance(old: Tensors) -> tuple[Tensors, Tensors, Tensors]:
-            new = _tables(self.one_pass(some, values | old, rows).changes, _MOMENTS, _GRADIENTS)
-            return new, _tables(old, _GRADIENTS), new
+            new = _tables(self.one_pass(some, values | old, rows).changes, _GRADIENTS)
+            return new, old, new
 
         blank = {_GRADIENTS + c: ops.zeros_like(moments[_MOMENTS + c][:, 1:]) for c in calls}
-        tables = self._repeat(advance, moments | blank, len(calls), 2)
+        tables = self._repeat(advance, blank, len(calls), 2)
         self._pooled.forward.host.rewind()
-        return attached(self.one_pass(last, values | tables, rows), values | rows, {}, _refuse)
+        result = self.one_pass(last, values | tables, rows)
+        keys = {key: last.product.cotangent_key(key) for key in outputs}
+        second = partial(self._second_order, sources, keys, list(rows))
+        return attached(result, values | rows, {}, second)
+
+    @backend.untraced
+    def _second_order(
+        self,
+        first_sources: list[str],
+        cotangent_keys: dict[str, str],
+        by_row: list[str],
+        sources: list[str],
+        saved: Tensors,
+        cotangents: Tensors,
+    ) -> Tensors:
+        """The gradient of the gradient, as for a gradient penalty. The passes cannot give it."""
+        given = {key: autodiff.detached(x) for key, x in saved.items()}
+        skipped = set(cotangent_keys.values())
+
+        def outputs(tensors: Tensors, chosen: Tensors) -> tuple[Tensors, None]:
+            used = {key: x for key, x in (tensors | chosen).items() if key not in skipped}
+            rows = {key: used.pop(key) for key in by_row if key in used}
+            return _layer_by_layer(self._pooled.forward, used, rows, self.size), None
+
+        def gradients(chosen: Tensors) -> tuple[Tensors, None]:
+            tensors = given | chosen
+            found, _ = autodiff.products(
+                partial(outputs, tensors),
+                {key: tensors[key] for key in first_sources},
+                {key: tensors[name] for key, name in cotangent_keys.items()},
+            )
+            return {
+                k: ops.cast(x, dtype_of(cotangents[k])) for k, x in found.items() if k in cotangents
+            }, None
+
+        found, _ = autodiff.products(gradients, {key: given[key] for key in sources}, cotangents)
+        constants = {key: autodiff.constant(x) for key, x in found.items()}
+        return attached(Result({}, constants, {}), saved, {}, _refuse).sums
 
 
 def _refuse(*_: Any) -> NoReturn:
     raise ValueError(
-        "`batch_norm_passes` gives no gradient of a gradient through a training "
-        "BatchNormalization, as a gradient penalty needs. Use LayerNormalization in that network."
+        "`split_batches` gives gradients up to the second order through a training "
+        "BatchNormalization. Freeze that layer, or use LayerNormalization in its place."
     )
 
 
 def in_passes(
     forward: Forward, values: Tensors, rows: Tensors, size: int, passes: Passes
 ) -> Result:
-    if not training_layers(forward.layers):
-        return Recomputation(size)(forward, values, rows)
-    check_layers(forward.layers)
     pooled = _Pooled(forward, Loop(rows, size))
     values = values | {_INDEX: ops.zeros((), "int32")}
     return _InPasses(pooled, size, passes).with_gradient(pooled, values, rows)

@@ -1,52 +1,43 @@
-"""One call of a network as a pure function, which can run on any rows and any number of times.
+"""One call as a pure function, which can run on any rows and any number of times.
 
 What the call does beside returning becomes a result of the function: its assignments, its
-`add_loss` terms and its updates of metrics. `Forward.finish` then does each of those once.
+`add_loss` terms and the tensors that it leaves in attributes. `Forward.finish` does each once.
 """
 
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Callable, Iterable, Sequence, Set
 from contextlib import ExitStack
-from functools import cached_property, partial
-from typing import Any, Literal, NamedTuple, Self
+from copy import copy
+from typing import Any, NamedTuple, Self
 
 import keras
 from keras import ops
 
 from ... import compat
 from ...backends import Loop, autodiff, backend
-from ...backends.base.autodiff import CannotCut
 from ...backends.base.loop import Tensors, dtype_of, has_rows, is_float, widened
-from ...protocols import Model, Tensor, Variable
-from ...shadowing import shadowed, wrapped
-from .. import members
-from ..rollback import HostState
+from ...protocols import Tensor, Variable
+from .. import members, rollback
 from . import arrays
 from .recompute import Function, Result
+from .verdict import Cause, label
 
-# How the micro-batches' values of an output make the batch's.
-Kind = Literal["rows", "mean", "sum"]
 # Marks a change that the next micro-batch does not get: each starts from the call's value.
 ONCE = "once "
 
 
 class Outputs(NamedTuple):
-    """What one run gives. A key begins with "output", "loss" or "metric"."""
+    """What one run gives."""
 
+    # What the call returns, and what it leaves in attributes.
     tensors: Tensors
+    losses: Tensors
     changes: Tensors
 
 
-def _as_tensor(leaf: Any) -> Any:
-    """A number that a metric gets may be the micro-batch's rows."""
-    return ops.convert_to_tensor(leaf) if isinstance(leaf, int | float) else leaf
-
-
 class _Scope(keras.StatelessScope):
-    def __init__(
-        self, key_of: Callable[[Variable], str], is_trained: Callable[[Variable], bool]
-    ) -> None:
+    def __init__(self, key_of: Callable[[Variable], str]) -> None:
         super().__init__(collect_losses=True)
-        self._key_of, self._is_trained = key_of, is_trained
+        self._key_of = key_of
         self.read: set[str] = set()
         self.assigned: Tensors = {}
 
@@ -56,56 +47,52 @@ class _Scope(keras.StatelessScope):
 
     def add_update(self, update: tuple[Variable, Tensor]) -> None:
         variable, value = update
-        self.assigned[self._key_of(variable)] = autodiff.constant(value)
-        if self._is_trained(variable):
-            value = autodiff.assigned(autodiff.read(compat.stored_value(variable)), value)
-        elif not autodiff.differentiates_loops:
-            value = autodiff.constant(value)
+        self.assigned[self._key_of(variable)] = value = autodiff.constant(value)
         super().add_update((variable, value))
 
 
+def has_changed(layer: Any, cause: Cause) -> ValueError:
+    """The error for a layer that was clean when it was checked."""
+    return ValueError(
+        f"{label(layer)} now {cause.value}, which it did not when `split_batches` checked it. "
+        "Make it do so at each call, if need be with a factor of 0, and it sees the whole batch."
+    )
+
+
 class Forward(Function):
-    """`attributes` are the tensors that the step has left on the network's layers, as inputs."""
+    """`call(*arguments[0], **arguments[1])`, which runs `callees`: layers, or operations."""
 
     def __init__(
         self,
-        model: Model,
-        network: Model,
+        callees: Sequence[Any],
         call: Callable[..., Any],
         arguments: tuple[tuple[Any, ...], dict[str, Any]],
-        attributes: list[tuple[Any, str]],
     ) -> None:
-        self.network, self._call, self._attributes = network, call, attributes
-        self.layers = compat.all_layers(network)
-        self.host = HostState(self.layers)
+        self.callee, self._callees, self._call = callees[0], callees, call
+        self.find_layers()
         self._scopes, self._settings = compat.present_scopes(), autodiff.present_settings()
         self._outer = dict(getattr(compat.stateless_scope(), "state_mapping", {}))
-        held = [vars(layer)[name] for layer, name in attributes]
-        self._form, self.inputs = arrays.unpack((arguments, held), "input")
-        self._model, self._keys, self.variables = model, dict[int, str](), dict[str, Variable]()
-        self._read: set[str] = set()
-        self._assigned: set[str] = set()
+        self.form, self.inputs = arrays.unpack(arguments, "input")
+        self._keys, self.variables = dict[int, str](), dict[str, Variable]()
+        self.read: set[str] = set()
         # The variables that advance once for the call, not once for each micro-batch.
         self.advance_once: set[str] = set()
-        # The layers and the names of the attributes in which the latest run has left a tensor.
-        self.left_behind: list[tuple[Any, list[str]]] = []
-        self.kinds: Mapping[str, Kind] = {}
+        # For `__call__`: the rows of the whole call, and the layers that may change their state.
         self.rows: Any = None
+        self.batch_norms: Sequence[Any] = ()
 
-    @property
-    def signature(self) -> tuple[Any, ...]:
-        """What calls of one structure have in common.
-
-        A layer's `__call__` adds `mask=None`, and `stateless_call` does not. That is one structure.
-        """
-        plain = arrays.Slot | bool | str
-        leaves = [(p, x) for p, x in keras.tree.flatten_with_path(self._form) if x is not None]
-        return id(self.network), *((p, x if isinstance(x, plain) else type(x)) for p, x in leaves)
+    def find_layers(self) -> None:
+        """At the start, and again after the layers were built."""
+        self.layers = members.layers_in(self._callees)
+        self.host = rollback.HostState(self.layers)
+        self._seeds = members.seeds_in(self.layers)
 
     def outside_the_step(self) -> Self:
-        """For a call that was made in a trace, whose values are gone."""
-        self._outer = {}
-        return self
+        """A copy that takes the variables' values from the present scope, not the step's."""
+        other = copy(self)
+        other._outer = dict(getattr(compat.stateless_scope(), "state_mapping", {}))
+        other._settings, other.read = ExitStack, set()
+        return other
 
     # Variables
 
@@ -119,37 +106,29 @@ class Forward(Function):
         value = compat.stored_value(variable)  # `None` where JAX's `fit` has taken it
         return value if value is None else autodiff.read(value)
 
-    def values(self) -> Tensors:
-        """Those of the whole model, since a network may read a sibling's weight."""
-        known = (*self._model.variables, *self.network.variables, *compat.global_seed_states())
-        values = {self.key_of(variable): variable for variable in known}
-        return {k: x for k, v in values.items() if (x := self._value_of(v)) is not None}
-
-    @cached_property
-    def _state(self) -> set[int]:
-        layers = [*compat.all_layers(self._model), *self.layers]
-        return set(map(id, members.state_of(layers))) | set(map(id, self._seeds))
-
-    @cached_property
-    def _seeds(self) -> list[Variable]:
-        return members.seeds_of(self._model) + members.seeds_of(self.network)
+    def values(self, variables: Iterable[Variable]) -> Tensors:
+        """The values of these variables, and of the call's seeds."""
+        known = {self.key_of(v): v for v in (*variables, *self._seeds)}
+        return {k: x for k, v in known.items() if (x := self._value_of(v)) is not None}
 
     @property
     def seeds(self) -> Set[str]:
         return set(map(self.key_of, self._seeds))
 
-    def _is_trained(self, variable: Variable) -> bool:
-        made = (v for layer in self.layers for v in compat.own_weights(layer)[0])
-        return id(variable) not in self._state and (
-            variable.trainable or any(v is variable for v in made)
-        )
+    def changed_state(self, changes: Tensors) -> list[Variable]:
+        """The changed variables that are neither seeds nor a training BatchNormalization's."""
+        allowed = self.seeds | set(map(self.key_of, members.state_of(self.batch_norms)))
+        keys = (key.removeprefix(ONCE) for key in changes)
+        return [self.variables[key] for key in keys if key not in allowed]
+
+    def owner_of(self, variable: Variable) -> Any:
+        """The innermost layer that holds the variable."""
+        held = ((x, (*x.variables, *x.metrics_variables)) for x in reversed(self.layers))
+        return next((x for x, own in held if any(v is variable for v in own)), self.callee)
 
     def first_value(self, key: str, like: Any) -> Tensor:
-        return (
-            self._value_of(self.variables[key])
-            if key in self.variables
-            else super().first_value(key, like)
-        )
+        variable = self.variables.get(key)
+        return super().first_value(key, like) if variable is None else self._value_of(variable)
 
     def narrow_weights(self, values: Tensors) -> list[str]:
         weights = {key: self.variables[key] for key in values if key in self.variables}
@@ -158,11 +137,10 @@ class Forward(Function):
     def saved(self, values: Tensors) -> Tensors:
         """What a later run needs, safe from the assignments that may come before it."""
         saved = {key: x for key, x in values.items() if key not in self.variables}
-        for key in sorted(self._read):
-            variable = self.variables[key]
-            value = values[key] if key in values else self._value_of(variable)
-            may_change = key in self._assigned or id(variable) in self._state
-            saved[key] = ops.copy(value) if may_change else value
+        state = self.seeds | set(map(self.key_of, members.state_of(self.layers)))
+        for key in sorted(self.read):
+            value = values[key] if key in values else self._value_of(self.variables[key])
+            saved[key] = ops.copy(value) if key in state else value
         return saved
 
     def replaying(self) -> Any:
@@ -173,7 +151,7 @@ class Forward(Function):
     @backend.untraced
     def run(self, tensors: Tensors) -> Outputs:
         """`tensors` holds the inputs, and the values that stand in for variables."""
-        scope, updates = _Scope(self.key_of, self._is_trained), list[Any]()
+        scope = _Scope(self.key_of)
         scope.state_mapping.update(self._outer)
         for key in tensors.keys() & self.variables.keys():
             variable, value = self.variables[key], tensors[key]
@@ -181,104 +159,60 @@ class Forward(Function):
             scope.state_mapping[id(variable)] = (
                 ops.cast(value, variable.dtype) if is_wide else value
             )
-
-        def update_state(metric: Any, _: Any, *given: Any, **named: Any) -> None:
-            updates.append((metric, keras.tree.map_structure(_as_tensor, (given, named))))
-
-        with ExitStack() as stack:
-            stack.enter_context(self._scopes())
-            stack.enter_context(self._settings())
-            for metric in self._metrics:
-                stack.enter_context(wrapped(metric, "update_state", partial(update_state, metric)))
-            owner_of = stack.enter_context(compat.owners_of_losses(self.layers))
-            before = [dict(vars(layer)) for layer in self.layers]
+        before = list(map(members.own_attributes, self.layers))
+        with self._scopes(), self._settings(), compat.owners_of_losses(self.layers) as owner_of:
             with scope:
                 outputs = self.call_on(tensors)
-            self._note_attributes(before)
             self.owners = list(map(owner_of, scope.losses))
-        self._updated = [metric for metric, _ in updates]
-        groups = {"output": outputs, "loss": scope.losses, "metric": [x for _, x in updates]}
-        unpacked = {name: arrays.unpack(group, name) for name, group in groups.items()}
-        self.forms = {name: form for name, (form, _) in unpacked.items()}
-        results = {key: x for _, found in unpacked.values() for key, x in found.items()}
-        return Outputs(results, self._changes(scope))
+        left = list(map(_tensors_set_since, self.layers, before))
+        self.output_form, results = arrays.unpack((outputs, left), "output")
+        self.read |= scope.read
+        changes = {ONCE * (k in self.advance_once) + k: x for k, x in scope.assigned.items()}
+        losses = {f"loss {i:03}": loss for i, loss in enumerate(scope.losses)}
+        return Outputs(results, losses, changes)
 
     def call_on(self, inputs: Tensors) -> Any:
         """The plain call, with all its effects, on other inputs."""
-        (arguments, keywords), held = arrays.pack(self._form, inputs)
-        with ExitStack() as stack:
-            for (layer, name), value in zip(self._attributes, held, strict=True):
-                stack.enter_context(shadowed(layer, **{name: value}))
-            return self._call(*arguments, **keywords)
+        arguments, keywords = arrays.pack(self.form, inputs)
+        return self._call(*arguments, **keywords)
 
-    @cached_property
-    def _metrics(self) -> list[Any]:
-        return list({id(m): m for x in self.layers for m in compat.own_metrics(x)}.values())
-
-    def _note_attributes(self, before: list[dict[str, Any]]) -> None:
-        self.left_behind = []
-        for layer, old in zip(self.layers, before, strict=True):
-            if new := tensors_set_since(layer, old):
-                # On torch, such a tensor would keep its micro-batch's activations alive.
-                vars(layer).update({name: autodiff.constant(x) for name, x in new.items()})
-                self.left_behind.append((layer, list(new)))
-
-    def _changes(self, scope: _Scope) -> Tensors:
-        self._read |= scope.read
-        for key in scope.assigned.keys() - self._assigned:
-            if self._is_trained(variable := self.variables[key]):
-                # A layer that rewrites a weight, as SpectralNormalization does, must give all
-                # rows the same one.
-                owners = [x for x in self.layers if any(v is variable for v in x.weights)]
-                self.advance_once |= {key, *map(self.key_of, members.state_of(owners))}
-        self._assigned |= scope.assigned.keys()
-        return {ONCE * (k in self.advance_once) + k: x for k, x in scope.assigned.items()}
-
-    # As the function of a cut call, once `kinds` and `rows` are set
+    # As the function of a cut call
 
     def __call__(self, values: Tensors, rows: Tensors, sums: Tensors | None = None) -> Result:
-        tensors, changes = self.run(values | rows)
-        count, result = Loop.rows_in(rows), Result({}, {}, changes)
-        self._dtypes = {key: dtype_of(x) for key, x in tensors.items()}
-        for key, x in tensors.items():
-            fits = has_rows(x) and (not isinstance(count, int) or x.shape[0] in (None, count))
-            kind = self.kinds.get(key, "rows" if fits else "mean")
-            if not autodiff.is_dense(x) or (kind == "rows" and not fits):
-                raise CannotCut(cannot_join(self.network, tuple(x.shape), count))
-            if kind == "rows":
-                result.rows[key] = x
-                continue
-            x = ops.sum(widened(x)) if key.startswith("loss") else widened(x)
-            share = ops.cast(count, x.dtype) / ops.cast(self.rows, x.dtype)
-            result.sums[key] = x if kind == "sum" else x * share
+        with rollback.keeping_tensors(self.layers):
+            tensors, losses, changes = self.run(values | rows)
+        if state := self.changed_state(changes):
+            raise has_changed(self.owner_of(state[0]), Cause.STATE)
+        count, result = Loop.rows_in(rows), Result(tensors, {}, changes)
+        self._loss_dtypes = {key: dtype_of(loss) for key, loss in losses.items()}
+        for (key, loss), layer in zip(losses.items(), self.owners, strict=True):
+            if has_rows(loss):
+                result.rows[key] = loss
+            elif layer.activity_regularizer is None:
+                raise has_changed(layer, Cause.LOSS)
+            else:
+                loss = widened(loss)
+                share = ops.cast(count, loss.dtype) / ops.cast(self.rows, loss.dtype)
+                result.sums[key] = loss * share if compat.AVERAGES_ACTIVITY else loss
+        for x in result.rows.values():
+            if not has_rows(x) or (isinstance(count, int) and x.shape[0] not in (None, count)):
+                raise has_changed(self.callee, Cause.SHAPE)
         return result
 
     def finish(self, result: Result) -> Any:
-        """What the call returns for the whole batch."""
+        """Make the call's changes, and return what it returns for the whole batch."""
         for key, value in result.changes.items():
             if (variable := self.variables.get(key.removeprefix(ONCE))) is not None:
                 variable.assign(value)
-        tensors = result.rows | {
-            key: ops.cast(x if "float" in self._dtypes[key] else ops.round(x), self._dtypes[key])
-            for key, x in result.sums.items()
-        }
-        outputs, losses, updates = (arrays.pack(form, tensors) for form in self.forms.values())
-        for layer, loss in zip(self.owners, losses, strict=True):
-            layer.add_loss(loss)
-        for metric, (given, named) in zip(self._updated, updates, strict=True):
-            metric.update_state(*given, **named)
+        tensors = result.rows | result.sums
+        for layer, (key, dtype) in zip(self.owners, self._loss_dtypes.items(), strict=True):
+            layer.add_loss(ops.cast(tensors[key], dtype))
+        outputs, left = arrays.pack(self.output_form, tensors)
+        for layer, attributes in zip(self.layers, left, strict=True):
+            vars(layer).update(attributes)
         return outputs
 
 
-def tensors_set_since(layer: Any, before: dict[str, Any]) -> dict[str, Tensor]:
-    """`before` is a copy of the layer's `vars`."""
-    new = {name: x for name, x in vars(layer).items() if x is not before.get(name)}
-    return {name: x for name, x in new.items() if ops.is_tensor(x) and arrays.is_array(x)}
-
-
-def cannot_join(network: Model, shape: Any, rows: Any) -> str:
-    return (
-        f"for {rows} rows, '{network.name}' returns an array of the shape {shape}, so the outputs "
-        "of its micro-batches cannot be joined. Return a dense row for each row, or a scalar, and "
-        "compare rows with each other in the loss."
-    )
+def _tensors_set_since(layer: Any, before: dict[str, Any]) -> dict[str, Tensor]:
+    now = members.own_attributes(layer).items()
+    return {name: x for name, x in now if x is not before.get(name) and members.is_tensor(x)}

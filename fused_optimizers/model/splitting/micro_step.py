@@ -18,11 +18,9 @@ from ...core.micro_batch import checked_gradients, checked_weight
 from ...protocols import Model, Tensor, Variable
 from ...shadowing import wrapped
 from ..counting import CannotCombine, Counter, usable
-from ..loss_terms import Term
 from ..step import Step, regularizers_times
 from . import arrays
-from .warn_once import WarnOnce
-from .way import Way
+from .plan import SplitPlan
 
 # What a micro-batch without weight counts. It vanishes beside any other, and a batch of nothing
 # else keeps its regularizers, as it does unsplit.
@@ -37,17 +35,28 @@ def refusal(reason: str) -> CannotCombine:
 
 
 @dataclass
+class Attempt:
+    """The batch that Keras's function is being called with."""
+
+    # The batch with its values, and on JAX the state beside it.
+    batch: Any = None
+    state: Any = None
+    # Whether it has run out of memory before; and then, its rows on all replicas.
+    is_retry: bool = False
+    all_rows: Any = None
+
+
+@dataclass
 class BatchRecord:
     """How one batch is split, and what its micro-batches have shown. It outlives their trace."""
 
-    way: Way
+    plan: SplitPlan
+    attempt: Attempt
     counter: Counter
-    warner: WarnOnce
-    # Whether `weigh_batches` is in force too, and whether the optimizer's buffers may be used.
+    # Whether `weigh_batches` is in force too, and whether the optimizer must be left as it is.
     is_weighed: bool
-    may_use_buffers: bool
-    # Whether the metrics are computed once, from the outputs of the whole batch; and their form.
-    keeps_outputs: bool = False
+    spares_buffers: bool
+    # The form of the outputs, if they are kept for the metrics.
     outputs: Any = None
     # The batch's rows on all replicas, and the running micro-batch's share of them.
     all_rows: Any = None
@@ -79,7 +88,7 @@ class MicroStep(Step):
 
     def __init__(self, runner: base.Runner, record: BatchRecord, micro_batch: Any) -> None:
         super().__init__(runner.model, record.counter, runner.arguments(micro_batch))
-        self._runner, self._record, self._is_own = runner, record, record.way.has_own_step
+        self._runner, self._record, self._is_own = runner, record, record.plan.has_own_step
         rows = (runner.loop.rows_in(micro_batch), runner.loop.rows, record.all_rows)
         own, local, whole = (
             max(n, 1) if isinstance(n, int) else ops.maximum(_float32(n), 1) for n in rows
@@ -119,16 +128,12 @@ class MicroStep(Step):
         self.enter_context(wrapped(model, "get_metrics_result", self._result))
         for metric in model.metrics if self._is_own else ():
             self.enter_context(wrapped(metric, "result", self._result))
-        if record.keeps_outputs:
+        if record.plan.keeps_outputs:
             self.enter_context(wrapped(model, "compute_metrics", self._keep_outputs))
         if self._counter.sums:
             self.enter_context(
                 regularizers_times(model, _float32(record.share) * record.regularizers)
             )
-
-    def _check_terms(self, terms: list[Term], batch: list[Any]) -> None:
-        if self._record.way.is_certain and not all(term.is_elementwise for term in terms):
-            raise refusal("a loss gives one number for the whole batch.")
 
     @backend.untraced
     def _keep_outputs(self, _: Any, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Any:
@@ -164,12 +169,6 @@ class MicroStep(Step):
         if len(getattr(value, "shape", ())):
             return value
         name, value = self._record.name_for(metric), ops.stop_gradient(widened(value))
-        if self._counter.count is None and self._runner.loop.cuts():
-            self._record.warner.warn(
-                f"The metric '{metric.name}' returns one number, and its mean over micro-batches "
-                "may differ from the large batch's. Make it return one value per row, or a "
-                "`keras.metrics.Metric` that keeps sums."
-            )
         if self._counter.sums:
             self._numbers[f"{name} mean"] = value * ops.cast(self._record.share, value.dtype)
         else:

@@ -1,6 +1,5 @@
 """One pass: run the whole step on each micro-batch, and then update and log once."""
 
-from collections import Counter as Tally
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cache, partial
@@ -28,21 +27,22 @@ from ...optimizers.conversion import find_all
 from ...protocols import Model, Tensor
 from ...shadowing import wrapped
 from .. import members
-from ..counting import Count, Counter
+from ..counting import Counter
 from ..step import times
 from ..window_step import WindowStep
-from . import arrays, batch_norm, in_place_sum, row_check
-from .cut_calls import unchecked_totals
+from . import arrays, in_place_sum
+from .forward import has_changed
 from .in_place_sum import InPlaceSum
 from .micro_step import BatchRecord, MicroStep, TrainingMicroStep, refusal
-from .way import LARGE_OUTPUTS, Way
+from .plan import SplitPlan
+from .verdict import Cause
 
 _LARGEST_HALF = float(np.finfo("float16").max)
 
 
-def optimizer_of(model: Model, way: Way) -> Any:
+def optimizer_of(model: Model, plan: SplitPlan) -> Any:
     """The optimizer through which `train_step` updates."""
-    found = way.optimizers if way.has_own_step else [model.optimizer]
+    found = list(plan.optimizers) if plan.has_own_step else [model.optimizer]
     if len(found) > 1 and not find_all(model.optimizer):  # `compile` makes one unasked
         found = [optimizer for optimizer in found if optimizer is not model.optimizer]
     if len(found) != 1:
@@ -51,19 +51,19 @@ def optimizer_of(model: Model, way: Way) -> Any:
     return found[0]
 
 
-def counter_for(
-    model: Model, way: Way, count: Count | None, is_weighed: bool, call: str
-) -> Counter:
-    ours = find_all(optimizer_of(model, way) if way.trains else model.optimizer)
+def counter_for(model: Model, plan: SplitPlan, is_weighed: bool, call: str) -> Counter:
+    ours = find_all(optimizer_of(model, plan) if plan.trains else model.optimizer)
+    count = plan.options.count
     losses = [loss for loss in keras.tree.flatten(model.loss) if loss is not None]
     declared = {getattr(loss, "reduction", "mean") for loss in losses}
     reductions = {"sum" if each in ("sum", "none", None) else "mean" for each in declared}
+    reductions = {"sum"} if count == "sum" else reductions
     # A window of several batches must combine them as the batch does its micro-batches.
-    spanning = [o for o in ours if way.trains and (is_weighed or o._state.chosen_steps > 1)]
+    spanning = [o for o in ours if plan.trains and (is_weighed or o._state.chosen_steps > 1)]
     if spanning or not reductions:
         reductions = {optimizer.reduction for optimizer in spanning or ours} or {"mean"}
-    counter = Counter(model, None if reductions == {"sum"} else count, reductions, call)
-    return way.counters.setdefault(frozenset(reductions), counter)
+    count = None if reductions == {"sum"} and callable(count) else count
+    return Counter(model, count, reductions, call, bool(spanning))
 
 
 def run(
@@ -75,7 +75,7 @@ def run(
 ) -> Any:
     devices.check_weights(model)
     with Runner(model, step, arguments, Loop(arguments[-1], size)) as runner:
-        kind = TrainingPass if record.way.trains else EvaluationPass
+        kind = TrainingPass if record.plan.trains else EvaluationPass
         return runner.result(kind(runner, record).finish())
 
 
@@ -86,57 +86,32 @@ class EvaluationPass(LoopBody):
         self._model, self._runner, self._record = runner.model, runner, record
         self._sums, self._replicas = record.counter.sums, devices.replicas(runner.model)
         self._loss_divisor = devices.loss_divisor(runner.model)
-        record.all_rows, record.keeps_outputs = runner.loop.rows, self._needs_all_outputs()
+        record.all_rows = runner.loop.rows
         if self._replicas > 1:
             record.all_rows = self._rows_of_all_replicas()
         record.regularizers = float(self._loss_divisor)
 
     def _rows_of_all_replicas(self) -> Any:
-        way = self._record.way
-        if way.ran_out_of_memory and Runner.is_eager():  # the other ranks do not start again
-            return way.all_rows
-        [rows] = devices.summed(self._model, [ops.cast(self._runner.loop.rows, "float32")])
-        way.all_rows = rows
-        return rows
-
-    def _needs_all_outputs(self) -> bool:
-        """Keras's metrics add up over rows. Of any other, nothing is known."""
-        model, way = self._model, self._record.way
-        if way.has_own_step or (found := way.of_model) is None or found.against_one_pass:
-            return False
-        metrics = compat.metrics_as_given(model)
-        are_known = all(isinstance(metric, str) or compat.is_of_keras(metric) for metric in metrics)
-        if (
-            are_known
-            and not members.is_own(model, "compute_metrics")
-            and not (metrics and found.has_flat_output)
-        ):
-            return False
-        x = arrays.unpack(keras.utils.unpack_x_y_sample_weight(self._runner.loop.batch)[0], "")[1]
-        way.has_large_outputs |= found.expansion * row_check.elements(x, list(x)) > LARGE_OUTPUTS
-        return not way.has_large_outputs
+        attempt = self._record.attempt
+        if not (attempt.is_retry and Runner.is_eager()):  # the other ranks do not start again
+            rows = ops.cast(self._runner.loop.rows, "float32")
+            [attempt.all_rows] = devices.summed(self._model, [rows])
+        return attempt.all_rows
 
     def run(self, state: Tensors, micro_batch: Any) -> Contribution:
         return MicroStep(self._runner, self._record, micro_batch).run()
 
     def finish(self) -> Any:
         """Run the whole batch, and return its logs."""
-        record, way = self._record, self._record.way
+        record = self._record
         with ExitStack() as stack:
-            self._added: Tally[int] = Tally()
-            for layer in way.layers:
+            for layer in members.layers_in(record.plan.roots):
                 stack.enter_context(wrapped(layer, "add_loss", partial(self._add_loss, layer)))
-            if self._runner.loop.cuts():
-                stack.enter_context(batch_norm.warning(way.layers, record.warner))
             totals, outputs, _ = self._scan()
-        if self._runner.loop.cuts():
-            faults = way.of_model.faults if way.of_model else ()
-            for warning in filter(None, [way.warning, *faults]):
-                record.warner.warn(warning)
         # A failure must stop all that follows.
         with backend.after(*keras.tree.flatten(totals), backend.progress()):
             logs = self._close(self._over_replicas(totals))
-            if not record.keeps_outputs:
+            if not record.plan.keeps_outputs:
                 return logs
             x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(self._runner.loop.batch)
             y_pred = arrays.pack(record.outputs, outputs)
@@ -148,22 +123,23 @@ class EvaluationPass(LoopBody):
     @backend.untraced
     def _add_loss(self, layer: Any, stock: Callable[[Any], None], losses: Any) -> None:
         """The micro-batches' losses are averaged, or else summed. Each term must suit that."""
-        record, found = self._record, self._record.way.of_model
-        kinds = found.loss_kinds.get(id(layer)) if found else None
+        record = self._record
         for loss in keras.tree.flatten(losses):
             if compat.is_symbolic() or not ops.is_tensor(loss):
                 stock(loss)
                 continue
-            kind = "rows" if has_rows(loss) else "mean"
-            if kinds:
-                kind = kinds[self._added[id(layer)] % len(kinds)]
-                self._added[id(layer)] += 1
-            elif kind == "mean" and self._runner.loop.cuts():
-                record.warner.warn(unchecked_totals(layer))
-            if self._sums:
-                stock(times(loss, (record.share if kind == "mean" else 1) * self._loss_divisor))
+            if has_rows(loss):
+                is_mean = False
+            elif layer.activity_regularizer is not None:
+                is_mean = compat.AVERAGES_ACTIVITY
+            elif record.plan.is_declared:
+                is_mean = not self._sums
             else:
-                stock(loss if kind == "mean" else times(loss, 1 / record.share))
+                raise has_changed(layer, Cause.LOSS)
+            if self._sums:
+                stock(times(loss, (record.share if is_mean else 1) * self._loss_divisor))
+            else:
+                stock(loss if is_mean else times(loss, 1 / record.share))
 
     def _over_replicas(self, totals: Totals) -> Totals:
         """Each replica then weighs and logs as one device would. Its rows stay its own."""
@@ -207,7 +183,7 @@ class TrainingPass(EvaluationPass):
 
     def __init__(self, runner: base.Runner, record: BatchRecord) -> None:
         super().__init__(runner, record)
-        self._optimizer = optimizer_of(self._model, record.way)
+        self._optimizer = optimizer_of(self._model, record.plan)
         ours = find_all(self._optimizer)
         if any(not o._window.has_buffer and o._state.chosen_steps > 1 for o in ours):
             raise ValueError(
@@ -220,7 +196,7 @@ class TrainingPass(EvaluationPass):
         if self._in_window and self._sums:
             record.regularizers = self._in_window.share_of_regularizers() * self._loss_divisor
         self._sum: InPlaceSum | None = None
-        is_alone = self._replicas == 1 and runner.loop.devices == 1 and record.may_use_buffers
+        is_alone = self._replicas == 1 and runner.loop.devices == 1 and not record.spares_buffers
         if is_alone and in_place_sum.is_possible(self._optimizer, self._sums):
             self._sum = InPlaceSum(self._optimizer, lambda: record.variables)
 
@@ -229,7 +205,7 @@ class TrainingPass(EvaluationPass):
         step = TrainingMicroStep(runner, record, micro_batch, self._optimizer)
         step.tracks = any(window.statistics for window in self._windows)
         # A step of the model's own may look at its gradients first.
-        if self._sum and runner.streams and self._optimizer.built and not record.way.has_own_step:
+        if self._sum and runner.streams and self._optimizer.built and not record.plan.has_own_step:
             record.variables, step.take = self._model.trainable_weights, self.take
             self._sum.open()  # in this thread: on an accelerator, the backward pass runs in another
         return step.run()

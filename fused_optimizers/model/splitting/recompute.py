@@ -24,7 +24,7 @@ from ...backends.base.loop import (
     widened,
     zeros,
 )
-from ...protocols import Model, Tensor
+from ...protocols import Tensor
 
 
 class Result(NamedTuple):
@@ -37,7 +37,7 @@ class Result(NamedTuple):
 class Function:
     """Of `values`, which each micro-batch gets whole, and of its own `rows`."""
 
-    network: Model
+    layers: list[Any]
 
     def __call__(self, values: Tensors, rows: Tensors, sums: Tensors | None = None) -> Result:
         """`sums` is given if the result will not be differentiated: see `Autodiff.products`."""
@@ -69,7 +69,7 @@ class Wrapper(Function):
     """A function that runs another."""
 
     def __init__(self, function: Function) -> None:
-        self.function, self.network = function, function.network
+        self.function, self.layers = function, function.layers
 
     @property
     def seeds(self) -> Set[str]:
@@ -176,7 +176,7 @@ class Recomputation:
 
     def with_gradient(self, function: Function, values: Tensors, rows: Tensors) -> Result:
         weights: Tensors = {}
-        with autodiff.watching(function.network, weights):
+        with autodiff.watching(function.layers, weights):
             result, notes = self.forward(function, values, rows)
         saved = weights | function.saved(values) | rows
         gradient = partial(self._gradient, function, list(rows), list(result.rows))

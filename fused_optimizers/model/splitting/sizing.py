@@ -58,9 +58,6 @@ class Sizer:
     def size_for(self, name: str) -> int | None:
         return self._sizes.get(name)
 
-    def cuts(self, name: str) -> bool:
-        return name in self._limited
-
     @property
     def size(self) -> int | None:
         """That of training, once there is one."""

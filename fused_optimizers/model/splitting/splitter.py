@@ -1,7 +1,8 @@
-"""A split model's steps: what comes before a batch, and the way that the batch then takes."""
+"""A split model's steps: plan each kind of batch, run the plan, and report on it."""
 
 import gc
 import logging
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
@@ -11,37 +12,33 @@ from typing import Any
 import keras
 
 from ... import compat
-from ...backends import Loop, Runner, backend, devices
-from ...backends.base.autodiff import CannotCut
+from ...backends import Loop, MemoryEstimator, Runner, backend, devices
+from ...backends.base.loop import has_rows
 from ...backends.base.memory import StepSetting
 from ...backends.base.step import Execution
 from ...optimizers.conversion import find_all
 from ...protocols import Model
 from ...shadowing import shadowed, wrapped
-from .. import rollback
-from ..counting import CannotCombine
+from ...warnings import AccumulationWarning
+from .. import members, rollback
+from ..counting import Counter
 from ..hooks import StepHooks
-from . import inspection, one_pass, prediction
+from . import batch_norm, choice, one_pass, prediction
 from .cut_calls import CutCalls, SampledCalls
-from .micro_step import BatchRecord
+from .judge import Judge, Trusting
+from .micro_step import Attempt, BatchRecord
+from .plan import SplitOptions, SplitPlan, listed
 from .sizing import Sizer
-from .warn_once import WarnOnce
-from .way import SplitOptions, Way
 
 _logger = logging.getLogger("fused_optimizers")
 
 
-def check_layers(model: Model) -> None:
-    for layer in compat.all_layers(model):
-        if isinstance(layer, keras.layers.RNN) and layer.stateful:
-            raise ValueError(
-                f"`split_batches` cannot give this model's large batch: '{layer.name}' is "
-                "stateful, so it keeps a state for each row of the whole batch."
-            )
+def _rows_of(batch: Any) -> int:
+    return next((x.shape[0] for x in keras.tree.flatten(batch) if has_rows(x)), 0)
 
 
 class Splitter:
-    """With `warner`, it serves `verify`: it logs nothing, and keeps no sum in the optimizer."""
+    """One that `serves_verify` says nothing, and keeps no sum in the optimizer."""
 
     def __init__(
         self,
@@ -49,13 +46,19 @@ class Splitter:
         hooks: StepHooks,
         size: int | Sizer,
         options: SplitOptions,
-        warner: WarnOnce | None = None,
+        serves_verify: bool = False,
     ) -> None:
         self._model, self._hooks, self._size, self.options = model, hooks, size, options
-        self._sizer = size if isinstance(size, Sizer) else None
-        self._warner, self._serves_verify = warner or WarnOnce(), warner is not None
-        self._ways: dict[str, Way] = {}
-        self._logged: Any = None
+        self.sizer = size if isinstance(size, Sizer) else None
+        self._serves_verify, self._judge_type = serves_verify, Judge
+        # By step: the plan for each kind of batch, the plan in use, and the latest batch's rows.
+        self._plans: dict[str, dict[Any, SplitPlan]] = {}
+        self._current: dict[str, SplitPlan] = {}
+        self._rows: dict[str, tuple[int, int]] = {}
+        self._attempt = Attempt()
+        self._passes = batch_norm.Passes(options.batch_norm_passes)
+        self._counters: dict[Any, Counter] = {}
+        self._reported: set[Any] = set()
         # Whether batches are weighed in the optimizer's window, as they are once k was above 1.
         self._has_windows = False
 
@@ -64,239 +67,282 @@ class Splitter:
         return self._hooks.splitter is self
 
     @property
-    def is_auto(self) -> bool:
-        return self._sizer is not None
-
-    @property
     def size(self) -> int | None:
         return self._size if isinstance(self._size, int) else self._size.size
 
     @property
-    def cuts(self) -> bool | None:
-        """The way of training, once there is one."""
-        ways = [self._ways.get(name) for name in ("train_step", "test_step")]
-        return next((way.cuts for way in ways if way and way.is_settled), None)
+    def main_plan(self) -> SplitPlan | None:
+        """The plan of training, or else that of another step that has run."""
+        names = ("train_step", "test_step", "predict_step")
+        return next((self._current[name] for name in names if name in self._rows), None)
 
-    def for_verify(self, size: int, warner: WarnOnce) -> "Splitter":
-        """A copy with another size. It keeps a way that large outputs have decided."""
-        way, options = self._ways.get("train_step"), self.options
-        options = replace(options, whole_batch_loss=False) if way and way.warning else options
-        return Splitter(self._model, self._hooks, size, options, warner)
+    def for_verify(self, size: int) -> "Splitter":
+        return Splitter(self._model, self._hooks, size, self.options, serves_verify=True)
 
     def _size_for(self, name: str) -> int:
         # A step that is called directly, and not through Keras, has had no search.
-        return (self._sizer and self._sizer.size_for(name)) or self.size or 1
-
-    def way(self, name: str) -> Way:
-        if name not in self._ways:
-            options = self.options
-            if self._hooks.weighs and not options.count:
-                options = replace(options, count=self._hooks.count)
-            self._ways[name] = Way(self._model, name, name in self._hooks.own_steps, options)
-        return self._ways[name]
+        return (self.sizer and self.sizer.size_for(name)) or self.size or 1
 
     # Around Keras's compiled function
 
     def compiled(self, name: str, make: Callable[[], Callable[..., Any]]) -> Callable[..., Any]:
         """In place of the function that `make` compiles for this step, as it is split now."""
         model = self._model
-        self._ways.pop(name, None)  # the model has been compiled anew
-        if name == "predict_step" and not self._sizer:
-            return make()
-        functions = {self._plan(name): make()}
+        for by_step in (self._plans, self._current, self._rows):  # the model was compiled anew
+            by_step.pop(name, None)
+        self._counters.clear()
+        functions, unused = dict[Any, Callable[..., Any]](), [make()]
 
         def function(state: Any) -> Callable[..., Any]:
-            if (plan := self._plan(name)) not in functions:
-                functions.clear()
+            plan = self._current[name]
+            key = plan, self._size_for(name), not plan.one_pass and self._weighs(plan)
+            if key not in functions:
                 with Runner.readable(model, state):
-                    functions[plan] = make()
-            return functions[plan]
+                    functions[key] = unused.pop() if unused else make()
+            return functions[key]
 
         def execute(execution: Execution) -> Any:
             return execution.call(function(execution.state))
 
         @backend.untraced
         def call(*arguments: Any) -> Any:
-            way = self._ways.get(name)
-            if way and way.is_settled and model.steps_per_execution > 1 and not self._sizer:
-                return function(arguments[0])(*arguments)  # taking them apart would cost time
+            is_many = model.steps_per_execution > 1 and Runner.is_traced(model)
+            if is_many and self._is_settled(name):  # to take the batches apart would cost time
+                return function(arguments[0])(*arguments)
             executions = Runner.executions(model, name, *arguments)
             results = [self.attempt(name, each, partial(execute, each)) for each in executions]
             return next(reversed(results))  # `StopIteration` tells Keras that the data have ended
 
         return call
 
-    def _plan(self, name: str) -> tuple[Any, ...]:
-        """All that a trace of the step depends on."""
-        way = self.way(name)
-        return self._size_for(name), way.cuts, way.is_checked, way.cuts and self._weighs(way)
+    def _is_settled(self, name: str) -> bool:
+        """Whether a batch has been cut, so that its calls are judged, and the size will stay."""
+        return not self.sizer and self._rows.get(name, (0, 1))[0] > self._size_for(name)
 
-    def _weighs(self, way: Way) -> bool:
-        ours = find_all(self._model.optimizer) if way.trains else []
+    def _weighs(self, plan: SplitPlan) -> bool:
+        ours = find_all(self._model.optimizer) if plan.trains else []
         self._has_windows |= any(optimizer._state.chosen_steps > 1 for optimizer in ours)
         return bool(ours) and (self._has_windows or self._hooks.weighs)
 
     def attempt(self, name: str, execution: Execution, call: Callable[[], Any]) -> Any:
-        """Make the call, and make it again in another way or at a smaller size if it must be."""
-        way, sizer = self.way(name), self._sizer
+        """Make the call. With "auto", make it again at a smaller size if memory runs out."""
+        model, sizer = self._model, self.sizer
+        batch = devices.local_batch(model, execution.batches[0])
         # An eager step puts its state back by itself, and JAX's changes none.
-        is_graph = Runner.is_traced(self._model) and execution.state is None
-        way.ran_out_of_memory = False
-        while True:
-            way.can_retry = True
-            try:
-                if way.ran_out_of_memory:  # on this rank alone, perhaps
-                    gc.collect()  # Keras may keep the failed activations in a reference cycle
-                else:
-                    self._prepare(name, way, execution)
-                undo = rollback.save(self._model) if sizer and is_graph else lambda: None
+        is_graph = Runner.is_traced(model) and execution.state is None
+        with shadowed(self, _attempt=Attempt(batch, execution.state)):
+            plan = self.prepare(name, execution)
+            while True:
+                undo = rollback.save(model) if sizer and is_graph else lambda: None
                 try:
                     result = call()
+                    break
                 except Exception as error:
-                    if not (sizer and sizer.halve(name, self._setting(name), execution, error)):
+                    if not (sizer and sizer.halve(name, self._setting(plan), execution, error)):
+                        _explain(error, plan)
                         raise
-                    undo()
-                    way.ran_out_of_memory = True
-                    continue
-            except (CannotCut, CannotCombine) as error:
-                way.change(error)
-                way.ran_out_of_memory = False
-                if sizer:
-                    sizer.forget(name)
-            else:
-                way.ran_out_of_memory = False
-                self._settle(name, way, execution)
-                return result
-            finally:
-                way.can_retry = False
-
-    def _prepare(self, name: str, way: Way, execution: Execution) -> None:
-        """Check the calls, and find the size. Each rank then takes part in one agreement."""
-        sizer, cuts = self._sizer, way.cuts
-        try:  # not even the check may run, if one row does not fit
-            self._search(name, execution)
-        except Exception as error:
-            # A call that has not been checked may be joined wrongly.
-            if way.is_checked or not cuts or isinstance(error, MemoryError):
-                raise
-        if not way.is_checked:
-            step, size = self._hooks.steps[name], self._size_for(name)
-            inspection.inspect(self._model, way, step, execution, size, self.is_auto)
-            if sizer and (
-                way.cuts != cuts or any(x.cuts_sub_models for x in way.findings.values())
-            ):
-                sizer.forget(name)
-            self._search(name, execution)
+                undo()
+                self._attempt.is_retry = True  # on this rank alone, perhaps
+                gc.collect()  # Keras may keep the failed activations in a reference cycle
         if sizer:
             sizer.agree(name)
+        self._report(plan, batch)
+        return result
 
-    def _search(self, name: str, execution: Execution) -> None:
-        if self._sizer:
-            self._sizer.begin(self.way(name).trains)
-            with shadowed(self, _warner=WarnOnce(collects=True)):
-                self._sizer.prepare(name, self._setting(name), execution)
+    # Before a batch
 
-    def _settle(self, name: str, way: Way, execution: Execution) -> None:
-        if self._sizer:
-            self._sizer.agree(name)
-        way.is_settled = True
-        trains = "train_step" in self._ways and self._ways["train_step"].is_settled
-        is_main_step, choice = name == "train_step" or not trains, (self._size_for(name), way.cuts)
-        if is_main_step and choice != self._logged and not self._serves_verify:
-            self._logged = choice
-            _logger.warning(self._describe(name, way, execution.batches[0]))
+    def prepare(self, name: str, execution: Execution) -> SplitPlan:
+        """Find the plan, and the size. Each rank then takes part in one agreement."""
+        model, batch = self._model, devices.local_batch(self._model, execution.batches[0])
+        plans, kind = self._plans.setdefault(name, {}), self._kind_of(batch)
+        # One row shows less than two, so its plan serves no larger batch.
+        key = kind, (kind, True) in plans or _rows_of(batch) > 1
+        if key not in plans:
+            draft = self._draft(name, batch)
+            self._search_unchecked(draft, execution)
+            members.make_global_seeds(model)
+            judge = self._judge(draft, batch, batch, execution.state)
+            with Runner.readable(model, execution.state):
+                counter = partial(self._counter, draft)
+                plans[key] = plan = choice.checked(model, draft, judge, batch, counter)
+            if not plan.one_pass:
+                self._passes.prepare(model)
+            if self.sizer and (plan.keeps_outputs or not plan.one_pass):
+                self.sizer.forget(name)
+        self._current[name] = plan = plans[key]
+        if self.sizer:
+            self.sizer.begin(plan.trains)
+            self.sizer.prepare(name, self._setting(plan), execution)
+            self.sizer.agree(name)
+        return plan
 
-    def _describe(self, name: str, way: Way, batch: Any) -> str:
-        loop = Loop(devices.local_batch(self._model, batch), self._size_for(name))
-        count, left = divmod(loop.rows // loop.devices, loop.size)
-        parts = " + ".join([f"{count} x {loop.size}"] * bool(count) + [str(left)] * bool(left))
-        is_spread = loop.devices * devices.replicas(self._model) > 1
-        line = f"batch {loop.rows // loop.devices}{' on each device' * is_spread} = {parts} rows"
-        if not way.predicts:
-            line += f", {'cut calls' if way.cuts else 'one pass'}, since {way.reason}"
-        return f"split_batches{' chose' * self.is_auto}: {line}."
+    def _kind_of(self, batch: Any) -> Any:
+        """What a plan depends on. An eager step also follows each change of a layer's settings."""
+        ranks = tuple(len(getattr(x, "shape", ())) for x in keras.tree.flatten(batch))
+        is_traced = Runner.is_traced(self._model)
+        return ranks, choice.is_even(batch), is_traced or members.settings_of(self._model)
+
+    def _draft(self, name: str, batch: Any) -> SplitPlan:
+        options = self.options
+        if self._hooks.weighs and not options.count:
+            options = replace(options, count=self._hooks.count)
+        return choice.by_types(self._model, name, name in self._hooks.own_steps, options, batch)
+
+    def _judge(self, plan: SplitPlan, batch: Any, real: Any, state: Any) -> Judge:
+        passes, size = plan.options.batch_norm_passes, self._size_for(plan.name)
+        return self._judge_type(self._model, plan.verdicts, passes, size, batch, real, state)
+
+    def _counter(self, plan: SplitPlan) -> Counter:
+        call = f"split_batches(model, {repr('auto') if self.sizer else self.size}"
+        counter = one_pass.counter_for(self._model, plan, self._is_weighed(plan), call)
+        return self._counters.setdefault((plan.name, counter.sums, counter.spans), counter)
+
+    def _is_weighed(self, plan: SplitPlan) -> bool:
+        return plan.trains and self._hooks.weighs and bool(self._hooks.windows())
 
     # For "auto"
 
-    def _setting(self, name: str) -> StepSetting:
-        way, step = self.way(name), self._hooks.steps[name]
+    def _search_unchecked(self, draft: SplitPlan, execution: Execution) -> None:
+        """Raise if one row does not fit, since then not even the row check may run."""
+        if not self.sizer:
+            return
+        self.sizer.begin(draft.trains)
+        try:
+            with shadowed(self, _judge_type=Trusting):
+                self.sizer.prepare(draft.name, self._setting(draft), execution)
+        except MemoryError:
+            raise
+        except Exception:  # a call that is not clean; the search after the check will tell
+            self.sizer.forget(draft.name)
+
+    def _setting(self, plan: SplitPlan) -> StepSetting:
+        step = self._hooks.steps[plan.name]
         return StepSetting(
             self._model,
-            way.optimizers,
-            not any(map(find_all, way.optimizers)),
-            way.cuts,
-            lambda size, *arguments: self._run(name, step, arguments, size),
-            partial(self._sampled_step, way, step),
+            list(plan.optimizers),
+            not any(map(find_all, plan.optimizers)),
+            plan.trains and not plan.one_pass,
+            lambda size, *arguments: self._run(plan, step, arguments, size),
+            partial(self._sampled_step, plan, step),
         )
 
     @backend.untraced
-    def _sampled_step(self, way: Way, step: Callable[..., Any], size: int, batch: Any) -> None:
+    def _sampled_step(self, plan: SplitPlan, step: Any, size: int, batch: Any) -> None:
         with ExitStack() as stack:
             stack.enter_context(rollback.HostState(compat.all_layers(self._model)).replaying())
-            if way.trains:
-                stack.enter_context(inspection.ending_at_the_last_update(self._model))
-            if way.cuts:
-                stack.enter_context(SampledCalls(self._model, way, inspection.rows_of(batch), size))
-                step(batch)
-            else:
+            if plan.trains:
+                stack.enter_context(members.ending_at_the_last_update(self._model))
+            if plan.one_pass:
                 step(Loop(batch, size).micro_batch(0, size))
+            else:
+                stack.enter_context(self._calls(SampledCalls, plan, batch, size))
+                step(batch)
 
     # In the step
 
     @backend.untraced
     def run(self, name: str, step: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-        check_layers(self._model)
-        if self._sizer:  # a trace may not know its rows
-            self._warner.is_muted = not self._sizer.cuts(name)
+        plan = self._current.get(name) or self._current.setdefault(name, self._draft(name, None))
         undo = rollback.save(self._model) if Runner.is_eager() and name != "predict_step" else None
         try:
             with Runner.initializing_eagerly():
-                return self._run(name, step, arguments, self._size_for(name))
+                return self._run(plan, step, arguments, self._size_for(name))
         except BaseException:
             if undo:
                 undo()
             raise
 
-    def _run(
-        self, name: str, step: Callable[..., Any], arguments: tuple[Any, ...], size: int
-    ) -> Any:
-        model, way = self._model, self.way(name)
-        if way.predicts:
-            return prediction.predict(model, step, arguments, size)
-        # Nothing has checked a step that is called directly, so one pass is not known to be right.
-        cuts = way.cuts or not (way.is_checked or way.is_asked or way.can_retry)
-        with self._watching_updates(way) if cuts or self._sizer else nullcontext():
-            if not cuts:
-                call = f"split_batches(model, {repr('auto') if self.is_auto else size}"
-                is_weighed = way.trains and self._hooks.weighs and bool(self._hooks.windows())
-                counter = one_pass.counter_for(model, way, way.count, is_weighed, call)
-                record = BatchRecord(
-                    way, counter, self._warner, is_weighed, not self._serves_verify
-                )
-                return one_pass.run(model, step, arguments, size, record)
-            passes = self.options.batch_norm_passes if way.trains else 1
-            calls = CutCalls(
-                model, way, inspection.rows_of(arguments[-1]), size, passes, self._warner
-            )
-            weighing = (
-                self._hooks.weighing(arguments, way.count) if self._weighs(way) else nullcontext()
-            )
-            with calls, weighing:
+    def _run(self, plan: SplitPlan, step: Any, arguments: tuple[Any, ...], size: int) -> Any:
+        if plan.one_pass and plan.name == "predict_step":
+            return prediction.predict(self._model, step, arguments, size)
+        with self._watching_updates(plan) if self.sizer or not plan.one_pass else nullcontext():
+            if plan.one_pass:
+                counter, is_weighed = self._counter(plan), self._is_weighed(plan)
+                record = BatchRecord(plan, self._attempt, counter, is_weighed, self._serves_verify)
+                return one_pass.run(self._model, step, arguments, size, record)
+            with ExitStack() as stack:
+                stack.enter_context(self._calls(CutCalls, plan, arguments[-1], size))
+                if self._weighs(plan):
+                    stack.enter_context(self._hooks.weighing(arguments, plan.options.count))
                 return step(*arguments)
 
+    def _calls(self, kind: type[CutCalls], plan: SplitPlan, batch: Any, size: int) -> CutCalls:
+        real = None if Runner.is_eager() else self._attempt.batch
+        judge = self._judge(plan, batch, real, self._attempt.state)
+        return kind(self._model, plan.roots, judge, size, self._passes)
+
     @contextmanager
-    def _watching_updates(self, way: Way) -> Iterator[None]:
+    def _watching_updates(self, plan: SplitPlan) -> Iterator[None]:
         """An update waits for all its gradients, so that a failure stops all of it."""
 
         @backend.untraced
         def apply(stock: Callable[..., Any], grads: Any, *rest: Any, **keywords: Any) -> Any:
-            way.can_retry &= not Runner.is_eager()
             with backend.after(*(grads := list(grads))):
-                mark = self._sizer.mark_the_update() if self._sizer else None
+                mark = self.sizer.mark_the_update() if self.sizer else None
                 with backend.after(mark):
                     return stock(grads, *rest, **keywords)
 
         with ExitStack() as stack:
-            for optimizer in way.optimizers:
+            for optimizer in plan.optimizers:
                 stack.enter_context(wrapped(optimizer, "apply", apply))
             yield
+
+    # After a batch
+
+    def _report(self, plan: SplitPlan, batch: Any) -> None:
+        """Log the plan when it is new, and give each warning once."""
+        size, state = self._size_for(plan.name), len(plan.verdicts.of_calls)
+        if (plan, size, state) in self._reported or self._serves_verify:
+            return
+        loop = Loop(next(filter(has_rows, keras.tree.flatten(batch))), size)
+        self._rows[plan.name] = loop.rows // loop.devices, loop.devices
+        is_cut = loop.cuts()
+        if is_cut:
+            self._reported.add((plan, size, state))
+        line, whole = f"{self.headline(plan)}.", plan.whole_layers()
+        line += f" The whole batch goes through {listed(whole)}." * bool(whole)
+        key = size, plan.way, len(whole)
+        if plan is self.main_plan and plan.name != "predict_step" and self._is_new(key):
+            _logger.warning(f"split_batches{' chose' * bool(self.sizer)}: {line}")
+        if is_cut:
+            messages = plan.inexact(), plan.mostly_whole(), self._passes.warning()
+            for topic, message in enumerate(messages):
+                if message and self._is_new(topic):
+                    warnings.warn(message, AccumulationWarning, stacklevel=2)
+
+    def _is_new(self, topic: Any) -> bool:
+        is_new = topic not in self._reported
+        self._reported.add(topic)
+        return is_new
+
+    def headline(self, plan: SplitPlan) -> str:
+        (rows, count), size = self._rows[plan.name], self._size_for(plan.name)
+        full, left = divmod(rows, size)
+        parts = " + ".join([f"{full} x {size}"] * bool(full) + [str(left)] * bool(left))
+        is_spread = count * devices.replicas(self._model) > 1
+        return f"batch {rows}{' on each device' * is_spread} = {parts} rows, {plan.way}"
+
+    def describe(self) -> str:
+        """The plan in full, for `print`."""
+        if not (plan := self.main_plan):
+            return "The plan is made at the first batch."
+        cut = plan.roots[:1] if plan.one_pass else plan.cut_layers()
+        lines = [f"{self.headline(plan)}."]
+        lines += [f"In micro-batches: {listed(cut, 50)}."] * bool(cut)
+        if plan.batch_norms() and not plan.one_pass:
+            passes = self.options.batch_norm_passes
+            lines.append(f"With batch_norm_passes={passes!r}: {listed(plan.batch_norms())}.")
+        lines += ["The metrics see the whole batch."] * plan.keeps_outputs
+        return "\n".join(lines + plan.whole_calls())
+
+
+def _explain(error: Exception, plan: SplitPlan) -> None:
+    failed, plan.verdicts.failed = plan.verdicts.failed, None
+    if MemoryEstimator.is_out_of_memory(error):
+        if note := plan.out_of_memory():
+            error.add_note(note)
+    elif failed:
+        error.add_note(
+            f"`split_batches` was running {failed} on a micro-batch. If it runs unsplit, "
+            "make it take any number of rows, or undo the split with `split_batches(model, None)`."
+        )

@@ -12,7 +12,7 @@ import numpy as np
 from keras import ops
 
 from ... import compat
-from ...backends import devices
+from ...backends import Runner, devices
 from ...core.arguments import check_steps
 from ...optimizers.conversion import find_all
 from ...protocols import Model
@@ -21,10 +21,11 @@ from ...warnings import AccumulationWarning
 from .. import members, noise, rollback
 from ..counting import CannotCombine
 from ..hooks import hooks_of
-from ..splitting import batch_norm, inspection
+from ..splitting import batch_norm, choice
+from ..splitting.judge import Judge, Verdicts
+from ..splitting.plan import listed
 from ..splitting.splitter import Splitter
-from ..splitting.warn_once import WarnOnce
-from ..splitting.way import SplitOptions, Way
+from ..splitting.verdict import Cause, Verdict
 from . import runs
 from .causes import LossComparison, norm, ratio, relative_error
 from .report import Report
@@ -89,7 +90,7 @@ def verify(
 def _size_for(sample: Sample, splitter: Splitter, micro_batches: int | None) -> int:
     rows, half = sample.parts[-1].stop, max(sample.parts[0].stop // 2, 1)
     size = -(-rows // micro_batches) if micro_batches else splitter.size or half
-    if splitter.is_auto and not micro_batches:  # its size may leave the sample whole
+    if splitter.sizer and not micro_batches:  # its size may leave the sample whole
         size = min(size, half)
     if rows <= size and len(sample.parts) == 1 and not micro_batches:
         raise ValueError(
@@ -116,8 +117,7 @@ class _Comparison:
 
     def __init__(self, model: Model, sample: Sample, size: int, splitter: Splitter | None) -> None:
         self._model, self._sample, self._size, self._hooks = model, sample, size, hooks_of(model)
-        self._warner = WarnOnce(collects=True)
-        self._splitter = splitter and splitter.for_verify(size, self._warner)
+        self._splitter = splitter and splitter.for_verify(size)
         self._unsplit = self._hooks.steps[_STEP] if self._hooks else model.train_step
         self._is_own = (
             _STEP in self._hooks.own_steps if self._hooks else members.is_own(model, _STEP)
@@ -142,19 +142,23 @@ class _Comparison:
             )
             stack.enter_context(devices.full_precision())
             self._rewind = stack.enter_context(rollback.restoring(model))
-            self._way = self._inspect()
+            self._verdict = self._judge_the_model()
             stack.enter_context(noise.in_inference(noisy := noise.layers_of(model)))
             return self._compare(noisy)
 
-    def _inspect(self) -> Way:
+    def _judge_the_model(self) -> Verdict | None:
         """The row check, before any noise is switched off: a layer may shuffle rows."""
-        if self._splitter:
-            way = self._splitter.way(_STEP)
-        else:
-            way = Way(self._model, _STEP, self._is_own, SplitOptions(None, self._is_own))
-        execution = runs.execution_of(self._model, self._sample.batch)
-        inspection.inspect(self._model, way, self._unsplit, execution, self._size, True)
-        return way
+        model, execution = self._model, runs.execution_of(self._model, self._sample.batch)
+        plan = self._splitter.prepare(_STEP, execution) if self._splitter else None
+        self._is_cut = plan is not None and not plan.one_pass and len(self._batches) == 1
+        if self._is_cut:
+            return None
+        members.make_global_seeds(model)
+        batch, state = self._sample.batch, execution.state
+        judge = Judge(model, Verdicts(), 1, self._size, batch, batch, state)
+        with Runner.readable(model, state):
+            keywords = {"training": True} if compat.takes_training(model) else {}
+            return choice.verdict_on_model(model, judge, batch[0], keywords)
 
     # The runs
 
@@ -169,9 +173,7 @@ class _Comparison:
             self._missing.append({place: np.array(x) for place, x in update.gradients})
 
         self._start()
-        is_accumulated = len(self._batches) > 1
-        with batch_norm.warning(self._way.layers if is_accumulated else (), self._warner):
-            logs = runs.run(self._model, self._unsplit, self._sample.batch, keep)
+        logs = runs.run(self._model, self._unsplit, self._sample.batch, keep)
         return logs, self._weights()
 
     def _weights(self) -> np.ndarray:
@@ -179,7 +181,7 @@ class _Comparison:
 
     def _noise(self) -> float:
         """How far the large batch's gradient moves with the next seeds."""
-        seeds = [(v, ops.copy(v.value)) for v in members.seeds_of(self._model)]
+        seeds = [(v, ops.copy(v.value)) for v in members.seeds_in(compat.all_layers(self._model))]
         generators, distances = devices.save_generators(), list[float]()
         self._start()
         for variable, value in seeds:
@@ -262,7 +264,7 @@ class _Comparison:
         is_off = not error_size <= self._tolerance
         if is_off and len(self._batches) > 1 and not self._is_own:
             causes += self._loss_causes(shares, has_others=len(causes) > bool(refusal))
-        if self._is_own and not (self._splitter and self._way.cuts and len(self._batches) == 1):
+        if self._is_own and not self._is_cut:
             causes += self._step_causes()
         is_quiet = self._noise_level <= self._tolerance
         if is_off and not causes:
@@ -279,17 +281,15 @@ class _Comparison:
     # The causes
 
     def _layer_causes(self) -> list[str]:
-        way, is_cut = self._way, self._splitter and self._way.cuts and len(self._batches) == 1
-        # That one pass was taken is no fault, unless the comparison shows one.
-        causes = [message for message in self._warner.given.values() if message != way.warning]
-        for found in way.findings.values():
-            causes += [] if found.cuts_sub_models and is_cut else found.faults
-            if found.rewriters and not is_cut:
-                causes.append(
-                    "These layers change their own weights at each call, and so at each "
-                    f"micro-batch: {members.listed(found.rewriters)}. {_REMEDY}"
-                )
-        return list(dict.fromkeys(causes))
+        verdict = self._verdict
+        if verdict and verdict.cause in (Cause.MIXES, Cause.STATE):
+            return [f"{verdict.why}, and it gets one micro-batch at a time. {_REMEDY}"]
+        if verdict and verdict.batch_norms:
+            return [
+                "BatchNormalization takes each micro-batch's own statistics: "
+                f"{listed(verdict.batch_norms)}. Use GroupNormalization, or freeze it. {_REMEDY}"
+            ]
+        return []
 
     def _loss_causes(self, shares: np.ndarray, has_others: bool) -> list[str]:
         model, is_weighed = self._model, bool(self._hooks)
@@ -318,7 +318,7 @@ class _Comparison:
             batch = keras.tree.map_structure(
                 lambda x, order=order: x if x is None else ops.take(x, order, 0), self._sample.batch
             )
-            inputs.append(runs.inputs_of_calls(self._model, self._way, self._unsplit, batch))
+            inputs.append(runs.inputs_of_calls(self._model, self._unsplit, batch))
         pairs = ((a[: total // 2], b[: total // 2]) for a, b in zip(*inputs, strict=False))
         if any(a.dtype.kind == "f" and relative_error(a, b) > self._tolerance for a, b in pairs):
             return [f"The model's `train_step` mixes rows before it calls a model. {_REMEDY}"]
@@ -326,7 +326,8 @@ class _Comparison:
 
     def _passes_causes(self) -> list[str]:
         passes = self._splitter.options.batch_norm_passes if self._splitter else 1
-        if passes in (1, "exact") or not batch_norm.training_layers(self._way.layers):
+        layers = compat.all_layers(self._model)
+        if not (self._is_cut and passes != "exact" and batch_norm.served(self._model, layers, 1)):
             return []
         return [
             f"With `batch_norm_passes={passes}`, BatchNormalization only comes near the large "
@@ -334,9 +335,7 @@ class _Comparison:
         ]
 
     def _other_cause(self) -> str:
-        if self._splitter and self._way.warning:
-            return self._way.warning
-        if self._splitter and self._way.cuts and len(self._batches) == 1:
+        if self._is_cut:
             return "A cut call couples rows, in a way that a few rows do not show."
         own = next((f"own `{m}`" for m in (_STEP, "compute_loss") if self._has_own(m)), "loss")
         return (

@@ -19,10 +19,7 @@ from ...protocols import Model
 from ...shadowing import shadowed
 from .. import members
 from ..loss_terms import Term, added_losses, rows_of, watching
-from ..splitting.cut_calls import OutermostCalls
-from ..splitting.forward import Forward
-from ..splitting.row_check import Findings
-from ..splitting.way import Way
+from ..splitting import arrays
 
 Batch = tuple[Any, Any, Any]
 
@@ -116,32 +113,29 @@ def run(
     return Runner.logs_of(model, result)
 
 
-class _RecordedCalls(OutermostCalls):
-    def __init__(self, model: Model, way: Way, rows: int, inputs: list[np.ndarray]) -> None:
-        super().__init__(model, way, rows)
-        self._inputs = inputs
-
-    def handle(self, forward: Forward, findings: Findings, whole: Callable[[], Any]) -> Any:
-        given = forward.inputs.items()
-        by_row = {
-            k: x
-            for k, x in given
-            if autodiff.is_dense(x) and has_rows(x) and x.shape[0] == self.rows
-        }
-        Runner.export(
-            by_row, lambda found: self._inputs.extend(map(ops.convert_to_numpy, found.values()))
-        )
-        return whole()
-
-
-def inputs_of_calls(
-    model: Model, way: Way, step: Callable[..., Any], batch: Batch
-) -> list[np.ndarray]:
-    """The arrays with the batch's rows that the step gives its networks."""
+def inputs_of_calls(model: Model, step: Callable[..., Any], batch: Batch) -> list[np.ndarray]:
+    """The arrays with the batch's rows that the step gives its outermost layers."""
     inputs: list[np.ndarray] = []
+    rows, depth = int(rows_of(batch)), 0
+
+    def receive(found: Tensors) -> None:
+        inputs.extend(map(ops.convert_to_numpy, found.values()))
+
+    def call(stock: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        nonlocal depth
+        given = arrays.unpack((arguments, keywords), "")[1].items()
+        if not depth and not compat.is_symbolic():
+            dense = {k: x for k, x in given if autodiff.is_dense(x) and has_rows(x)}
+            Runner.export({k: x for k, x in dense.items() if x.shape[0] == rows}, receive)
+        depth += 1
+        outputs = stock(*arguments, **keywords)
+        depth -= 1
+        return outputs
 
     def recorded(*arguments: Any) -> Any:
-        with _RecordedCalls(model, way, int(rows_of(batch)), inputs):
+        with ExitStack() as stack:
+            for layer in members.layers_in(members.roots_of(model)):
+                stack.enter_context(compat.wrap_call(layer, call))
             return step(*arguments)
 
     run(model, recorded, batch, lambda _: None)

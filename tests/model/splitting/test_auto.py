@@ -2,7 +2,6 @@
 
 import json
 import math
-import warnings
 import weakref
 from unittest import mock
 
@@ -18,7 +17,6 @@ from splitting import (
     assert_as_unsplit,
     compiled,
     contrastive,
-    ignore_changing_state,
     modes,
 )
 from support import (
@@ -108,15 +106,10 @@ def test_the_search_leaves_no_trace(mode, whole, caplog):
     results = []
     for size in ("auto", 16):
         model = make()
-        split = fo.split_batches(model, size, whole_batch_loss=whole)
+        split = fo.split_batches(model, size, whole_batch_loss=whole, batch_norm_passes=1)
         assert split.micro_batch_size == (None if size == "auto" else 16)
         data = ((X[i : i + 16], Y[i : i + 16]) for i in (0, 16))
-        with warnings.catch_warnings():
-            if size != "auto":  # which may be traced without knowing that no batch is cut
-                warnings.filterwarnings("ignore", "BatchNormalization couples")
-            history = model.fit(
-                data, verbose=0, shuffle=False, validation_data=(X[:9], Y[:9])
-            ).history
+        history = model.fit(data, verbose=0, shuffle=False, validation_data=(X[:9], Y[:9])).history
         assert split.micro_batch_size == 16
         results.append(
             [
@@ -159,7 +152,6 @@ class CountsRows(layers.Layer):
 
 
 @pytest.mark.backends("tensorflow", "torch")
-@ignore_changing_state
 def test_state_that_advanced_before_the_failure_is_put_back():
     def loss(y, y_pred):
         if failures:
@@ -432,7 +424,7 @@ def test_a_failed_batch_s_activations_are_freed_before_the_retry():
 
 def test_verify_before_and_after_the_choice():
     model = mlp("sgd", middle=[layers.BatchNormalization()])
-    fo.split_batches(model, "auto")
+    fo.split_batches(model, "auto", batch_norm_passes=1)
     for _ in range(2):
         assert "BatchNormalization" in str(fo.verify(model, X[:8], Y[:8]))
         fit(model, X, Y, 16, 1)

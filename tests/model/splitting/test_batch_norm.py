@@ -12,7 +12,6 @@ from test_scripts import VAE, Script, network
 import fused_optimizers as fo
 
 X, Y = regression(22)
-EXACT = {"batch_norm_passes": "exact"}
 
 
 def norm(**options):
@@ -30,7 +29,7 @@ def assert_exact(make, x=X, y=Y, loss="mse", mode=FAST_MODE, size=3, **fit):
         keras.utils.set_random_seed(0)
         return compiled(make(), optimizer, loss, mode)
 
-    return assert_as_unsplit(build, x, y, 11, size, split=EXACT, **fit)[0]
+    return assert_as_unsplit(build, x, y, 11, size, **fit)[0]
 
 
 @some_modes
@@ -47,7 +46,7 @@ def test_a_trace_that_knows_no_size(mode):
         return compiled(deep(2), optimizer, "mse", mode)
 
     data = tf.data.Dataset.from_tensor_slices((X, Y)).batch(9)
-    assert_as_unsplit(make, data, None, None, 2, split=EXACT)
+    assert_as_unsplit(make, data, None, None, 2)
 
 
 def test_shared_nested_and_frozen_layers_and_any_axis():
@@ -95,9 +94,7 @@ def gradient(passes, size=2, depth=3):
 
 
 def test_each_pass_comes_nearer_and_one_more_than_the_layers_arrive():
-    with pytest.warns(fo.AccumulationWarning, match="batch_norm_passes"):
-        found = [gradient(1)]
-    found, wanted = found + [gradient(passes) for passes in (3, 4, 5)], gradient(1, None)
+    found, wanted = [gradient(passes) for passes in (1, 3, 4, 5)], gradient(1, None)
     errors = [np.linalg.norm(each - wanted) / np.linalg.norm(wanted) for each in found]
     assert errors[0] > 0.3 > errors[1] > errors[2] > errors[3]
     assert errors[3] < 1e-4
@@ -128,7 +125,7 @@ def test_more_passes_are_traced_no_more_often():
 def test_a_large_mean_leaves_the_variance_accurate():
     x = (X[:16] + 3000).astype("float32")
     model = keras.Sequential([keras.Input((5,)), layers.BatchNormalization(momentum=0.0)])
-    fo.split_batches(compiled(model, "sgd", "mse", FAST_MODE), 2, **EXACT)
+    fo.split_batches(compiled(model, "sgd", "mse", FAST_MODE), 2)
     model.train_on_batch(x, X[:16])
     np.testing.assert_allclose(model.get_weights()[3], x.astype("float64").var(0), rtol=1e-3)
 
@@ -143,7 +140,7 @@ def test_dropout_draws_the_same_masks_in_every_pass(seed):
     model = keras.Sequential(
         [keras.Input((5,)), layers.Dropout(0.5, seed=seed), norm(epsilon=1e-9)]
     )
-    fo.split_batches(compiled(model, keras.optimizers.SGD(0.0), moments, FAST_MODE), 4, **EXACT)
+    fo.split_batches(compiled(model, keras.optimizers.SGD(0.0), moments, FAST_MODE), 4)
     assert model.train_on_batch(X[:16], X[:16]) < 1e-4
 
 
@@ -164,17 +161,19 @@ def gradient_in_float16(passes, size):
 
 def test_verify_knows_of_it():
     model = compiled(deep(), "sgd", "mse", FAST_MODE)
-    fo.split_batches(model, 2, **EXACT)
+    fo.split_batches(model, 2)
     assert fo.verify(model, X[:8], Y[:8]).exact
     fo.split_batches(model, 2, batch_norm_passes=2)
     [cause] = fo.verify(model, X[:8], Y[:8]).causes
     assert "batch_norm_passes=2" in cause
 
 
-def test_a_gradient_of_a_gradient_is_refused():
+@some_modes
+@pytest.mark.quick
+def test_a_gradient_of_a_gradient(mode):
     class Penalized(Script):
         def setup(self):
-            self.critic = network(1, 5, [norm()])
+            self.critic = network(1, 5, [norm(), layers.Dense(3, "tanh"), norm()])
 
         def score(self, x):
             if BACKEND != "jax":
@@ -184,12 +183,39 @@ def test_a_gradient_of_a_gradient_is_refused():
             return self.critic.stateless_call(*values, x, training=True)[0]
 
         def objective(self, x, y):
-            return ops.sum(input_gradient(lambda x: self.score(x) ** 2, x) ** 2)
+            slopes = input_gradient(lambda x: ops.sin(self.score(x)) + self.net(x)[:, :1], x)
+            return ops.mean(slopes**2)
 
-    model = compiled(Penalized(), "sgd", None, FAST_MODE)
-    fo.split_batches(model, 4, **EXACT)
-    with pytest.raises(ValueError, match="no gradient of a gradient"):
-        model.fit(X[:8], Y[:8], verbose=0)
+    assert_exact(Penalized, loss=None, mode=mode, most_rows=3)
+
+
+@pytest.mark.keras_since(3, 14)
+def test_a_layer_with_renorm_sees_the_whole_batch_and_the_others_take_passes():
+    def make():
+        return mlp(middle=[Probe(), norm(), layers.Dense(4, "tanh"), norm(renorm=True), Probe()])
+
+    assert str(assert_exact(make, most_rows=3).split).count("sees the whole batch.") == 1
+
+
+def test_one_warning_gives_the_passes_that_were_taken():
+    model = compiled(deep(), "sgd", "mse", FAST_MODE)
+    fo.split_batches(model, 2)
+    with pytest.warns(fo.AccumulationWarning, match="took 4 passes.*freeze.*passes=1") as caught:
+        model.fit(X, Y, 11, epochs=2, verbose=0)
+    assert sum(w.category is fo.AccumulationWarning for w in caught) == 1
+
+
+def test_a_deep_network_stops_long_before_it_has_had_a_pass_for_each_layer():
+    def make(optimizer):
+        keras.utils.set_random_seed(0)
+        x = inputs = keras.Input((5,))
+        for _ in range(16):
+            x = x + layers.Dense(5, "tanh")(norm()(x)) / 4
+        return compiled(keras.Model(inputs, layers.Dense(2)(x)), optimizer, "mse", FAST_MODE)
+
+    x, y = regression(64)
+    with pytest.warns(fo.AccumulationWarning, match=r"took ([2-9]|1[01]) passes"):
+        assert_as_unsplit(make, x, y, 64, 16)
 
 
 @pytest.mark.once
@@ -203,7 +229,3 @@ def test_a_bad_number(passes):
 def test_what_it_cannot_do():
     with pytest.raises(ValueError, match="leave `whole_batch_loss` out"):
         fo.split_batches(mlp(), 2, batch_norm_passes=3, whole_batch_loss=False)
-    (layer := norm()).renorm = True  # older Keras has no such argument
-    model = keras.Sequential([layer])
-    with pytest.raises(ValueError, match="renorm"):
-        fo.split_batches(model, 2, batch_norm_passes=3)

@@ -154,14 +154,14 @@ TERMS = {
 }
 
 
-@pytest.mark.parametrize("cuts", [False, True])
+@pytest.mark.parametrize("terms", [list(TERMS), ["rows"]], ids=["all", "rows"])
 @pytest.mark.parametrize("reduction", ["sum_over_batch_size", "sum"])
-def test_added_losses_of_every_kind(reduction, cuts):
+def test_added_losses_of_every_kind(reduction, terms):
     def make():
-        middle = [Adding(term) for term in TERMS.values()]
+        middle = [Adding(TERMS[name]) for name in terms]
         return network(middle=middle), keras.losses.MeanSquaredError(reduction)
 
-    assert_exact(make, cuts=cuts, split={"whole_batch_loss": cuts or None})
+    assert_exact(make, cuts=terms != ["rows"])
 
 
 def test_an_added_sum_that_is_zero_at_first():
@@ -173,7 +173,7 @@ def test_an_added_sum_that_is_zero_at_first():
             self.add_loss(ops.sum(ops.square(x * self.gate)))
             return x * (1 + 5 * self.gate)
 
-    assert_exact(lambda: (network(middle=[Growing()]), "mse"), cuts=False)
+    assert_exact(lambda: (network(middle=[Growing()]), "mse"))
 
 
 def test_ctc_added_for_each_row():

@@ -14,7 +14,6 @@ from splitting import (
     Probe,
     assert_as_unsplit,
     compiled,
-    ignore_changing_state,
     modes,
     some_modes,
 )
@@ -269,7 +268,7 @@ def test_metrics_that_are_no_means():
     assert_as_unsplit(make, X, (Y[:, :1] > 0).astype("float32"), 15, 4, validation_split=0.2)
 
 
-def test_metrics_that_return_one_number(monkeypatch):
+def test_metrics_that_return_one_number():
     def bias(y, y_pred):
         return ops.mean(y_pred - y)
 
@@ -282,11 +281,6 @@ def test_metrics_that_return_one_number(monkeypatch):
     data = {"validation_data": (X, Y)}
     small, _ = assert_as_unsplit(make, X, Y, 21, 4, **data)
     assert small.split.whole_batch_loss is False
-    monkeypatch.setattr("fused_optimizers.model.splitting.one_pass.LARGE_OUTPUTS", 10)
-    fo.split_batches(model := mlp("sgd", metrics=[root]), 4)
-    with pytest.warns(fo.AccumulationWarning, match="metric 'root'") as caught:
-        fit(model, X, Y, 15)
-    assert sum("root" in str(warning.message) for warning in caught) == 1
 
 
 def test_a_count_for_a_loss_and_a_metric_that_do_their_own_averaging():
@@ -370,7 +364,7 @@ def test_an_overflow_skips_the_batches_that_it_skips_unsplit(mode):
 
 
 @modes
-@ignore_changing_state
+@pytest.mark.filterwarnings("ignore:In one pass.*changes its state")
 def test_each_micro_batch_draws_its_own_mask_and_passes_its_state_on(mode):
     class Recorder(layers.Layer):
         def build(self, shape):
@@ -384,7 +378,7 @@ def test_each_micro_batch_draws_its_own_mask_and_passes_its_state_on(mode):
     recorder = Recorder()
     middle = [layers.Dense(64), layers.Dropout(0.5), recorder]
     model = compiled(mlp(middle=middle), "sgd", "mse", mode)
-    fo.split_batches(model, 2)
+    fo.split_batches(model, 2, whole_batch_loss=False)
     model.train_on_batch(X[:5], Y[:5])
     masks = recorder.last.numpy()
     assert len(np.unique(masks, axis=0)) == 3
@@ -465,5 +459,5 @@ def test_verify_cuts_to_the_split_s_size():
     with pytest.raises(ValueError, match="more rows than the 3"):
         fo.verify(model, TOKENS[:3], TAGS[:3])
     model = mlp("sgd", middle=[layers.BatchNormalization()])
-    fo.split_batches(model, 3)
-    assert "BatchNormalization couples" in str(fo.verify(model, X, Y))
+    fo.split_batches(model, 3, batch_norm_passes=1)
+    assert "each micro-batch's own statistics" in str(fo.verify(model, X, Y))

@@ -175,7 +175,6 @@ def test_a_batch_that_fails_changes_nothing_and_can_be_tried_again(k, mode):
 
 
 @pytest.mark.backends("tensorflow", "torch")
-@pytest.mark.filterwarnings("ignore:BatchNormalization")
 def test_an_eager_failure_puts_moving_statistics_back():
     model = compiled(mlp(middle=[layers.BatchNormalization()]), "sgd", checked_mse, "eager")
     before, y = model.get_weights(), Y.copy()
@@ -187,18 +186,18 @@ def test_an_eager_failure_puts_moving_statistics_back():
 
 
 @pytest.mark.parametrize("state", ["training", "frozen", "held in inference"])
-def test_batch_norm_is_named_once_if_it_trains(state):
+def test_a_declared_pass_names_batch_norm_once_if_it_trains(state):
     norm, x = layers.BatchNormalization(name="norm", trainable=state != "frozen"), keras.Input((5,))
     hidden = Held(norm)(x) if state == "held in inference" else norm(x)
     model = keras.Model(x, layers.Dense(2)(hidden))
     model.compile("sgd", "mse")
-    fo.split_batches(model, 4)
+    fo.split_batches(model, 4, whole_batch_loss=False)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         fit(model, X, Y, 21, validation_data=(X, Y))
     messages = [str(w.message) for w in caught if w.category is fo.AccumulationWarning]
     assert len(messages) == (state == "training")
-    assert all(": norm." in text and "GroupNormalization" in text for text in messages)
+    assert all("'norm'" in text and "batch_norm_passes=1" in text for text in messages)
 
 
 class Held(layers.Layer):
@@ -210,13 +209,12 @@ class Held(layers.Layer):
         return self.layer(x, training=False)
 
 
-@pytest.mark.filterwarnings("ignore:BatchNormalization")
 def test_match_batch_norm_keeps_the_large_batch_s_pace():
     small, large = (
         mlp(keras.optimizers.SGD(0.0), middle=[layers.BatchNormalization(momentum=0.5)])
         for _ in range(2)
     )
-    fo.split_batches(small, 4)
+    fo.split_batches(small, 4, batch_norm_passes=1)
     fo.match_batch_norm(small, 3)
     for model in (small, large):
         model.train_on_batch(np.tile(X[:4], (3, 1)), Y[:12])
@@ -234,7 +232,7 @@ def test_a_size_that_is_no_positive_integer(size):
 @modes
 def test_first_dimensions_that_disagree(mode):
     model = compiled(mlp(), "sgd", "mse", mode)
-    fo.split_batches(model, 4)
+    fo.split_batches(model, 4, whole_batch_loss=False)
     with pytest.raises(ValueError, match=r"first dimension.*\(9, 5\), \(8, 2\)"):
         model.train_on_batch(X[:9], Y[:8])
     if BACKEND == "tensorflow" and mode != "eager":
@@ -244,17 +242,6 @@ def test_first_dimensions_that_disagree(mode):
         with pytest.raises(Exception, match=r"same.first.dimension"):
             model.train_on_batch(X[:12], Y[:13])
         assert_identical(model.get_weights(), before)
-
-
-def test_what_has_no_rows_of_its_own_is_refused():
-    x = keras.Input((3, 5), batch_size=8)
-    with pytest.raises(ValueError, match="'cell' is stateful"):
-        fo.split_batches(keras.Model(x, layers.SimpleRNN(2, stateful=True, name="cell")(x)), 4)
-    x = keras.Input((5,))
-    model = keras.Model(x, ops.mean(x, 0))
-    fo.split_batches(model, 4)
-    with pytest.raises(ValueError, match="one row for each row"):
-        model.predict_on_batch(X[:8])
 
 
 def test_the_errors_of_weighing_name_this_call():

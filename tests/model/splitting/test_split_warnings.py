@@ -1,4 +1,4 @@
-"""What cannot be exact is named once, what cannot be cut still runs, and `verify` agrees."""
+"""What a declared pass gets wrong is named once, and `verify` agrees."""
 
 import warnings
 
@@ -7,13 +7,12 @@ import numpy as np
 import pytest
 from gradients import second_optimizer, update, value_and_gradients
 from keras import layers, ops
-from splitting import Probe, assert_as_unsplit, compiled, contrastive, modes
+from splitting import assert_as_unsplit, compiled, contrastive, modes
 from support import BACKEND, FAST_MODE, assert_identical, fit, mlp, values
 from test_scripts import (
     GAN,
     SAM,
     VAE,
-    Adding,
     Diffusion,
     Logging,
     MeanTeacher,
@@ -23,7 +22,7 @@ from test_scripts import (
     Y,
     network,
 )
-from test_whole_loss import Odd
+from unclean import UNCLEAN
 
 import fused_optimizers as fo
 
@@ -38,73 +37,14 @@ def warnings_of(model, size=4, x=X, y=Y, **options):
     return [str(w.message) for w in caught if w.category is fo.AccumulationWarning]
 
 
-class Shuffling(layers.Layer):
-    def __init__(self, **options):
-        super().__init__(**options)
-        self.seeds = keras.random.SeedGenerator(0)
-
-    def call(self, x, training=False):
-        order = ops.argsort(keras.random.uniform(ops.shape(x)[:1], seed=self.seeds))
-        return (x + ops.take(x, order, 0)) / 2 if training else x
-
-
-class Codebook(layers.Layer):
-    def build(self, shape):
-        self.code = self.add_weight(shape[1:], "zeros", trainable=False)
-
-    def call(self, x, training=False):
-        shifted = x - self.code
-        if training:
-            self.code.assign(0.9 * self.code + 0.1 * ops.stop_gradient(ops.mean(x, 0)))
-        return shifted
-
-
-def balancing(x):
-    shares = ops.mean(ops.softmax(3 * x), 0)
-    return ops.sum(shares * shares)
-
-
-def mixing_images(kind):
-    parts = [layers.Reshape((4, 4, 1)), kind(name="culprit", seed=1), layers.Flatten()]
-    return [layers.Dense(16), *parts]
-
-
-FAULTS = {
-    "centring": (lambda: [layers.Lambda(lambda x: x - ops.mean(x, 0), name="culprit")], "couple"),
-    "by place": (
-        lambda: [layers.Lambda(lambda x: x / ops.sum(x[:, :1] ** 0), name="culprit")],
-        "couple",
-    ),
-    "shuffling": (lambda: [Shuffling(name="culprit")], "couple rows"),
-    "MixUp": (lambda: mixing_images(layers.MixUp), "couple rows"),
-    "CutMix": (lambda: mixing_images(layers.CutMix), "couple rows"),
-    "balancing": (lambda: [Adding(balancing, name="culprit")], "neither a mean nor a sum"),
-    "a norm": (lambda: [Adding(ops.norm, name="culprit")], "neither a mean nor a sum"),
-    "codebook": (lambda: [Codebook(name="culprit")], "change their own weights"),
-}
-
-
 @pytest.mark.parametrize(
-    ("fault", "loss", "size"),
-    [
-        *((fault, "mse", 4) for fault in FAULTS),
-        *((fault, contrastive, 1) for fault in ("centring", "shuffling", "balancing", "codebook")),
-    ],
+    ("name", "cause"),
+    [("centring", "mixes rows"), ("codebook", "changes its state"), ("balance", "same count")],
 )
-def test_what_cannot_be_exact_is_named_once(fault, loss, size):
-    middle, text = FAULTS[fault]
-    [message] = warnings_of(mlp("sgd", loss, [layers.Dropout(0.2), *middle()]), size)
-    assert "culprit (" in message and text in message
-
-
-@pytest.mark.quick
-def test_a_fault_in_a_sub_model_of_a_step_is_named():
-    class Faulty(VAE):
-        def setup(self):
-            self.decoder = network(5, 1, FAULTS["centring"][0]())
-
-    [message] = warnings_of(compiled(Faulty(), "sgd", None, FAST_MODE))
-    assert "couple rows: culprit" in message
+def test_a_declared_pass_names_an_unclean_layer_once(name, cause):
+    model = mlp("sgd", "mse", [layers.Dropout(0.2), UNCLEAN[name](name="culprit")])
+    [message] = warnings_of(model, whole_batch_loss=False)
+    assert "'culprit' (" in message and cause in message
 
 
 class Sampling(layers.Layer):
@@ -130,89 +70,8 @@ def test_noise_raises_no_alarm_and_hides_no_sum(reduce, expected, loss):
     assert (1 - float(layer.scale.numpy())) / 1e-3 == pytest.approx(expected, rel=0.4)
 
 
-def test_layers_outside_any_model_are_named():
-    class Bare(Script):
-        def setup(self):
-            self.wide = layers.Dense(40, name="bare")
-            self.wide.build((None, 5))
-
-        def objective(self, x, y):
-            return super().objective(self.wide(x)[:, :5], y)
-
-    def make(optimizer):
-        keras.utils.set_random_seed(0)
-        return compiled(Bare(), optimizer, None, FAST_MODE)
-
-    with pytest.warns(fo.AccumulationWarning, match=r"see the whole batch: bare") as caught:
-        assert_as_unsplit(make, X, Y, 11, 4)
-    assert sum(w.category is fo.AccumulationWarning for w in caught) == 1
-
-
-# The way back to one pass
-
-
-def mean_square(y, y_pred):
-    return ops.mean(ops.square(y - y_pred))
-
-
-@pytest.fixture
-def little_room(monkeypatch):
-    """The outputs of 6 rows fit, and those of 11 do not."""
-    monkeypatch.setattr("fused_optimizers.model.splitting.cut_calls.LARGE_OUTPUTS", 60)
-
-
-@modes
-def test_large_outputs_take_one_pass_with_a_warning(mode, little_room):
-    def make(optimizer):
-        return compiled(mlp(middle=[Probe()]), optimizer, mean_square, mode)
-
-    with pytest.warns(fo.AccumulationWarning, match="whole_batch_loss=False.*count=") as caught:
-        small, _ = assert_as_unsplit(make, X, Y, 11, 4, most_rows=4)
-    assert sum(w.category is fo.AccumulationWarning for w in caught) == 1
-    assert small.split.whole_batch_loss is False
-    for asked in (False, True):
-        assert_as_unsplit(make, X, Y, 11, 4, split={"whole_batch_loss": asked})
-
-
-def test_outputs_that_grow_large_later(little_room):
-    model = mlp("sgd", mean_square)
-    split = fo.split_batches(model, 4)
-    assert split.whole_batch_loss is None
-    model.train_on_batch(X[:6], Y[:6])
-    assert split.whole_batch_loss
-    if BACKEND != "tensorflow":  # whose second trace knows no size
-        with pytest.warns(fo.AccumulationWarning, match="one pass"):
-            model.train_on_batch(X, Y)
-        assert split.whole_batch_loss is False
-
-
-def test_large_outputs_are_cut_all_the_same_where_one_pass_cannot_serve(little_room):
-    def make(optimizer):
-        keras.utils.set_random_seed(0)
-        return compiled(GAN(), optimizer, None, FAST_MODE)
-
-    small, _ = assert_as_unsplit(make, X, Y, 11, 4)
-    assert small.split.whole_batch_loss
-
-
-@pytest.mark.parametrize(
-    "oddity",
-    [
-        "compares",
-        pytest.param("keeps", marks=pytest.mark.backends("tensorflow", "torch")),
-        pytest.param("draws", marks=pytest.mark.backends("tensorflow")),
-    ],
-)
-def test_what_cannot_be_cut_takes_one_pass_with_a_warning(oddity):
-    model = compiled(Odd(oddity), "sgd", None, FAST_MODE)
-    model(X[:1])
-    messages = warnings_of(model)
-    assert sum("takes one pass" in message for message in messages) == 1
-    assert int(model.optimizer.iterations.numpy()) == 4
-
-
 @pytest.mark.backends("tensorflow", "torch")
-def test_random_numbers_of_numpy_s_are_repeated_or_named():
+def test_random_numbers_of_numpy_s_are_repeated_or_drawn_once():
     class Dropping(layers.Layer):
         def compute_output_shape(self, shape):
             return shape
@@ -228,10 +87,9 @@ def test_random_numbers_of_numpy_s_are_repeated_or_named():
         fo.split_batches(model, 3)
         return model.train_on_batch(np.ones((8, 1)), np.ones((8, 1))), model.get_weights()[0]
 
-    loss, weight = trained(np.random.random)
-    assert 1 - weight.item() == pytest.approx(loss, rel=1e-5)
-    with pytest.warns(fo.AccumulationWarning, match="another result when it is run again"):
-        trained(np.random.default_rng(0).random)
+    for draw in (np.random.random, np.random.default_rng(0).random):
+        loss, weight = trained(draw)
+        assert 1 - weight.item() == pytest.approx(loss, rel=1e-5)
 
 
 # Weights that change between a call and its gradient

@@ -10,7 +10,6 @@ from splitting import (
     assert_as_unsplit,
     compiled,
     contrastive,
-    ignore_changing_state,
     modes,
 )
 from support import (
@@ -140,19 +139,28 @@ def test_added_losses_and_regularizers(reduction):
     assert fo.verify(small, X[:7], Y[:7]).exact
 
 
-class Noisy(keras.Model):
-    """Its output is the kept inputs times the kernel, and it counts its calls."""
+class Scaled(layers.Layer):
+    """Its output is the kept inputs times the kernel."""
 
     def __init__(self, seed):
         super().__init__()
         self.dropout = layers.Dropout(0.5, seed=seed)
         self.kernel = self.add_weight(shape=(40,), initializer="ones")
+
+    def call(self, x):
+        return self.dropout(x) * self.kernel  # `training` comes from the call's context
+
+
+class Noisy(keras.Model):
+    def __init__(self, seed):
+        super().__init__()
+        self.scaled = Scaled(seed)
         self.calls = self.add_weight(shape=(), initializer="zeros", trainable=False)
         self.seen = self.add_weight(shape=(8, 40), initializer="zeros", trainable=False)
 
     def call(self, x, training=False):
         self.calls.assign_add(1)
-        return self.dropout(x) * self.kernel  # `training` comes from the call's context
+        return self.scaled(x, training=training)
 
     def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
         self.seen.assign(ops.stop_gradient(y_pred))
@@ -160,28 +168,24 @@ class Noisy(keras.Model):
 
 
 @modes
-@ignore_changing_state
+@pytest.mark.filterwarnings("ignore:.*saves this model little memory")
 @pytest.mark.parametrize("seed", [None, 3])
 def test_both_passes_draw_the_same_masks_and_state_advances_once(mode, seed):
-    class Told(Noisy):  # JAX's step passes `training` to `call` alone
-        def call(self, x, training=False):
-            self.calls.assign_add(1)
-            return self.dropout(x, training=training) * self.kernel
-
-    model = (Told if BACKEND == "jax" else Noisy)(seed)
+    model = Noisy(seed)
     x, y = np.ones((8, 40), "float32"), np.arange(1, 9, dtype="float32")[:, None]
     model(x)
-    split(compiled(model, keras.optimizers.SGD(1.0), None, mode), 3)
+    plan = fo.split_batches(compiled(model, keras.optimizers.SGD(1.0), None, mode), 3)
     masks = []
     for _ in range(2):
-        model.kernel.assign(np.ones(40))
+        model.scaled.kernel.assign(np.ones(40))
         model.calls.assign(0)
         model.train_on_batch(x, y)
-        kernel, calls, seen = values([model.kernel, model.calls, model.seen])
+        kernel, calls, seen = values([model.scaled.kernel, model.calls, model.seen])
         np.testing.assert_allclose(1 - kernel, (seen * y).sum(0))
-        assert calls == 3
+        assert calls == 1
         masks += map(tuple, seen)
     assert len(set(masks)) == 16
+    assert "In micro-batches: 'scaled" in str(plan)
 
 
 @modes
@@ -230,7 +234,7 @@ def test_a_batch_that_fails_changes_no_weight(mode):
     assert_identical(values(model.weights + model.optimizer.variables), before)
 
 
-def test_verify_names_the_remedy_and_then_what_remains():
+def test_verify_names_the_remedy_and_then_finds_it_exact():
     model = mlp("sgd", contrastive)
     fo.split_batches(model, 4, whole_batch_loss=False)
     assert "no other option" in str(fo.verify(model, X[:9], Y[:9]))
@@ -243,57 +247,8 @@ def test_verify_names_the_remedy_and_then_what_remains():
             self.add_loss(ops.sum(ops.square(ops.mean(x, 0))))
             return x
 
-    for layer, cause in ((layers.BatchNormalization(), "BatchNorm"), (Balancing(), "add_loss")):
-        [found] = fo.verify(split(mlp("sgd", contrastive, [layer]), 4), X[:9], Y[:9]).causes
-        assert cause in found
-
-
-def test_batch_norm_is_named():
-    model = split(mlp("sgd", contrastive, [layers.BatchNormalization(name="norm")]), 4)
-    with pytest.warns(fo.AccumulationWarning, match="large batch's: norm") as caught:
-        fit(model, X, Y, 20)
-    assert len([w for w in caught if w.category is fo.AccumulationWarning]) == 1
-
-
-class Odd(keras.Model):
-    def __init__(self, oddity):
-        super().__init__()
-        self.dense, self.oddity = layers.Dense(2), oddity
-
-    def call(self, x):
-        x = self.dense(x)
-        if self.oddity == "keeps":
-            self.hidden = x
-        if self.oddity == "draws":
-            import tensorflow as tf
-
-            x += tf.random.normal(tf.shape(x))
-        return ops.matmul(x, ops.transpose(x)) if self.oddity == "compares" else x
-
-    def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
-        return ops.mean(y_pred) + (ops.mean(self.hidden) if self.oddity == "keeps" else 0)
-
-
-@modes
-@pytest.mark.parametrize(
-    ("oddity", "message"),
-    [
-        ("compares", "cannot be joined"),
-        pytest.param(
-            "keeps",
-            "`hidden` of .* one micro-batch",
-            marks=pytest.mark.backends("tensorflow", "torch"),
-        ),
-        pytest.param("draws", "draws from `tf.random`", marks=pytest.mark.backends("tensorflow")),
-    ],
-)
-def test_what_cannot_be_joined_or_repeated_is_refused(oddity, message, mode):
-    model = compiled(Odd(oddity), "sgd", None, mode)
-    model(X[:1])
-    before = model.get_weights()
-    with pytest.raises(ValueError, match=message):
-        split(model, 4).train_on_batch(X[:8], Y[:8])
-    assert_identical(model.get_weights(), before)
+    for layer in (layers.BatchNormalization(), Balancing()):
+        assert fo.verify(split(mlp("sgd", contrastive, [layer]), 4), X[:9], Y[:9]).exact
 
 
 @modes
@@ -308,13 +263,16 @@ def test_a_layer_that_rewrites_a_trainable_weight_does_so_once(mode):
 
 
 @pytest.mark.backends("torch")
-def test_a_wrapped_torch_module_advances_once():
+def test_torch_s_batch_norm_sees_the_whole_batch_once():
     import torch
 
-    norm = torch.nn.BatchNorm1d(6)
-    model = split(mlp("sgd", contrastive, [layers.TorchModuleWrapper(norm)]), 4)
-    with pytest.warns(fo.AccumulationWarning, match="couple rows: .*BatchNorm1d"):
-        model.train_on_batch(X[:8], Y[:8])
-    before = int(norm.num_batches_tracked)
-    model.train_on_batch(X[:8], Y[:8])
-    assert int(norm.num_batches_tracked) == before + 2
+    def make(optimizer):
+        norms.append(torch.nn.BatchNorm1d(6))
+        model = mlp(optimizer, "mse", [Probe(), layers.TorchModuleWrapper(norms[-1])])
+        norms[-1].reset_running_stats()
+        return model
+
+    norms = []
+    assert_as_unsplit(make, X, Y, 15, 4, most_rows=4)
+    assert int(norms[0].num_batches_tracked) == int(norms[1].num_batches_tracked) == 6
+    assert torch.allclose(norms[0].running_var, norms[1].running_var)

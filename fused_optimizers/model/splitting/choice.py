@@ -1,0 +1,160 @@
+"""Choose between one pass and cut calls, before the step runs.
+
+Cut calls need to know nothing of the step. One pass saves them a forward pass, but runs the whole
+step on each micro-batch. So it is taken only for Keras's own step and losses by row, with a model
+that is clean throughout, or when the user declares it.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import keras
+
+from ... import compat
+from ...backends import Loop
+from ...backends.base.loop import has_rows
+from ...backends.base.memory import Stop
+from ...backends.base.step import WithoutAssignments
+from ...protocols import Model
+from .. import members, rollback
+from ..counting import CannotCombine, Counter
+from ..loss_terms import Term, watching
+from .forward import Forward
+from .judge import Judge
+from .plan import SplitOptions, SplitPlan
+from .verdict import Verdict
+
+# Keras's losses whose value for a row depends on that row alone, by the name of their function.
+_BY_ROW = {
+    *("mean_squared_error", "mean_absolute_error", "mean_absolute_percentage_error"),
+    *("mean_squared_logarithmic_error", "cosine_similarity", "huber", "log_cosh", "poisson"),
+    *("hinge", "squared_hinge", "categorical_hinge", "kl_divergence", "ctc", "dice", "tversky"),
+    *("binary_crossentropy", "binary_focal_crossentropy", "categorical_crossentropy"),
+    *("categorical_focal_crossentropy", "categorical_generalized_cross_entropy"),
+    *("sparse_categorical_crossentropy", "sparse_categorical_focal_crossentropy"),
+}
+
+
+def is_even(batch: Any) -> bool:
+    return len({x.shape[0] for x in keras.tree.flatten(batch) if has_rows(x)}) == 1
+
+
+def by_types(
+    model: Model, name: str, has_own_step: bool, options: SplitOptions, batch: Any
+) -> SplitPlan:
+    """The plan as far as it is known without running anything."""
+    optimizers = members.optimizers_of(model) if name == "train_step" else []
+    roots = tuple(members.roots_of(model))
+    plan = SplitPlan(name, has_own_step, options, roots, tuple(optimizers), True, "")
+    if name != "predict_step" and options.whole_batch_loss:
+        return replace(plan, one_pass=False, reason="`whole_batch_loss=True` asks for it")
+    if name != "predict_step" and (options.whole_batch_loss is False or options.count):
+        asked = "count=" if options.whole_batch_loss is None else "whole_batch_loss=False"
+        return replace(plan, reason=f"`{asked}` asks for it", is_declared=True)
+    if batch is None:
+        return replace(plan, one_pass=False, reason="its step was not called through Keras")
+    if reason := _against_the_step(model, name, has_own_step, batch):
+        return replace(plan, one_pass=False, reason=reason)
+    return replace(plan, reason="the step is Keras's own, and all of it goes row by row")
+
+
+def _against_the_step(model: Model, name: str, has_own_step: bool, batch: Any) -> str | None:
+    if has_own_step:
+        return f"the model has its own `{name}`"
+    if not is_even(batch):
+        return "the batch's arrays have different lengths"
+    if name == "predict_step":
+        return None
+    for method in ("compute_loss", "compute_loss_and_updates"):
+        if members.is_own(model, method):
+            return f"the model has its own `{method}`"
+    if model.activity_regularizer is not None:
+        return "the model itself has an activity regularizer"
+    for loss in keras.tree.flatten(model.loss):
+        if loss is not None and not is_loss_by_row(loss):
+            name = getattr(loss, "name", None) or getattr(loss, "__name__", loss)
+            return f"the loss '{name}' may depend on the whole batch"
+    return None
+
+
+def is_loss_by_row(loss: Any) -> bool:
+    loss = keras.losses.get(loss) if isinstance(loss, str) else loss
+    function = getattr(loss, "fn", loss)
+    is_stock = compat.is_of_keras(loss) and compat.is_of_keras(function)
+    return is_stock and getattr(function, "__name__", "") in _BY_ROW
+
+
+def reduces_rows(loss_or_metric: Any, y_pred: Any) -> bool:
+    """Whether the `axis` of one of Keras's losses or metrics is the batch's."""
+    axis = compat.axis_of(loss_or_metric)
+    ranks = [max(len(x.shape), 1) for x in keras.tree.flatten(y_pred) if x is not None]
+    return axis is None or any(a % rank == 0 for a in keras.tree.flatten(axis) for rank in ranks)
+
+
+def checked(
+    model: Model, plan: SplitPlan, judge: Judge, batch: Any, counter: Callable[[], Counter]
+) -> SplitPlan:
+    """The plan of `by_types`, after a few rows have shown whether one pass is right."""
+    if not plan.one_pass:
+        return plan
+    x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(batch)
+    keywords = {"training": plan.trains} if compat.takes_training(model) else {}
+    verdict = verdict_on_model(model, judge, x, keywords)
+    plan, passes = replace(plan, of_model=verdict), plan.options.batch_norm_passes
+    may_cut = not plan.is_declared or plan.options.whole_batch_loss is None
+    if verdict and verdict.batch_norms and passes != 1 and may_cut:
+        reason = "BatchNormalization needs passes for the batch's statistics"
+        return replace(plan, one_pass=False, is_declared=False, reason=reason)
+    if plan.is_declared:
+        return plan
+    if verdict is None or verdict.cause:
+        reason = verdict.why if verdict else "the model's call could not be checked"
+        return replace(plan, one_pass=False, reason=reason)
+    if plan.name == "predict_step":
+        return plan
+    x, y, sample_weight = Loop((x, y, sample_weight), 1).pick([0])
+    terms: list[Term] = []
+    with rollback.HostState(compat.all_layers(model)).replaying(), WithoutAssignments():
+        try:
+            y_pred = model(x, **keywords)
+            with watching(model, terms.append):
+                compat.training_loss(model, x, y, y_pred, sample_weight)
+            counter().weight(terms, x, y, y_pred, sample_weight)
+        except CannotCombine as error:
+            return replace(plan, one_pass=False, reason=error.reason)
+        except Exception:  # with cut calls the loss runs as it does unsplit, and raises the same
+            return replace(plan, one_pass=False, reason="the loss does not run on one row")
+    for term in terms:
+        if not term.is_elementwise or reduces_rows(term.loss, term.y_pred):
+            reason = f"the loss '{term.loss.name}' reduces over the batch's rows"
+            return replace(plan, one_pass=False, reason=reason)
+    return replace(plan, keeps_outputs=not _do_metrics_add_up(model, y_pred))
+
+
+def verdict_on_model(model: Model, judge: Judge, x: Any, keywords: Any) -> Verdict | None:
+    """On the call that Keras's step makes. A model with a step of its own may have no such call."""
+    found = []
+
+    def call(stock: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        if compat.is_symbolic():
+            return stock(*arguments, **keywords)
+        found.append(judge.of_call(Forward([model], stock, (arguments, keywords))))
+        raise Stop
+
+    with compat.wrap_call(model, call), suppress(Stop, Exception):
+        model(x, **keywords)
+    return found[0] if found else None
+
+
+def _do_metrics_add_up(model: Model, y_pred: Any) -> bool:
+    """Keras's metrics add up over rows, unless they reduce over them. Others may not."""
+
+    def adds_up(metric: Any) -> bool:
+        is_loss = isinstance(metric, keras.losses.Loss)
+        is_stock = is_loss_by_row(metric) if is_loss else compat.is_of_keras(metric)
+        return (isinstance(metric, str) or is_stock) and not reduces_rows(metric, y_pred)
+
+    metrics = compat.metrics_as_given(model)
+    return not members.is_own(model, "compute_metrics") and all(map(adds_up, metrics))

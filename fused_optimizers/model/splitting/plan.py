@@ -1,0 +1,132 @@
+"""The plan for one kind of step: one pass or cut calls, and why. It also puts itself into words."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from .. import members
+from ..counting import Count
+from .judge import Verdicts
+from .verdict import Cause, Verdict, label
+
+
+@dataclass(frozen=True)
+class SplitOptions:
+    """The arguments of `split_batches`, but for the size."""
+
+    count: Count | None = None
+    whole_batch_loss: bool | None = None
+    batch_norm_passes: int | Literal["exact"] = "exact"
+
+
+@dataclass(frozen=True, eq=False)
+class SplitPlan:
+    """Made before the step runs, for the batches of one structure."""
+
+    name: str
+    has_own_step: bool
+    options: SplitOptions
+    # The layers and the optimizers that the step is known to reach.
+    roots: tuple[Any, ...]
+    optimizers: tuple[Any, ...]
+    one_pass: bool
+    reason: str
+    # Whether the user has asked for one pass.
+    is_declared: bool = False
+    # For one pass: the verdict on the model's call, and whether the metrics need all outputs.
+    of_model: Verdict | None = None
+    keeps_outputs: bool = False
+    # For cut calls. Each call is judged when the step, or its trace, first makes it.
+    verdicts: Verdicts = field(default_factory=Verdicts)
+
+    @property
+    def trains(self) -> bool:
+        return self.name == "train_step"
+
+    @property
+    def way(self) -> str:
+        return f"{'one pass' if self.one_pass else 'cut calls'}, since {self.reason}"
+
+    def _found(self) -> list[Verdict]:
+        return [] if self.one_pass else self.verdicts.all()
+
+    def cut_layers(self) -> list[Any]:
+        return [verdict.callee for verdict in self._found() if not verdict.cause]
+
+    def whole_layers(self) -> list[Any]:
+        return [verdict.callee for verdict in self._found() if verdict.cause]
+
+    def whole_calls(self) -> list[str]:
+        """A sentence for each call that sees the whole batch."""
+        whole = {id(x.callee): x for x in self._found() if x.cause}
+        return [
+            f"{x.why}, so it sees the whole batch."
+            if x.culprit is x.callee
+            else f"'{x.callee.name}' sees the whole batch, since {x.why}."
+            for x in whole.values()
+        ]
+
+    def batch_norms(self) -> list[Any]:
+        verdicts = filter(None, [self.of_model] if self.one_pass else self._found())
+        return [layer for verdict in verdicts for layer in verdict.batch_norms]
+
+    # Warnings
+
+    def inexact(self) -> str | None:
+        """What the user's word for one pass does not make right."""
+        verdict, remedy = self.of_model, "Leave out `count=` and `whole_batch_loss=False`"
+        if not (self.one_pass and verdict):
+            return None
+        if verdict.cause in (Cause.MIXES, Cause.STATE, Cause.STATISTICS):
+            return (
+                f"In one pass, training is not the large batch's, since {verdict.why}. {remedy}, "
+                "and it sees the whole batch."
+            )
+        if verdict.batch_norms and self.options.batch_norm_passes != 1:
+            return (
+                "In one pass, BatchNormalization takes each micro-batch's own statistics, so "
+                f"training is not the large batch's: {listed(verdict.batch_norms)}. {remedy}, "
+                "freeze it, or accept that with `batch_norm_passes=1`."
+            )
+        if verdict.cause is Cause.LOSS:
+            return (
+                f"{verdict.why}. In one pass, that is taken to be divided by the same count as "
+                f"the loss. Give `add_loss` a value for each row. Or: {remedy}."
+            )
+        return None
+
+    def mostly_whole(self) -> str | None:
+        """A warning if most weights are in layers that see the whole batch."""
+        whole = self.whole_layers()
+        cut = {id(v) for layer in members.layers_in(self.cut_layers()) for v in layer.weights}
+        uncut = {id(v): v for x in members.layers_in(whole) for v in members.own_weights(x)}
+        sizes = [members.size_of([v for k, v in uncut.items() if (k in cut) == x]) for x in (0, 1)]
+        if not whole or (cut and sizes[0] <= sizes[1]):
+            return None
+        return (
+            "`split_batches` gives the large batch's result, but saves this model little memory. "
+            f"{' '.join(self.whole_calls()[-3:])} Move what concerns the whole batch into a layer "
+            "of its own, and the rest is cut."
+        )
+
+    def out_of_memory(self) -> str | None:
+        """A note for the error: what saw the whole batch, and how to declare a shortcut."""
+        if self.one_pass:
+            return _METRICS if self.keeps_outputs else None
+        return (
+            f"`split_batches` took {self.way}. So the loss saw the model's outputs for the whole "
+            f"batch. {' '.join(self.whole_calls()[-5:])} If the loss is a mean over independent "
+            "rows, say so with `whole_batch_loss=False`. If it divides by something else, give "
+            'that as `count=`, and if by nothing, `count="sum"`.'
+        )
+
+
+_METRICS = (
+    "`split_batches` kept the model's outputs for the whole batch, since a metric is not known to "
+    "add up over micro-batches. If it is a mean over rows, say so with `whole_batch_loss=False`."
+)
+
+
+def listed(layers: Iterable[Any], most: int = 5) -> str:
+    names = list(dict.fromkeys(map(label, layers)))
+    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
