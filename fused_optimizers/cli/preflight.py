@@ -35,7 +35,7 @@ def run(prepared: Prepared, output_dir: Path) -> Report | None:
         sample = data.as_model_takes(model, prepared.data.sample(1))
     _check_targets(prepared, *sample[1:])
     _check_classes(prepared, sample[0])
-    report = _verify(prepared) if _is_stock(model, "train_step") else None
+    report = _verify(prepared)
     if prepared.data.validation is not None:
         _try_validation(prepared, sample)
     for key, callback in prepared.named_callbacks.items():

@@ -95,14 +95,15 @@ def _weigh_and_split(run: Run, model: Model, has_windows: bool) -> None:
     fit = run.fit
     if fit.weigh_batches and (has_windows or _is_mirrored(run) or not fit.micro_batch_size):
         with blaming("fit.weigh_batches"):
-            weigh_batches(model)
+            weigh_batches(model, fit.count)
     if fit.micro_batch_size:
         with blaming("fit.micro_batch_size"):
             split_batches(
                 model,
                 fit.micro_batch_size,
                 whole_batch_loss=fit.whole_batch_loss,
-                batch_norm_passes=fit.batch_norm_passes or 1,
+                batch_norm_passes=fit.batch_norm_passes or "exact",
+                count=fit.count,
                 memory_limit=int(fit.memory_limit) if fit.memory_limit else None,
             )
 

@@ -140,6 +140,9 @@ def _parse(text: str, suffix: str) -> Any:
         raise ConfigError("", _TOO_DEEP) from None
     except (ValueError, YAMLError) as error:
         cause = " ".join(str(error).replace('in "<unicode string>",', "at").split())
+        if found := re.search(r"(?m)(:|^ *-?)\xa0", text):
+            line = text.count("\n", 0, found.start()) + 1
+            cause = f"line {line} has a no-break space. Type an ordinary space in its place."
         raise ConfigError("", f"not valid {suffix[1:].upper()}: {cause}") from error
     _check_size(data)
     return data

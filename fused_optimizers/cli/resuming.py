@@ -25,7 +25,7 @@ from .signals import Stop
 # Settings that leave the steps already made as they are.
 _MAY_CHANGE = (
     *("fit.epochs", "fit.verbose", "fit.checkpoint_every", "output_dir"),
-    *("fit.micro_batch_size", "fit.memory_limit"),
+    *("fit.micro_batch_size", "fit.memory_limit", "fit.batch_norm_passes"),
 )
 
 
@@ -35,9 +35,6 @@ def _by_key(settings: Any) -> dict[str, Any]:
 
 def _changes(before: Any, after: Any) -> dict[str, str]:
     old, new = _by_key(before), _by_key(after)
-    for settings in (old, new):  # runs that were saved with `false` hold no such key
-        if settings.get("fit.whole_batch_loss") is False:
-            del settings["fit.whole_batch_loss"]
     return {
         key: f"{key} was {old.get(key)!r} and is now {new.get(key)!r}"
         for key in old | new
@@ -123,7 +120,7 @@ class Checkpointer(keras.callbacks.Callback):
         self.history, self.stopped = progress["history"], progress["stopped"]
         if progress["version"] > 1:
             self.position.restore(progress["position"])
-        changes = self._harmless_changes(progress["settings"])
+        changes = self._harmless_changes(progress["settings"], progress["version"])
         with blaming("--resume", "the checkpoint does not fit the model"):
             if self.position.step:
                 self._prepare_metrics(*saved)
@@ -142,8 +139,10 @@ class Checkpointer(keras.callbacks.Callback):
             parts = len(self._parts(model.metrics_variables[0]))
             groups["metrics"] = _metrics_from_version_2(model, groups["metrics"], parts, rows)
 
-    def _harmless_changes(self, before: dict[str, Any]) -> list[str]:
+    def _harmless_changes(self, before: dict[str, Any], version: int) -> list[str]:
         changes, fit = _changes(before, self._settings), self._prepared.run.fit
+        if version < 3 and not (fit.whole_batch_loss or before["fit"].get("whole_batch_loss")):
+            changes.pop("fit.whole_batch_loss", None)  # its default was `false`
         harmful = [text for key, text in changes.items() if key not in _MAY_CHANGE]
         was_split = "micro_batch_size" in before["fit"]
         if self._prepared.replicas > 1 and was_split != bool(fit.micro_batch_size):

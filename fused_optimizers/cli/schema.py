@@ -206,7 +206,9 @@ class Fit(Section):
     batch_norm_passes: (
         Annotated[Count | Literal["exact"], BeforeValidator(_count_or_exact)] | None
     ) = None
-    """More than 1 brings a split batch's BatchNormalization nearer to the large batch's."""
+    """`exact` by default. A number limits the passes, and 1 keeps each micro-batch's statistics."""
+    count: Annotated[Literal["sum"], AnyCase] | None = None
+    """`sum` declares a loss that divides by nothing."""
     memory_limit: Annotated[int | str, BeforeValidator(_bytes)] | None = None
     """For `auto`, the most that a device may hold: bytes, or a size such as 16GB."""
     checkpoint_every: Count | None = None
@@ -232,9 +234,7 @@ class Fit(Section):
     @pydantic.model_validator(mode="after")
     def _keys_agree(self) -> Self:
         size = self.micro_batch_size
-        if self.batch_norm_passes == 1:  # as if it were not given
-            self.batch_norm_passes = None
-        if self.batch_norm_passes and (not size or self.whole_batch_loss is False):
+        if self.batch_norm_passes not in (None, 1) and (not size or self.whole_batch_loss is False):
             raise _KeyFault(
                 "batch_norm_passes",
                 "this needs fit.micro_batch_size, and no whole_batch_loss: false.",
@@ -265,6 +265,7 @@ Backend = Literal["tensorflow", "jax", "torch"]
 Policy = Literal["float32", "mixed_float16", "mixed_bfloat16", "float16", "bfloat16", "float64"]
 _CHOICES = {
     "backend": get_args(Backend),
+    "fit.count": ("sum",),
     "dtype_policy": get_args(Policy),
     "distribute.strategy": ("mirrored", "data_parallel"),
 }

@@ -390,9 +390,9 @@ def test_where_one_row_fits_the_check_takes_no_gradient_of_more(project, setting
 
 
 @pytest.mark.once
-def test_batch_norm_passes(tmp_path):
+def test_batch_norm_is_exact_by_default(tmp_path):
     project = write_project(tmp_path, keras.layers.BatchNormalization())
-    settings = ["fit.batch_size=32", "fit.micro_batch_size=5", "fit.batch_norm_passes=Exact"]
+    settings = ["fit.batch_size=32", "fit.micro_batch_size=5"]
     assert run(project, SGD, *settings) == 0
     assert_as_stock(project, classifier(keras.layers.BatchNormalization()), X, Y)
 

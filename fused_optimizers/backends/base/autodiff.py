@@ -71,6 +71,10 @@ class Autodiff:
         """The inverse of `logits_of`."""
         return tensor
 
+    def around_the_step(self) -> AbstractContextManager[Any]:
+        """A scope for a step whose calls are cut."""
+        return nullcontext()
+
     def sources(self, tensors: Tensors) -> Tensors:
         """Those that may be asked for their gradient."""
         return {key: x for key, x in tensors.items() if self.is_dense(x) and is_float(x)}

@@ -4,6 +4,7 @@ import re
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import tensorflow as tf
@@ -20,6 +21,7 @@ _DRAWS = re.compile(
 )
 # In a graph, Keras's cross-entropies know these operations by their type.
 _ACTIVATIONS = {"Sigmoid": tf.sigmoid, "Softmax": tf.nn.softmax}
+_GRAPH_OF_STEP = ContextVar[Any]("graph_of_step", default=None)
 
 
 @contextmanager
@@ -57,14 +59,24 @@ class TensorFlowAutodiff(Autodiff):
         setattr(tensor, compat.LOGITS, logits)
         return tensor
 
+    @contextmanager
+    def around_the_step(self) -> Iterator[None]:
+        token = _GRAPH_OF_STEP.set(tf.compat.v1.get_default_graph())
+        try:
+            yield
+        finally:
+            _GRAPH_OF_STEP.reset(token)
+
     def sources(self, tensors: Tensors) -> Tensors:
+        """In a loop, a branch or a function of the step, no tape shows what it will ask for."""
+        is_nested = _GRAPH_OF_STEP.get() is not tf.compat.v1.get_default_graph()
         floats = super().sources(tensors) | {
             key: x for key, x in tensors.items() if isinstance(x, tf.Variable)
         }
         return {
             key: x
             for key, x in floats.items()
-            if isinstance(x, tf.Variable) or compat.is_watched_by_a_tape([x])
+            if is_nested or isinstance(x, tf.Variable) or compat.is_watched_by_a_tape([x])
         }
 
     @contextmanager

@@ -251,6 +251,11 @@ def _layer_by_layer(forward: Forward, values: Tensors, rows: Tensors, size: int)
     return result.rows | result.sums
 
 
+def _detached(tensors: Tensors) -> Tensors:
+    """Before a loop, or TensorFlow's tape would keep what each turn of it computes."""
+    return {key: autodiff.detached(x) for key, x in tensors.items()}
+
+
 def _change(old: Tensors, new: Tensors) -> Tensor:
     """The largest relative change of a table's counts, means, variances or gradients."""
 
@@ -310,6 +315,8 @@ class _InPasses(Recomputation):
         return value
 
     def forward(self, function: Function, values: Tensors, rows: Tensors) -> tuple[Result, Tensors]:
+        values, rows = _detached(values), _detached(rows)
+
         def advance(last: Result) -> tuple[Result, Tensors, Tensors]:
             old = _tables(last.changes, _MOMENTS)
             result = self.one_pass(function, values | old, rows)
@@ -340,7 +347,8 @@ class _InPasses(Recomputation):
         by_row, whole = (
             {last.product.cotangent_key(k): x for k, x in xs.items()} for xs in cotangents[:2]
         )
-        values, rows = values | whole | _fixed(values), rows | by_row
+        given = values | whole | _fixed(values), rows | by_row
+        values, rows = map(_detached, given)
 
         def advance(old: Tensors) -> tuple[Tensors, Tensors, Tensors]:
             new = _tables(self.one_pass(some, values | old, rows).changes, _GRADIENTS)
@@ -352,7 +360,7 @@ class _InPasses(Recomputation):
         result = self.one_pass(last, values | tables, rows)
         keys = {key: last.product.cotangent_key(key) for key in outputs}
         second = partial(self._second_order, sources, keys, list(rows))
-        return attached(result, values | rows, {}, second)
+        return attached(result, given[0] | given[1], {}, second)
 
     @backend.untraced
     def _second_order(
@@ -365,7 +373,7 @@ class _InPasses(Recomputation):
         cotangents: Tensors,
     ) -> Tensors:
         """The gradient of the gradient, as for a gradient penalty. The passes cannot give it."""
-        given = {key: autodiff.detached(x) for key, x in saved.items()}
+        given = _detached(saved)
         skipped = set(cotangent_keys.values())
 
         def outputs(tensors: Tensors, chosen: Tensors) -> tuple[Tensors, None]:

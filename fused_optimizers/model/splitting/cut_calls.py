@@ -38,6 +38,7 @@ class CutCalls(ExitStack):
     def __enter__(self) -> Self:
         devices.check_weights(self._model)
         self.callback(compat.forget_losses, self._model)
+        self.enter_context(autodiff.around_the_step())
         self._hook(self._roots)
         return self
 

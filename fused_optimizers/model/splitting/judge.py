@@ -198,7 +198,7 @@ class Judge:
         shape = tuple(sizes[: len(tensor.shape)])
         if not autodiff.is_dense(tensor):
             raise ValueError("Only a dense tensor can be made up.")
-        numbers = np.random.default_rng(len(self._sources)).uniform(0.1, 0.9, shape)
+        numbers: Any = np.random.default_rng(len(self._sources)).uniform(0.1, 0.9, shape)
         if not is_float(tensor):
             numbers = numbers > 0.3 if shape else np.array(True)
             numbers = np.sort(numbers)[..., ::-1].copy() if shape else numbers

@@ -85,7 +85,8 @@ class RowCheck:
         # The tensors that have a row for each row, by their place in a run.
         self._rows: set[Any] = set()
         # For the running call: the layers that it is in, and the row that gets no NaN.
-        self._stack, self._factors = [forward.callee], None
+        self._stack = [forward.callee]
+        self._factors: Any = None
         self._poisoned: Callable[[Any], bool] = lambda layer: True
 
     def check(self) -> Tensors:
