@@ -210,6 +210,13 @@ enclosing_xla_context = _of_framework("tensorflow:__internal__.get_enclosing_xla
 xla_barrier = _of_framework("tensorflow.compiler.tf2xla.python.xla:optimization_barrier")
 fused_adam, fused_sgd = _of_framework("torch:_fused_adam_"), _of_framework("torch:_fused_sgd_")
 
+backward_task = _of_framework("torch._C:_current_graph_task_id")
+
+
+def version_of(tensor: Any) -> int:
+    """How often a torch tensor has been changed in place."""
+    return _framework_name("torch", lambda: tensor._version, "_version")
+
 
 def dispatch_mode() -> Any:
     """torch's base class for watching each operation."""
@@ -721,10 +728,12 @@ def training_in_context() -> bool:
     return getattr(_get_global("current_call_ctx"), "training", None) is True
 
 
-def wrap_call(layer: Any, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+def wrap_call(
+    layer: Any, wrapper: Callable[..., Any], *caller: Any
+) -> AbstractContextManager[None]:
     """Wrap the method in which a layer computes."""
     is_quantized = getattr(layer, "quantization_mode", None) is not None
-    return wrapped(layer, "quantized_call" if is_quantized else "call", wrapper)
+    return wrapped(layer, "quantized_call" if is_quantized else "call", wrapper, *caller)
 
 
 def graph_of(layer: Any) -> Any:

@@ -2,7 +2,8 @@
 
 import keras
 import numpy as np
-from support import arrays, padded_text
+from support import arrays, mlp, padded_text, regression
+from unclean import Centring
 
 SETTINGS = {"learning_rate": 0.1, "momentum": 0.9, "weight_decay": 0.1}
 a, b = zip(*map(arrays, range(1, 5)), strict=True)
@@ -45,3 +46,18 @@ def dense(optimizer):
     model = keras.Sequential([keras.Input((5,)), keras.layers.Dense(2, kernel_initializer="ones")])
     model.compile(optimizer, "mse")
     return model
+
+
+MIDDLES = {
+    "clean": list,
+    "unclean": lambda: [Centring(), keras.layers.Dense(3), keras.layers.BatchNormalization()],
+}
+
+
+def regression_rows():
+    return regression(12)
+
+
+def mlp_with(name):
+    keras.utils.set_random_seed(0)
+    return mlp(keras.optimizers.SGD(0.1), middle=MIDDLES[name]())

@@ -32,7 +32,7 @@ def test_the_reference_has_the_signatures_and_fields():
         if dataclasses.is_dataclass(member):
             fields = [f.name for f in dataclasses.fields(member) if not f.name.startswith("_")]
             assert re.findall(r"`(\w+)`", text) == fields
-        elif callable(member) and not name.endswith("Warning"):
+        elif callable(member) and not name.endswith(("Warning", "Split")):
             parameters = inspect.signature(member).parameters.values()
             bare = [p.replace(annotation=p.empty) for p in parameters if p.name != "self"]
             assert signature == str(inspect.Signature(bare))

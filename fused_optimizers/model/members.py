@@ -94,9 +94,20 @@ def settings_of(model: Model) -> frozenset[Any]:
     )
 
 
+def _held_at_any_depth(model: Model) -> list[Any]:
+    """With the attributes of its layers, such as the optimizer of a compiled discriminator."""
+    held = _held(model)
+    layers = layers_in([model, *held])
+    inner = (
+        x for layer in layers for value in own_attributes(layer).values() for x in members(value)
+    )
+    compiled = (getattr(layer, "optimizer", None) for layer in layers)
+    return list({id(x): x for x in (*held, *inner, *compiled)}.values())
+
+
 def optimizers_of(model: Model) -> list[Any]:
     """Those through which a step may update, without any that they wrap."""
-    held = [x for x in _held(model) if isinstance(x, keras.optimizers.Optimizer)]
+    held = [x for x in _held_at_any_depth(model) if isinstance(x, keras.optimizers.Optimizer)]
     inner = {id(x) for outer in held for x in compat.inner_optimizers(outer)[1:]}
     return [optimizer for optimizer in held if id(optimizer) not in inner]
 
@@ -112,7 +123,7 @@ def optimizers_in_use(model: Model) -> list[Any]:
 def torch_optimizers_of(model: Model) -> list[Any]:
     return [
         x
-        for x in _held(model)
+        for x in _held_at_any_depth(model)
         if type(x).__module__.startswith("torch.optim.") and hasattr(x, "param_groups")
     ]
 

@@ -179,3 +179,19 @@ def test_the_noise_scale_of_split_batches_on_ranks(results, reduction, k):
     for rank in (0, 1):
         actual = np.load(results / f"noise-{reduction}-{k}-{rank}.npz")["arr_0"]
         assert actual == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.backends("jax")
+def test_two_jax_processes_make_the_same_plan_and_train_the_large_batch(tmp_path):
+    with two_workers("jax_process.py", tmp_path, free_addresses()[0]) as workers:
+        assert [worker.wait(TIME_LIMIT) for worker in workers] == [0, 0]
+    for name in ranks.MIDDLES:
+        large = ranks.mlp_with(name)
+        start = large.get_weights()
+        for _ in range(2):
+            large.train_on_batch(*ranks.regression_rows())
+        first, second = (dict(np.load(tmp_path / f"{name}-{index}.npz")) for index in (0, 1))
+        assert (plan := str(first.pop("plan"))) == second.pop("plan")
+        assert ("one pass" in plan) == (name == "clean") and "3 x 2 rows" in plan
+        assert_identical(list(first.values()), list(second.values()))
+        assert_same_training(list(first.values()), large.get_weights(), start)

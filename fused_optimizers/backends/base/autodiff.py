@@ -1,5 +1,6 @@
 """What a cut call needs of a framework in order to have a gradient."""
 
+import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -22,6 +23,8 @@ class Operations:
     on_running_sum: Callable[[int], None]
     # Whether one has drawn from a generator that nothing can wind back.
     draws: bool = False
+    # Whether the running code is inside the framework's own rematerialisation.
+    is_rematerialised: Callable[[], bool] = lambda: False
     # Weak references to their inputs. Those that outlive the run came from outside it.
     inputs: list[Callable[[], Any]] = field(default_factory=list)
 
@@ -32,6 +35,11 @@ class Operations:
 class Autodiff:
     # Whether the framework differentiates a loop without keeping its activations.
     differentiates_loops = False
+    # Whether rematerialised code passes gradients only to real variables, not to their stand-ins.
+    remat_needs_variables = False
+
+    # The thread for which this one works: itself, unless it runs another's backward pass.
+    caller = staticmethod(threading.get_ident)
 
     def is_dense(self, tensor: Any) -> bool:
         return True

@@ -33,9 +33,13 @@ class Devices:
         """The first replica's part of what Keras's compiled function gets."""
         return batch
 
-    def local_rows(self, tensor: Any) -> Any:
-        """A tensor with values, or its rows on this process if other processes hold the rest."""
+    def gathered(self, tensor: Any) -> Any:
+        """A tensor with values, with all of them on this process."""
         return tensor
+
+    def on_own_rows(self) -> AbstractContextManager[Any]:
+        """A scope for a run on one device's rows, in which no layout spreads them again."""
+        return nullcontext()
 
     def summed(self, model: Model, values: Sequence[Any]) -> list[Any]:
         """On a replica: the sums of small tensors over all replicas."""

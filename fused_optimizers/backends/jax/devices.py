@@ -1,19 +1,36 @@
 """JAX's devices, and its precision."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import jax
 import keras
-import numpy as np
+from jax.experimental import multihost_utils
 
+from ...shadowing import wrapped
 from ..base.devices import Devices, first_devices
 
 
 class JaxDevices(Devices):
-    def local_rows(self, tensor: Any) -> Any:
-        is_spread = not getattr(tensor, "is_fully_addressable", True)
-        return jax.numpy.asarray(np.asarray(tensor.addressable_data(0))) if is_spread else tensor
+    def gathered(self, tensor: Any) -> Any:
+        """Each process gets the same values, so all make the same plan."""
+        if getattr(tensor, "is_fully_addressable", True):
+            return tensor
+        return jax.numpy.asarray(multihost_utils.process_allgather(tensor, tiled=True))
+
+    def on_own_rows(self) -> AbstractContextManager[Any]:
+        """`shard_map` has placed the rows, and refuses a layout that names their axis."""
+        if (distribution := keras.distribution.distribution()) is None:
+            return nullcontext()
+
+        def layout(stock: Callable[[str], Any], path: str) -> Any:
+            if (found := stock(path)) is None:
+                return None
+            axes = [None if axis == distribution.batch_dim_name else axis for axis in found.axes]
+            return keras.distribution.TensorLayout(axes, found.device_mesh) if any(axes) else None
+
+        return wrapped(distribution, "get_tensor_layout", layout)
 
     def full_precision(self) -> AbstractContextManager[Any]:
         return jax.default_matmul_precision("highest")

@@ -14,6 +14,7 @@ from jax.sharding import PartitionSpec
 from ...protocols import Tensor
 from ..base import loop
 from ..base.loop import LoopBody, LoopResult, Tensors, Totals, is_float, map_rows
+from .devices import devices
 
 # Steps between the seeds of devices, far from the small numbers that other layers have.
 _SEED_STRIDE = 0x9E3779B9
@@ -63,11 +64,12 @@ class Loop(loop.Loop):
         return jnp.concatenate(parts)
 
     def scan(self, body: LoopBody, state: Mapping[Any, Tensor]) -> LoopResult:
-        if self.devices > 1:
-            return self._on_devices(body, dict(state))
-        if body.is_differentiated or is_traced((self.batch, state)):
-            return self._on_one_device(body, dict(state), self.batch)
-        return super().scan(body, state)
+        with devices.on_own_rows():
+            if self.devices > 1:
+                return self._on_devices(body, dict(state))
+            if body.is_differentiated or is_traced((self.batch, state)):
+                return self._on_one_device(body, dict(state), self.batch)
+            return super().scan(body, state)
 
     def _on_one_device(self, body: LoopBody, state: Tensors, batch: Any) -> LoopResult:
         run = jax.jit(jax.checkpoint(body.run) if body.is_differentiated else body.run)

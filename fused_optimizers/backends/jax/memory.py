@@ -30,7 +30,10 @@ class MemoryEstimator(memory.MemoryEstimator):
 
     @staticmethod
     def is_out_of_memory(error: Exception) -> bool:
-        on_device = isinstance(error, RuntimeError) and "RESOURCE_EXHAUSTED" in str(error)
+        # A first call raises a `RuntimeError`, and a repeated one a `ValueError`.
+        on_device = isinstance(error, RuntimeError | ValueError) and "RESOURCE_EXHAUSTED" in str(
+            error
+        )
         return on_device or isinstance(error, MemoryError)
 
     @staticmethod

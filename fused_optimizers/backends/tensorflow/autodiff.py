@@ -39,6 +39,8 @@ def watching_operations(watch: Callable[[str, Any, Any], None]) -> Iterator[None
 
 
 class TensorFlowAutodiff(Autodiff):
+    remat_needs_variables = True
+
     def is_dense(self, tensor: Any) -> bool:
         return isinstance(tensor, tf.Tensor)
 
@@ -103,6 +105,10 @@ class TensorFlowAutodiff(Autodiff):
         scope = ExitStack()  # a trace that was made here would keep the stand-ins for variables
         scope.callback(tf.config.run_functions_eagerly, tf.config.functions_run_eagerly())
         tf.config.run_functions_eagerly(True)
+        # `tf.recompute_grad` hides what it runs from all tapes.
+        watched = tf.zeros(())
+        scope.enter_context(tf.GradientTape(watch_accessed_variables=False)).watch(watched)
+        operations.is_rematerialised = lambda: not compat.is_watched_by_a_tape([watched])
         scope.enter_context(watching_operations(watch))
         return scope
 

@@ -4,6 +4,7 @@
 objects pin the heap between the freed activations.
 """
 
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -11,19 +12,22 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.utils.checkpoint
 from keras.layers import TorchModuleWrapper
 from torch import Tensor
 
 from ... import compat
+from ...shadowing import shadowed, wrapped
 from ..base.autodiff import Autodiff, Gradient, Operations
 from ..base.loop import Tensors
+from .devices import devices
 from .loop import add_in_place
 from .step import LEAST_SIZE_FOR_A_HOOK
 
 _CHANGED = (
     "Under `split_batches`, a call is run again for its gradient, and its weights or inputs have "
-    "been changed in place since, or its graph has been freed. Take the gradient before the "
-    "optimizer's call, or call the model again after it."
+    "been changed in place since. Take the gradient before the optimizer's call, or call the model "
+    "again after it."
 )
 
 
@@ -53,21 +57,20 @@ class _Attached(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, given: tuple[Any, ...], *_: Tensor) -> Any:
         outputs, sources, saved, context.gradient = given
-        context.keys = list(outputs), list(sources), list(saved)
+        context.keys = list(outputs), list(sources)
         context.set_materialize_grads(False)
-        context.save_for_backward(*saved.values())
-        context.sample = _sample(saved.values())
+        # Not `save_for_backward`: under a checkpoint or `save_on_cpu`, that gives other tensors
+        # back, and the layers read the weights themselves.
+        context.saved, context.sample = saved, _sample(saved.values())
+        context.versions = list(map(compat.version_of, saved.values()))
         return tuple(x.detach() for x in outputs.values())
 
     @staticmethod
     def backward(context: Any, *upstream: Tensor | None) -> Any:
-        outputs, sources, keys = context.keys
-        try:
-            saved = dict(zip(keys, context.saved_tensors, strict=True))
-        except RuntimeError as error:
-            raise RuntimeError(_CHANGED) from error
+        (outputs, sources), saved = context.keys, context.saved
         cotangents = {key: g for key, g in zip(outputs, upstream, strict=True) if g is not None}
-        if cotangents and not torch.equal(_sample(saved.values()), context.sample):
+        is_same = context.versions == list(map(compat.version_of, saved.values()))
+        if cotangents and not (is_same and torch.equal(_sample(saved.values()), context.sample)):
             raise RuntimeError(_CHANGED)
         found = context.gradient(saved, cotangents) if cotangents else {}
         return None, *map(found.get, sources)
@@ -93,12 +96,52 @@ def _listed(argument: Any) -> Any:
     return argument if isinstance(argument, list | tuple) else [argument]
 
 
+def _kernel_choices() -> list[tuple[Callable[[Any], None], Any]]:
+    """What `sdpa_kernel` and `cudnn.flags` set: each with its setter, and its present value."""
+    cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
+    kernels = ("flash", "mem_efficient", "math", "cudnn")
+    choices = [
+        (getattr(cuda, f"enable_{x}_sdp"), getattr(cuda, f"{x}_sdp_enabled")()) for x in kernels
+    ]
+    flags = ("enabled", "benchmark", "deterministic")
+    return choices + [(partial(setattr, cudnn, x), getattr(cudnn, x)) for x in flags]
+
+
+def _choose(choices: list[tuple[Callable[[Any], None], Any]]) -> None:
+    for choose, value in choices:
+        choose(value)
+
+
+# The threads that are in a step with cut calls.
+_stepping: list[int] = []
+
+
 class TorchAutodiff(Autodiff):
+    @staticmethod
+    def caller() -> int:
+        """On an accelerator, a checkpoint runs its block again in a thread of torch's own."""
+        own = threading.get_ident()
+        is_for_another = _stepping and own not in _stepping and compat.backward_task() != -1
+        return _stepping[-1] if is_for_another else own
+
+    @contextmanager
+    def around_the_step(self) -> Iterator[None]:
+        _stepping.append(threading.get_ident())
+        try:
+            yield
+        finally:
+            _stepping.remove(threading.get_ident())
+
     def has_value(self, tensor: Any) -> bool:
         return not tensor.is_meta
 
     def observing(self, operations: Operations) -> AbstractContextManager[Any]:
+        def checkpoint(stock: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+            with shadowed(operations, is_rematerialised=lambda: True):
+                return stock(*arguments, **keywords)
+
         scope = ExitStack()
+        scope.enter_context(wrapped(torch.utils.checkpoint, "checkpoint", checkpoint))
         scope.enter_context(torch.no_grad())
         scope.enter_context(_Observing(operations))
         return scope
@@ -129,18 +172,30 @@ class TorchAutodiff(Autodiff):
 
     @contextmanager
     def watching(self, layers: list[Any], weights: Tensors) -> Iterator[None]:
-        yield
+        # On CUDA, setting the generator makes cuDNN reseed its RNNs' dropout. The replay sets it.
+        devices.save_generators()()
+        with torch.no_grad():
+            yield
         for layer in layers:
             is_wrapper = isinstance(layer, TorchModuleWrapper)
             found = layer.module.parameters() if is_wrapper else layer.parameters(recurse=False)
             weights.update({f"parameter {id(x)}": x for x in found if x.requires_grad})
 
     def present_settings(self) -> Callable[[], AbstractContextManager[Any]]:
-        kind = compat.torch_device().type
-        if not torch.amp.is_autocast_available(kind):
-            return ExitStack
-        dtype, is_enabled = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
-        return partial(torch.autocast, kind, dtype, True) if is_enabled else ExitStack
+        kind, choices = compat.torch_device().type, _kernel_choices()
+        casts = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+        dtype = torch.get_autocast_dtype(kind) if casts else None
+
+        @contextmanager
+        def again() -> Iterator[None]:
+            with ExitStack() as stack:
+                stack.callback(_choose, _kernel_choices())
+                _choose(choices)
+                if casts:
+                    stack.enter_context(torch.autocast(kind, dtype))
+                yield
+
+        return again
 
     def products(
         self,

@@ -15,6 +15,9 @@ from ..base.devices import Devices
 from ..base.loop import Tensors, wide_dtype
 from .optimizer import backend
 
+# They came with torch 2.9.
+_HAS_NEWER_SWITCHES = hasattr(torch.backends, "fp32_precision")
+
 
 class TorchDevices(Devices):
     def replicas(self, model: Model) -> int:
@@ -90,16 +93,22 @@ class TorchDevices(Devices):
 
     def full_precision(self) -> AbstractContextManager[Any]:
         backends, scope = torch.backends, ExitStack()
-        if hasattr(backends, "fp32_precision"):  # since torch 2.9
-            cudnn = backends.cudnn
-            for part in (backends.cuda.matmul, backends.mkldnn.matmul, cudnn.conv, cudnn.rnn):
+        # `cudnn.flags` reads the older switch, and raises unless the newer ones agree with it.
+        parts = [backends.cudnn.conv, backends.cudnn.rnn] if _HAS_NEWER_SWITCHES else []
+        before = [part.fp32_precision for part in parts]
+        for part, precision in zip(parts, before, strict=True):
+            scope.callback(setattr, part, "fp32_precision", precision)
+        allowed = "tf32" in before if parts else backends.cudnn.allow_tf32
+        scope.callback(setattr, backends.cudnn, "allow_tf32", allowed)
+        backends.cudnn.allow_tf32 = False
+        if _HAS_NEWER_SWITCHES:
+            for part in (backends.cuda.matmul, backends.mkldnn.matmul):
                 scope.callback(setattr, part, "fp32_precision", part.fp32_precision)
+            for part in (*parts, backends.cuda.matmul, backends.mkldnn.matmul):
                 part.fp32_precision = "ieee"
         else:
             scope.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-            scope.callback(setattr, backends.cudnn, "allow_tf32", backends.cudnn.allow_tf32)
             torch.set_float32_matmul_precision("highest")
-            backends.cudnn.allow_tf32 = False
         return scope
 
     def reseed(self, seed: int) -> None:

@@ -85,10 +85,11 @@ class MemoryEstimator(memory.MemoryEstimator):
         device = next((v.value.device for v in self._model.weights), torch.device("cpu"))
         if device.type == "mps":
             return torch.mps.current_allocated_memory(), torch.mps.recommended_max_memory()
-        if device.type != "cuda":
+        if device.type == "cpu":
             return None
-        free, _ = torch.cuda.mem_get_info(device)
-        return torch.cuda.memory_allocated(device), torch.cuda.memory_reserved(device) + free
+        module = torch.get_device_module(device)  # CUDA's and Intel's have the same functions
+        free, _ = module.mem_get_info(device)
+        return module.memory_allocated(device), module.memory_reserved(device) + free
 
     def _measure(self, rows: int, budget: float) -> Footprint:
         setting, footprint = self._setting, Footprint(budget)

@@ -13,8 +13,8 @@ from typing import Any
 import keras
 
 from ... import compat
-from ...backends import Loop
-from ...backends.base.loop import has_rows
+from ...backends import Loop, devices
+from ...backends.base.loop import has_rows, map_rows
 from ...backends.base.memory import Stop
 from ...backends.base.step import WithoutAssignments
 from ...protocols import Model
@@ -45,7 +45,10 @@ def by_types(
     model: Model, name: str, has_own_step: bool, options: SplitOptions, batch: Any
 ) -> SplitPlan:
     """The plan as far as it is known without running anything."""
-    optimizers = members.optimizers_of(model) if name == "train_step" else []
+    optimizers = (
+        members.optimizers_of(model) if has_own_step else [getattr(model, "optimizer", None)]
+    )
+    optimizers = [x for x in optimizers if x is not None and name == "train_step"]
     roots = tuple(members.roots_of(model))
     plan = SplitPlan(name, has_own_step, options, roots, tuple(optimizers), True, "")
     if name != "predict_step" and options.whole_batch_loss:
@@ -114,9 +117,10 @@ def checked(
         return replace(plan, one_pass=False, reason=reason)
     if plan.name == "predict_step":
         return plan
-    x, y, sample_weight = Loop((x, y, sample_weight), 1).pick([0])
+    x, y, sample_weight = Loop(map_rows(devices.gathered, (x, y, sample_weight)), 1).pick([0])
     terms: list[Term] = []
-    with rollback.HostState(compat.all_layers(model)).replaying(), WithoutAssignments():
+    host = rollback.HostState(compat.all_layers(model))
+    with host.replaying(), WithoutAssignments(), devices.on_own_rows():
         try:
             y_pred = model(x, **keywords)
             with watching(model, terms.append):

@@ -4,7 +4,7 @@ A clean call is cut. Any other call runs as it does unsplit, and the rule holds 
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import Any, Self
 
@@ -15,6 +15,7 @@ from ... import compat
 from ...backends import Loop, autodiff, backend, devices
 from ...backends.base.loop import Tensors, has_rows
 from ...protocols import Model
+from ...shadowing import shadowed
 from .. import members
 from . import arrays, batch_norm
 from .forward import Forward
@@ -46,15 +47,16 @@ class CutCalls(ExitStack):
         for layer in members.layers_in(roots):
             if id(layer) not in self._hooked:
                 self._hooked.add(id(layer))
-                self.enter_context(compat.wrap_call(layer, partial(self._call, layer)))
+                call = partial(self._call, layer)
+                self.enter_context(compat.wrap_call(layer, call, autodiff.caller))
 
     def inside(self, call: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         """Make a call whose own calls are left alone."""
-        was_inside, self._is_inside = self._is_inside, True
-        try:
+        with self._leaving_calls_alone():
             return call(*arguments, **keywords)
-        finally:
-            self._is_inside = was_inside
+
+    def _leaving_calls_alone(self) -> AbstractContextManager[None]:
+        return shadowed(self, _is_inside=True)
 
     @backend.untraced
     def _call(self, layer: Any, stock: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
@@ -110,6 +112,9 @@ class CutCalls(ExitStack):
         self, forward: Forward, verdict: Verdict, rows: Tensors, size: int
     ) -> Any:
         forward.rows, forward.batch_norms = Loop(rows, size).rows, verdict.batch_norms
+        forward.direct = set(map(forward.key_of, verdict.direct))
+        # A rematerialised layer in it runs once more, while the gradient is taken.
+        forward.around_replay = self._leaving_calls_alone
         values = forward.values(verdict.reads)
         values |= {key: x for key, x in forward.inputs.items() if key not in rows}
         if verdict.batch_norms and self._passes.most != 1:

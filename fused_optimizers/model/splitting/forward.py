@@ -4,8 +4,8 @@ What the call does beside returning becomes a result of the function: its assign
 `add_loss` terms and the tensors that it leaves in attributes. `Forward.finish` does each once.
 """
 
-from collections.abc import Callable, Iterable, Sequence, Set
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from copy import copy
 from typing import Any, NamedTuple, Self
 
@@ -35,14 +35,13 @@ class Outputs(NamedTuple):
 
 
 class _Scope(keras.StatelessScope):
-    def __init__(self, key_of: Callable[[Variable], str]) -> None:
+    def __init__(self, key_of: Callable[[Variable], str], on_read: Callable[[str], None]) -> None:
         super().__init__(collect_losses=True)
-        self._key_of = key_of
-        self.read: set[str] = set()
+        self._key_of, self._on_read = key_of, on_read
         self.assigned: Tensors = {}
 
     def get_current_value(self, variable: Variable) -> Any:
-        self.read.add(self._key_of(variable))
+        self._on_read(self._key_of(variable))
         return super().get_current_value(variable)
 
     def add_update(self, update: tuple[Variable, Tensor]) -> None:
@@ -75,6 +74,10 @@ class Forward(Function):
         self.form, self.inputs = arrays.unpack(arguments, "input")
         self._keys, self.variables = dict[int, str](), dict[str, Variable]()
         self.read: set[str] = set()
+        self.on_read: Callable[[str], None] = self.read.add
+        # The variables that get no stand-in, and a scope for each later run and its gradient.
+        self.direct: Set[str] = frozenset()
+        self.around_replay: Callable[[], AbstractContextManager[Any]] = ExitStack
         # The variables that advance once for the call, not once for each micro-batch.
         self.advance_once: set[str] = set()
         # For `__call__`: the rows of the whole call, and the layers that may change their state.
@@ -91,7 +94,7 @@ class Forward(Function):
         """A copy that takes the variables' values from the present scope, not the step's."""
         other = copy(self)
         other._outer = dict(getattr(compat.stateless_scope(), "state_mapping", {}))
-        other._settings, other.read = ExitStack, set()
+        other.read = set()
         return other
 
     # Variables
@@ -109,6 +112,7 @@ class Forward(Function):
     def values(self, variables: Iterable[Variable]) -> Tensors:
         """The values of these variables, and of the call's seeds."""
         known = {self.key_of(v): v for v in (*variables, *self._seeds)}
+        known = {key: variable for key, variable in known.items() if key not in self.direct}
         return {k: x for k, v in known.items() if (x := self._value_of(v)) is not None}
 
     @property
@@ -138,20 +142,22 @@ class Forward(Function):
         """What a later run needs, safe from the assignments that may come before it."""
         saved = {key: x for key, x in values.items() if key not in self.variables}
         state = self.seeds | set(map(self.key_of, members.state_of(self.layers)))
-        for key in sorted(self.read):
+        for key in sorted(self.read - self.direct):
             value = values[key] if key in values else self._value_of(self.variables[key])
             saved[key] = ops.copy(value) if key in state else value
         return saved
 
-    def replaying(self) -> Any:
-        return self.host.replaying()
+    @contextmanager
+    def replaying(self) -> Iterator[None]:
+        with self.host.replaying(), self.around_replay():
+            yield
 
     # One run
 
     @backend.untraced
     def run(self, tensors: Tensors) -> Outputs:
         """`tensors` holds the inputs, and the values that stand in for variables."""
-        scope = _Scope(self.key_of)
+        scope = _Scope(self.key_of, self.on_read)
         scope.state_mapping.update(self._outer)
         for key in tensors.keys() & self.variables.keys():
             variable, value = self.variables[key], tensors[key]
@@ -166,7 +172,6 @@ class Forward(Function):
             self.owners = list(map(owner_of, scope.losses))
         left = list(map(_tensors_set_since, self.layers, before))
         self.output_form, results = arrays.unpack((outputs, left), "output")
-        self.read |= scope.read
         changes = {ONCE * (k in self.advance_once) + k: x for k, x in scope.assigned.items()}
         losses = {f"loss {i:03}": loss for i, loss in enumerate(scope.losses)}
         return Outputs(results, losses, changes)

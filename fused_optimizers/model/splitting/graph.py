@@ -131,6 +131,7 @@ class GraphRun:
                 cut=tuple(cut),
                 positions=min(x.positions for x in verdicts),
                 reads=tuple(v for x in verdicts for v in x.reads),
+                direct=tuple(v for x in verdicts for v in x.direct),
                 batch_norms=tuple({id(n): n for x in verdicts for n in x.batch_norms}.values()),
             )
             self._values.update(zip(outputs, self._calls.cut(forward, verdict), strict=True))

@@ -117,7 +117,9 @@ class Judge:
             return replace(verdict, culprit=unclean.culprit, cause=unclean.cause), None
         self._sources |= {id(x): (x, Source(x, length)) for x in outputs.values()}
         reads = tuple(checked.variables[key] for key in sorted(checked.read))
-        verdict = replace(verdict, reads=reads, batch_norms=tuple(check.batch_norms))
+        hidden = (checked.variables[key] for key in sorted(check.rematerialised))
+        direct = tuple(v for v in hidden if v.trainable and autodiff.remat_needs_variables)
+        verdict = replace(verdict, reads=reads, direct=direct, batch_norms=tuple(check.batch_norms))
         return verdict, arrays.pack(checked.output_form, outputs)[0]
 
     def length_of(self, tensor: Any) -> int:
@@ -179,14 +181,14 @@ class Judge:
     def _few_rows(self, tensor: Any) -> Any:
         if (rows := self._source(tensor).rows) is None:
             return self._made_up(tensor, self._count)
-        loop = Loop(autodiff.constant(devices.local_rows(rows)), 1)
+        loop = Loop(autodiff.constant(devices.gathered(rows)), 1)
         return loop.pick([(loop.rows - 1) * i // (self._count - 1) for i in range(self._count)])
 
     def _all_rows(self, tensor: Any) -> Any:
         rows, length = self._source(tensor)
         if rows is None:
             return self._made_up(tensor, self.length_of(tensor))
-        rows = autodiff.constant(devices.local_rows(rows))
+        rows = autodiff.constant(devices.gathered(rows))
         if length is None or rows.shape[0] == length:
             return rows
         return ops.take(rows, np.arange(length) % rows.shape[0], 0)

@@ -213,8 +213,8 @@ class TrainingMicroStep(MicroStep):
         super()._hook()
         self.enter_context(wrapped(self._optimizer, "apply", self._apply))
         self.enter_context(wrapped(self._optimizer, "stateless_apply", self._stateless_apply))
-        if self._model.optimizer not in (None, self._optimizer):
-            self.enter_context(wrapped(self._model.optimizer, "apply", self._refuse_second))
+        for other in (x for x in self._record.plan.optimizers if x is not self._optimizer):
+            self.enter_context(wrapped(other, "apply", self._refuse_second))
         is_dynamic = isinstance(self._optimizer, keras.optimizers.LossScaleOptimizer)
         if is_dynamic or self._optimizer.loss_scale_factor:
             self.enter_context(wrapped(self._optimizer, "scale_loss", self._scale_loss))

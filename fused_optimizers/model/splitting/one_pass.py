@@ -42,7 +42,10 @@ _LARGEST_HALF = float(np.finfo("float16").max)
 
 def optimizer_of(model: Model, plan: SplitPlan) -> Any:
     """The optimizer through which `train_step` updates."""
-    found = list(plan.optimizers) if plan.has_own_step else [model.optimizer]
+    # A sub-model may keep the optimizer of its own training. The step must then leave that alone.
+    inner = {id(getattr(layer, "optimizer", None)) for layer in members.layers_in(plan.roots)[1:]}
+    found = [x for x in plan.optimizers if x is model.optimizer or id(x) not in inner]
+    found = found if plan.has_own_step else [model.optimizer]
     if len(found) > 1 and not find_all(model.optimizer):  # `compile` makes one unasked
         found = [optimizer for optimizer in found if optimizer is not model.optimizer]
     if len(found) != 1:

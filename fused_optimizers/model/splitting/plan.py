@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from ... import compat
+from ...optimizers.conversion import find_all
 from .. import members
 from ..counting import Count
 from .judge import Verdicts
@@ -108,6 +110,19 @@ class SplitPlan:
             f"{' '.join(self.whole_calls()[-3:])} Move what concerns the whole batch into a layer "
             "of its own, and the rest is cut."
         )
+
+    def rounds_steps_away(self) -> str | None:
+        """A warning for a stock optimizer on 16-bit weights, which computes in their dtype."""
+        rules = (x for each in self.optimizers for x in compat.inner_optimizers(each))
+        stock = [x for x in rules if not (find_all(x) or isinstance(x, compat.WRAPPERS))]
+        for rule in (x for x in stock if x.built):
+            for dtype in {v.dtype for v in compat.model_variables(rule)} & {"float16", "bfloat16"}:
+                return (
+                    f"Keras's {type(rule).__name__} computes in {dtype} for such weights, so it "
+                    "loses small steps or never moves them. Compile with "
+                    f"`fused_optimizers.{type(rule).__name__}Accumulated(1)`, which keeps them."
+                )
+        return None
 
     def out_of_memory(self) -> str | None:
         """A note for the error: what saw the whole batch, and how to declare a shortcut."""

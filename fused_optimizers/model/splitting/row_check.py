@@ -46,6 +46,7 @@ class _Seen(NamedTuple):
 
     maker: Any
     shape: tuple[int, ...]
+    dtype: str
     # Checksums of its first row and its last, and some numbers of the last.
     checksums: tuple[int, int]
     numbers: np.ndarray
@@ -55,7 +56,7 @@ Run = dict[Any, _Seen]
 
 
 def _on_host(tensor: Any) -> np.ndarray:
-    array = np.asarray(ops.convert_to_numpy(tensor))
+    array = np.asarray(ops.convert_to_numpy(devices.gathered(tensor)))
     if array.dtype.kind in "OSU":
         return np.vectorize(hash, otypes=["int64"])(array)
     return array.astype("float32") if "float16" in dtype_of(tensor) else array
@@ -65,7 +66,8 @@ def _seen(maker: Any, tensor: Any) -> _Seen:
     array = _on_host(tensor)
     first, last = (np.ravel(array[i] if array.ndim and len(array) else array) for i in (0, -1))
     checksums = zlib.crc32(first.tobytes()), zlib.crc32(last.tobytes())
-    return _Seen(maker, array.shape, checksums, last[:: last.size // 1000 + 1].copy())
+    numbers = last[:: last.size // 1000 + 1].copy()
+    return _Seen(maker, array.shape, dtype_of(tensor), checksums, numbers)
 
 
 class RowCheck:
@@ -82,6 +84,10 @@ class RowCheck:
         self._all = list(range(self._count))
         self._rewind = forward.host.rewind_generators
         forward.batch_norms = self.batch_norms = list[Any]()
+        forward.on_read = self._note_read
+        # The variables that are read inside the framework's own rematerialisation.
+        self.rematerialised: set[str] = set()
+        self.operations = Operations(self._note_running_sum)
         # The tensors that have a row for each row, by their place in a run.
         self._rows: set[Any] = set()
         # For the running call: the layers that it is in, and the row that gets no NaN.
@@ -175,7 +181,8 @@ class RowCheck:
 
     def _compare_alone(self, alone: Run, together: Run) -> None:
         """A row must depend neither on its place nor on the number of rows."""
-        dtypes = (layer.compute_dtype for layer in self._forward.layers)
+        dtypes = {layer.compute_dtype for layer in self._forward.layers}
+        dtypes |= {seen.dtype for seen in together.values()}  # as under `torch.autocast`
         tolerance = max((_TOLERANCES.get(x, _TOLERANCE) for x in dtypes), default=_TOLERANCE)
         for key, seen in together.items():
             if key in self._rows and _differ(seen.numbers, alone[key].numbers, tolerance):
@@ -268,18 +275,24 @@ class RowCheck:
             if autodiff.is_dense(x) and autodiff.has_value(x):  # a loop's body may be traced
                 self._seen[(*place, key)] = _seen(self._stack[-1], x)
 
+    def _note_read(self, key: str) -> None:
+        self._forward.read.add(key)
+        if self.operations.is_rematerialised():
+            self.rematerialised.add(key)
+
     def _note_running_sum(self, length: int) -> None:
         self._summed_lengths.append((self._stack[-1], length))
 
     def _moments(self, layer: Any, _: Any, inputs: Any, mask: Any) -> tuple[Any, Any]:
-        if not autodiff.has_value(inputs):
+        """The framework would run a rematerialised layer again, without the pooled moments."""
+        if not autodiff.has_value(inputs) or self.operations.is_rematerialised():
             raise Unclean(layer, Cause.STATISTICS)
         self.batch_norms += [layer] * (layer not in self.batch_norms)
         shape, dtype = (inputs.shape[layer.axis],), dtype_of(inputs)
         return ops.zeros(shape, dtype), ops.ones(shape, dtype)
 
 
-_MISSING = _Seen(None, (), (-1, -1), np.zeros(0))
+_MISSING = _Seen(None, (), "", (-1, -1), np.zeros(0))
 
 
 def _is_dropout(layer: Any) -> bool:

@@ -305,8 +305,8 @@ class Splitter:
         if plan is self.main_plan and plan.name != "predict_step" and self._is_new(key):
             _logger.warning(f"split_batches{' chose' * bool(self.sizer)}: {line}")
         if is_cut:
-            messages = plan.inexact(), plan.mostly_whole(), self._passes.warning()
-            for topic, message in enumerate(messages):
+            messages = plan.inexact(), plan.mostly_whole(), plan.rounds_steps_away()
+            for topic, message in enumerate((*messages, self._passes.warning())):
                 if message and self._is_new(topic):
                     warnings.warn(message, AccumulationWarning, stacklevel=2)
 

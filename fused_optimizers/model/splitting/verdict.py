@@ -38,6 +38,8 @@ class Verdict:
     positions: int = 1
     # The variables that it reads, which may be a sibling's.
     reads: tuple[Variable, ...] = ()
+    # Those of them that must be read as they are, without a stand-in.
+    direct: tuple[Variable, ...] = ()
     # The BatchNormalization layers that train in it.
     batch_norms: tuple[Any, ...] = ()
 

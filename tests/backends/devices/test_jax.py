@@ -119,6 +119,17 @@ def test_split_batches_under_model_parallel():
         assert_as_unsplit(mlp, X, Y, 22, 4, split={"whole_batch_loss": True})
 
 
+@pytest.mark.parametrize("axes", [("batch", None), ("batch", "model")])
+@pytest.mark.parametrize("whole", [None, True])
+def test_an_activation_s_layout_on_the_batch_axis(whole, axes):
+    mesh = distribution.DeviceMesh((2, 2), ["batch", "model"], distribution.list_devices())
+    layouts = distribution.LayoutMap(mesh)
+    layouts[".*dense.*/output"] = axes
+    with distribution.ModelParallel(layout_map=layouts, batch_dim_name="batch").scope():
+        small, _ = assert_as_unsplit(mlp, X, Y, 22, 4, split={"whole_batch_loss": whole})
+    assert small.split.whole_batch_loss is bool(whole)
+
+
 @pytest.mark.parametrize("whole", [False, True])
 def test_split_rows_stay_on_their_device_and_gradients_cross_once(whole):
     with on(4).scope():

@@ -287,11 +287,13 @@ def test_k_split_batches_are_weighed_across_replicas():
     assert_same_training(actual, support.fit(large, tokens, tags, 24), start)
 
 
-@pytest.mark.parametrize("whole", [False, True])
-def test_split_batches_names_a_synchronized_layer(whole):
+def test_a_synchronized_layer_sees_all_rows_unless_one_pass_is_declared():
+    def make(optimizer):
+        return support.mlp(optimizer, middle=[keras.layers.BatchNormalization(synchronized=True)])
+
     with mirrored(2, None).scope():
-        model = support.mlp("sgd", middle=[keras.layers.BatchNormalization(synchronized=True)])
-    fo.split_batches(model, 2, whole_batch_loss=whole)
+        model, _ = assert_as_unsplit(make, *support.regression(16), 16, 2)
+    fo.split_batches(model, 2, whole_batch_loss=False)
     with pytest.raises(ValueError, match="`synchronized` BatchNormalization"):
         support.fit(model, *support.regression(16), 16)
 

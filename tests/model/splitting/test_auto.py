@@ -370,7 +370,8 @@ def test_each_framework_s_words_for_a_full_device():
         other = errors.InternalError(None, None, "libdevice not found")
     else:
         texts = ["MPS backend out of memory (MPS", "DefaultCPUAllocator: not enough memory: you"]
-        full = list(map(RuntimeError, texts)) if BACKEND == "torch" else [out_of_memory()]
+        of_jax = [out_of_memory(), ValueError("RESOURCE_EXHAUSTED: Out of memory")]
+        full = list(map(RuntimeError, texts)) if BACKEND == "torch" else of_jax
         other = RuntimeError("shapes cannot be multiplied")
     assert all(map(MemoryEstimator.is_out_of_memory, full))
     assert not MemoryEstimator.is_out_of_memory(other)

@@ -200,7 +200,8 @@ def test_the_gradients_of_16_bit_weights_add_up_in_float32():
     dense = layers.Dense(1, use_bias=False, kernel_initializer="zeros", dtype="bfloat16")
     model = keras.Sequential([keras.Input((1,)), dense])
     compiled(model, keras.optimizers.SGD(1.0), lambda y, p: -p * 512, FAST_MODE)
-    split(model, 1).train_on_batch(np.ones((512, 1)), np.ones((512, 1)))
+    with pytest.warns(fo.AccumulationWarning, match=r"in bfloat16.*SGDAccumulated\(1\)"):
+        split(model, 1).train_on_batch(np.ones((512, 1)), np.ones((512, 1)))
     assert float(model.get_weights()[0][0, 0]) == 512  # a sum in bfloat16 stops at 256
 
 
