@@ -578,6 +578,9 @@ def building_from(model: Any, cut: Callable[[Any], Any]) -> dict[str, Any]:
     build = model._symbolic_build
 
     def extended(iterator: Any = None, data_batch: Any = None) -> None:
+        if not all(layer.built for layer in all_layers(model)):  # `build` may read the batch's size
+            build(iterator, data_batch)
+            return
         taken = [data_batch]
 
         def cut_batch(batch: Any) -> Any:

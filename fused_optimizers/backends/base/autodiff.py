@@ -37,6 +37,8 @@ class Autodiff:
     differentiates_loops = False
     # Whether rematerialised code passes gradients only to real variables, not to their stand-ins.
     remat_needs_variables = False
+    # Whether a run with values may leave a trace that a later step would use.
+    keeps_traces = False
 
     # The thread for which this one works: itself, unless it runs another's backward pass.
     caller = staticmethod(threading.get_ident)
@@ -59,9 +61,12 @@ class Autodiff:
         """False for a tensor of a trace."""
         raise NotImplementedError
 
-    def is_compiled(self, function: Any) -> bool:
-        """Whether the function keeps a trace, in which its variables are fixed."""
+    def is_compiled(self, layer: Any) -> bool:
+        """Whether the layer is known to keep a trace, in which its variables are fixed."""
         return False
+
+    def forget_traces(self) -> None:
+        """Drop what the framework has kept of the functions that it traced."""
 
     def observing(self, operations: Operations) -> AbstractContextManager[Any]:
         """A scope for a run with values, whose operations are noted."""

@@ -60,8 +60,6 @@ class Runner(ExitStack):
 
     # Whether it has `streaming`. A graph needs no such help.
     streams = False
-    # Whether Keras may build a model by running it on a batch.
-    builds_by_running = False
     maximum = Maximum
     # Whether a value that is made while the loss is differentiated cannot be used outside that.
     hides_the_loss_in_grad = False

@@ -18,7 +18,10 @@ from .loop import is_traced
 
 
 class JaxAutodiff(Autodiff):
-    differentiates_loops = True
+    differentiates_loops = keeps_traces = True
+
+    def forget_traces(self) -> None:
+        jax.clear_caches()
 
     def is_dense(self, tensor: Any) -> bool:
         return not isinstance(tensor, sparse.JAXSparse)

@@ -91,8 +91,10 @@ class TensorFlowAutodiff(Autodiff):
         parts = tf.nest.flatten(tensor, expand_composites=True)
         return not any(map(tf.is_symbolic_tensor, parts))
 
-    def is_compiled(self, function: Any) -> bool:
-        return hasattr(function, "get_concrete_function")
+    def is_compiled(self, layer: Any) -> bool:
+        own = {"call": type(layer).call} | dict(vars(type(layer))) | vars(layer)
+        held = (x for name, x in own.items() if not name.endswith(("_step", "_function")))
+        return any(isinstance(x, tf.types.experimental.PolymorphicFunction) for x in held)
 
     def observing(self, operations: Operations) -> AbstractContextManager[Any]:
         def watch(kind: str, inputs: Any, _: Any) -> None:

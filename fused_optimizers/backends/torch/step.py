@@ -18,7 +18,7 @@ LEAST_SIZE_FOR_A_HOOK = 1 << 16
 
 
 class Runner(step.Runner):
-    streams = builds_by_running = True
+    streams = True
 
     def __init__(
         self, model: Model, step: Callable[..., Any], arguments: tuple[Any, ...], loop: Loop

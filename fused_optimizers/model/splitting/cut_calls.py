@@ -84,7 +84,7 @@ class CutCalls(ExitStack):
         for layer in forward.layers:
             if any(map(compat.is_overwritten, compat.own_weights(layer)[0])):
                 return Verdict(forward.callee, layer, Cause.FLOAT8)
-            if autodiff.is_compiled(type(layer).call):
+            if autodiff.is_compiled(layer):
                 return Verdict(forward.callee, layer, Cause.COMPILED)
         return None
 

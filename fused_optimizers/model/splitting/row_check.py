@@ -132,6 +132,7 @@ class RowCheck:
 
     def _compare(self) -> Tensors:
         forward = self._forward
+        self._check_for_kept_traces()
         alone, lengths = self._run(self._all[-1:]), self._summed_lengths
         together, outputs = self._run(self._all), self._outputs
         self._find_rows(alone, together)
@@ -151,6 +152,18 @@ class RowCheck:
         if not draws:
             self._compare_alone(alone, together)
         return outputs
+
+    def _check_for_kept_traces(self) -> None:
+        """A function that JAX has traced reads no variable again: it keeps the first values."""
+        reads, read = [], self._forward.read
+        for _ in range(2 * autodiff.keeps_traces):
+            read.clear()
+            with suppress(Exception, Unclean):
+                self._run(self._all[-1:])
+            reads.append(set(read))
+        if reads and reads[1] < reads[0]:
+            autodiff.forget_traces()
+            raise Unclean(self._forward.callee, Cause.COMPILED)
 
     def _find_rows(self, alone: Run, together: Run) -> None:
         for key, seen in together.items():

@@ -19,7 +19,7 @@ class Cause(Enum):
     OUTSIDE = "reads a value of the step that is not a tensor among its arguments"
     STATISTICS = "normalises by the batch's statistics"
     FLOAT8 = "trains in float8, whose scales do not add up"
-    COMPILED = "is a `tf.function`, whose trace cannot be run again"
+    COMPILED = "keeps a compiled function, in which its weights are fixed"
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import pytest
 from gradients import input_gradient, update, value_and_gradients
 from keras import layers, ops
 from splitting import Probe, assert_as_unsplit, compiled, contrastive, ignore_little_saving, modes
-from support import FAST_MODE, assert_identical, mlp, regression, values
+from support import BACKEND, FAST_MODE, assert_identical, mlp, regression, values
 from unclean import Centring, SameShape
 
 import fused_optimizers as fo
@@ -29,12 +29,30 @@ class Rematerialised(keras.Model):
     def __init__(self, *middle):
         super().__init__()
         self.body, self.head = mlp(middle=[Probe(), *middle]), layers.Dense(2)
-        self.block = keras.remat(lambda x: ops.tanh(self.body(x, training=True)))
         self.head.build((None, 2))
         self.built = True
 
+    def block(self, x):
+        return ops.tanh(self.body(x, training=True))
+
     def call(self, x):
-        return self.head(self.block(x))
+        return self.head(keras.remat(lambda x: self.block(x))(x))
+
+
+@pytest.mark.parametrize("loss", ["mse", contrastive])
+def test_a_remat_function_that_the_model_keeps(loss):
+    """Stock Keras on JAX keeps the first weights in it, so the reference makes it at each call."""
+
+    class Keeping(Rematerialised):
+        def __init__(self):
+            super().__init__()
+            self.kept = keras.remat(self.block)
+
+        def call(self, x):
+            return self.head(self.kept(x))
+
+    kinds = iter([Keeping, Rematerialised])
+    assert_exact(lambda: next(kinds)(), loss, most_rows=4)
 
 
 @modes
@@ -49,7 +67,7 @@ def test_a_model_that_was_made_inside_a_remat_scope(loss):
         with keras.RematScope("full"):
             return mlp(middle=[layers.Dense(3, "tanh")])
 
-    assert_exact(make, loss)
+    assert_exact(make, loss, "eager" if BACKEND == "tensorflow" else FAST_MODE)  # as Keras needs
 
 
 @pytest.mark.backends("torch")  # elsewhere, Keras itself cannot rematerialise a change of state

@@ -217,11 +217,11 @@ def test_a_graph_network_whose_inputs_have_different_lengths(mode):
             nodes = self.node(features)
             sent = self.edge(ops.take(nodes, edges[:, 0], 0))
             nodes = nodes + ops.segment_sum(sent, edges[:, 1], ops.shape(features)[0])
-            return self.head(ops.segment_sum(nodes, graphs, 6))
+            return self.head(ops.segment_sum(nodes, graphs, 4))
 
     def batch(nodes, edges):
         pairs = np.random.default_rng(edges).integers(0, nodes, (edges, 2), "int32")
-        return (X[:nodes], pairs, np.arange(nodes, dtype="int32") % 6), Y[:6]
+        return (X[:nodes], pairs, np.arange(nodes, dtype="int32") % 4), Y[:4]
 
     def make():
         (model := Messages())(batch(9, 9)[0])

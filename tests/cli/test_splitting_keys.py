@@ -1,0 +1,51 @@
+"""The command's keys for `split_batches`, and what it says of a config that it cannot use."""
+
+import keras
+import pytest
+from test_config import assert_equals_the_large_batch, classifier, run, write_project
+
+pytestmark = [pytest.mark.once, pytest.mark.usefixtures("no_plot")]
+SPLIT = ["fit.batch_size=32", "fit.micro_batch_size=5"]
+
+
+def summed(y, y_pred):
+    return keras.ops.sum(keras.losses.sparse_categorical_crossentropy(y, y_pred)) / 32
+
+
+class Mixing(keras.Sequential):
+    def train_step(self, *arguments):
+        x, y, *_ = arguments[-1]
+        return super().train_step(*arguments[:-1], (x - keras.ops.mean(x, 0), y))
+
+
+def mixing():
+    model = classifier()
+    return Mixing([keras.Input(model.input_shape[1:]), *model.layers])
+
+
+def test_a_loss_that_is_declared_to_be_a_sum(tmp_path, caplog):
+    project = write_project(tmp_path)
+    assert run(project, *SPLIT, "fit.count=Sum", "compile.loss=test_splitting_keys:summed") == 0
+    assert "one pass, since `count=` asks for it" in caplog.text
+
+
+def test_a_run_cannot_be_resumed_in_one_pass(tmp_path, capsys):
+    project = write_project(tmp_path)
+    assert run(project, *SPLIT, "fit.epochs=1") == 0
+    assert run(project, *SPLIT, "fit.whole_batch_loss=false", flag="--resume") == 2
+    assert "fit.whole_batch_loss was None and is now False" in capsys.readouterr().err
+    assert run(project, *SPLIT, flag="--resume") == 0
+    assert_equals_the_large_batch(project)
+
+
+@pytest.mark.filterwarnings("ignore::fused_optimizers.AccumulationWarning")
+def test_check_verifies_a_step_of_the_model_s_own(tmp_path, capsys):
+    assert run(write_project(tmp_path), "model=test_splitting_keys:mixing", command="check") == 0
+    printed = capsys.readouterr()
+    assert "mixes rows" in printed.out + printed.err
+
+
+def test_a_no_break_space_after_a_key_is_named_with_its_line(tmp_path, capsys):
+    (tmp_path / "run.yaml").write_text("model: a.keras\ndata:\xa0b.npz\nseed: 1\n", "utf-8")
+    assert run(tmp_path) == 2
+    assert "line 2 has a no-break space" in capsys.readouterr().err
