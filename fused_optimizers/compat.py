@@ -249,6 +249,7 @@ _STAGES = (
     "_backend_update_step",
 )
 AVERAGES = "_model_variables_moving_average"
+MODEL_VARIABLES = "_trainable_variables"
 _EXCLUDED_KEYS = "_exclude_from_weight_decay"
 _EXCLUDED_PATTERN = "_exclude_from_weight_decay_pattern"
 
@@ -391,6 +392,14 @@ def name_of(variable: Variable) -> str:
 def is_overwritten(variable: Variable) -> bool:
     """Whether the variable takes its "gradient" as its new value, as float8 scales do."""
     return bool(getattr(variable, "overwrite_with_gradient", False))
+
+
+def liken(stand_in: Variable, variable: Variable) -> None:
+    """Give `stand_in` the variable's names, its constraint, and what a user has attached to it."""
+    _require_use("training 16-bit weights", keras.Variable, "_name", "_path", "_constraint")
+    own = vars(stand_in)
+    own.update(_name=variable.name, _path=name_of(variable), _constraint=variable.constraint)
+    own.update({k: v for k, v in vars(variable).items() if k[0] != "_" and k not in own})
 
 
 def layout_of(variable: Variable) -> Any:

@@ -16,6 +16,7 @@ from .arguments import GradientTransform
 from .micro_batch import checked_gradients
 from .moments import MomentWindow
 from .pending import Fault, mark
+from .residuals import Residuals, has_16_bits
 from .rules import Mixin, rule_of, treats_variables_alike, updates_as_stock
 from .window import Kept, Update, Window
 
@@ -32,9 +33,44 @@ class Updating(Mixin):
     _rate_decay: float
     # The update that is running or being traced.
     _running: Update | None = None
+    # Only an optimizer that was built on 16-bit weights has them.
+    _residuals: Residuals | None = None
+
+    # The rule is built on float32 stand-ins for 16-bit weights, and updates those.
+
+    def build(self, variables: Sequence[Variable]) -> None:
+        self._residuals = None  # a build that failed may have left some
+        if not any(has_16_bits(v) and not is_overwritten(v) for v in variables):
+            super().build(variables)
+            return
+        self._residuals = Residuals(self, variables)
+        with self._residuals.building():
+            super().build(list(self._residuals.operands))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Callbacks and TensorFlow's checkpoints reach the model's weights through this list.
+        if name == compat.MODEL_VARIABLES and self._residuals:
+            value = list(map(self._residuals.weight_for, value))
+        super().__setattr__(name, value)
+
+    def _var_key(self, variable: Variable) -> Any:
+        key = super()._var_key(variable)
+        return self._residuals.keys.get(key, key) if self._residuals else key
+
+    def add_variable_from_reference(
+        self, reference_variable: Variable, *arguments: Any, **keywords: Any
+    ) -> Variable:
+        """As in Keras, but in float32 for a 16-bit weight, also in a subclass's own `build`."""
+        if self._residuals:
+            reference_variable = self._residuals.operand_for(reference_variable)
+        return super().add_variable_from_reference(reference_variable, *arguments, **keywords)
 
     def _update(self, update: Update) -> None:
-        replicas = self._window.replicas
+        replicas, weights = self._window.replicas, update.variables
+        stand_ins = {}
+        if self._residuals:
+            update.variables = list(map(self._residuals.operand_for, weights))
+            stand_ins[compat.MODEL_VARIABLES] = self._residuals.operands
         update.as_stock = updates_as_stock(type(self))
         if update.rate is None:  # once, and outside the compilation below, which may refuse it
             update.rate = self._decayed_rate()
@@ -51,9 +87,9 @@ class Updating(Mixin):
                 with backend.after(backend.progress()):
                     self._window.statistics.close(update.square, update.weight)
 
-        with writing, shadowed(self, _running=update, update_step=step):
-            if self._is_plain_arithmetic(update):
-                backend.fused(run, update.variables + self.variables)
+        with writing, shadowed(self, _running=update, update_step=step, **stand_ins):
+            if self._is_plain_arithmetic(update, weights):
+                backend.fused(run, weights + self.variables)
             else:
                 run()
 
@@ -63,8 +99,8 @@ class Updating(Mixin):
         rate = ops.convert_to_tensor(self.learning_rate)
         return rate / (1 + self._rate_decay * ops.cast(self.iterations, rate.dtype))
 
-    def _is_plain_arithmetic(self, update: Update) -> bool:
-        constraints = (v.constraint for v in update.variables if v.constraint is not None)
+    def _is_plain_arithmetic(self, update: Update, weights: list[Variable]) -> bool:
+        constraints = (v.constraint for v in weights if v.constraint is not None)
         return (
             update.as_stock
             and self.gradient_transform is None
@@ -74,9 +110,10 @@ class Updating(Mixin):
     def _apply_on_replica(self) -> None:
         update = self._running
         assert update is not None
-        kept = self._remember(is_overwritten)
-        super().apply(self._window.gradients_for(update), update.variables)
-        self._put_back(kept + update.unconstrained.pop(self._window.replicas.current(), []))
+        with self._residuals.updating() if self._residuals else nullcontext():
+            kept = self._remember(is_overwritten)
+            super().apply(self._window.gradients_for(update), update.variables)
+            self._put_back(kept + update.unconstrained.pop(self._window.replicas.current(), []))
 
     # The stages of the stock `apply`. It has undone the loss scaling by now.
 
@@ -96,8 +133,9 @@ class Updating(Mixin):
     def _transformed(
         self, transform: GradientTransform, gradients: list[Tensor], variables: list[Variable]
     ) -> list[Tensor]:
+        weights = map(self._residuals.weight_for, variables) if self._residuals else variables
         with _refusing_assignments(kept=self._window.targets + self.variables):
-            result = transform(list(gradients), list(variables))
+            result = transform(list(gradients), list(weights))
         source = "The result of `gradient_transform`"
         if not isinstance(result, list | tuple) or any(gradient is None for gradient in result):
             raise ValueError(f"{source} must be a list of tensors. Received: {result!r}")
@@ -138,13 +176,16 @@ class Updating(Mixin):
     def _overwrite_model_variables_with_average_value(self, variables: list[Variable]) -> None:
         averages = compat.averages(self)
         is_whole = len(variables) == len(averages) and all(a is not None for a in averages)
-        if is_whole and not self._window.replicas.is_running_one():
+        residuals = None if self._running else self._residuals
+        if is_whole and not residuals and not self._window.replicas.is_running_one():
             super()._overwrite_model_variables_with_average_value(variables)
             return
         # Keras's own fails if a layer was frozen since the build, has float8 scales, or, before
         # 3.16, is on a replica.
         for variable, i in zip(variables, compat.positions(self, variables), strict=True):
-            if averages[i] is not None:
+            if residuals and residuals.operands[i] is not self._window.targets[i]:
+                residuals.take_average(i)
+            elif averages[i] is not None:
                 variable.assign(backend.snapshot(averages[i]))
 
     @property
@@ -152,6 +193,8 @@ class Updating(Mixin):
         if compat.AVERAGES not in vars(self):
             raise AttributeError(compat.AVERAGES)
         averages = vars(self)[compat.AVERAGES]
+        if self._residuals and not self._running:
+            averages = self._residuals.as_in_stock(averages)
         # Keras's average is all zeros until the first update, so `SwapEMAWeights` would wipe
         # the model.
         if self.built and not self._running and backend.known(self.iterations) == 0:
@@ -216,7 +259,8 @@ class Updating(Mixin):
             backend.guard(guard, step, self if self._running and self._running.as_stock else None)
 
     def _remember(self, wanted: Callable[[Variable], bool]) -> Kept:
-        guards, targets = self._running.guards if self._running else {}, self._window.targets
+        guards = self._running.guards if self._running else {}
+        targets = self._residuals.operands if self._residuals else self._window.targets
         return [
             (targets[i], guard, backend.snapshot(targets[i]))
             for i, guard in guards.items()

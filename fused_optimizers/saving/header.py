@@ -9,7 +9,9 @@ import numpy as np
 from ..core.rules import rule_of, stock_rules
 from ..protocols import Optimizer
 
-VERSION = 1
+# Version 2 adds the residuals of 16-bit weights. A state without any is still written as version 1,
+# which every release opens.
+VERSION = 2
 # The version is stored on top of this, so that no stock optimizer's scalar is taken for it.
 _MARK = 0xACC000
 # Settings that change what the arrays mean. Their order is part of the format.
@@ -35,7 +37,7 @@ class Header(NamedTuple):
         used += [is_stock and getattr(optimizer, name, False) for name in _FEATURES[1:-1]]
         used += [not has_buffer]
         features = sum(1 << bit for bit, is_used in enumerate(used) if is_used)
-        return cls(_MARK + VERSION, _rule_id(rule.__name__), features)
+        return cls(_MARK + 1, _rule_id(rule.__name__), features)
 
     @staticmethod
     def position(arrays: Sequence[np.ndarray]) -> int | None:
@@ -58,6 +60,9 @@ class Header(NamedTuple):
 
     def with_statistics(self, has_them: bool) -> Self:
         return self._replace(features=self.features & ~STATISTICS | STATISTICS * has_them)
+
+    def with_version(self, version: int) -> Self:
+        return self._replace(format_version=_MARK + version)
 
     @property
     def version(self) -> int:

@@ -54,8 +54,8 @@ class State:
         self._optimizer = optimizer
         self._window = window
         self._header = Header.of(optimizer, window.has_buffer).with_statistics(tracks)
-        for name, value in self._header._asdict().items():
-            window.add_counter(name, value)
+        fields = [window.add_counter(*field) for field in self._header._asdict().items()]
+        self.format_version = fields[0]
         if tracks:
             with_buffer(window, "`track_statistics`").track_statistics()
         self._own_scalars = len(window.variables)
@@ -125,6 +125,10 @@ class State:
 
     def after_build(self) -> None:
         waiting, self._waiting = self._waiting, None
+        if stock.residuals_of(self._optimizer):
+            self._header = self._header.with_version(2)
+            if not waiting:
+                self._note_version()
         if waiting:
             # The scalars are read again: the rate or k may have been set since the load.
             arrays = [np.array(variable.numpy()) for variable in waiting.scalars] + waiting.rest
@@ -189,18 +193,33 @@ class State:
         return [v is self._window.steps for v in self._optimizer.variables].index(True)
 
     def _match(self, arrays: list[np.ndarray], variables: list[Variable]) -> Assignments:
-        if Header.find(arrays) is not None:
-            return self._pair(arrays, variables)
-        targets = self._window.targets
-        if len(arrays) != len(variables) + len(targets):
-            return [*self._pair(arrays, variables), (self._window.pending, 0)]
-        # One more array per variable: Keras's own accumulation puts its sums after the EMA.
-        start = self._stock_scalars()
-        start += sum(average is not None for average in compat.averages(self._optimizer))
-        end = start + len(targets)
-        sums = [array for _, array in self._pair(arrays[start:end], targets)]
-        assignments = self._pair(arrays[:start] + arrays[end:], variables)
-        return assignments + stock.builtin_window_from_file(self._window, int(arrays[0]), sums)
+        """The assignments for a built optimizer."""
+        header, residuals = Header.find(arrays), stock.residuals_of(self._optimizer)
+        own = residuals.variables if residuals else []
+        if header is None:
+            self._refuse_unknown_arrays(len(arrays) - len(variables))
+            assignments = [*self._pair(arrays, variables), (self._window.pending, 0)]
+        else:
+            others = stock.without(variables, own)
+            start = [v is self._window.weight for v in others].index(True)
+            end = start + max(len(arrays) - len(others), 0)
+            if [array.shape for array in arrays[start:end]] == [tuple(v.shape) for v in own]:
+                return self._pair(arrays, variables)
+            # The file has no residuals, or those of a model with other dtypes.
+            kept = arrays if header.version == 1 else arrays[:start] + arrays[end:]
+            assignments = self._pair(kept, others)
+        return assignments + (residuals.start_for(assignments) if residuals else [])
+
+    def _refuse_unknown_arrays(self, surplus: int) -> None:
+        if surplus and surplus == len(self._window.targets):
+            raise ValueError(
+                "The file has one more array per variable than this optimizer's stock class, and "
+                "cannot tell whether they are an EMA, a momentum or the sums of "
+                "`gradient_accumulation_steps`. The optimizer is unchanged. Load the file with the "
+                "stock optimizer that wrote it, and convert that with "
+                "`fused_optimizers.accumulated(optimizer, k)`; in a `LossScaleOptimizer`, it is "
+                "the `inner_optimizer`."
+            )
 
     def _pair(self, arrays: list[np.ndarray], variables: list[Variable]) -> Assignments:
         if len(arrays) != len(variables):
@@ -218,8 +237,13 @@ class State:
         return list(zip(variables, arrays, strict=True))
 
     def _assign(self, assignments: Assignments) -> None:
-        for variable, value in assignments:
-            variable.assign(value)
+        stock.assign_all(assignments)
+        self._note_version()
+
+    def _note_version(self) -> None:
+        """A built optimizer has its own version, whichever the state had that it was given."""
+        if self._optimizer.built:
+            self.format_version.assign(self._header.format_version)
 
     def _check_header(self, header: Header | None) -> None:
         if header is not None and header.version > VERSION:
@@ -227,11 +251,9 @@ class State:
                 f"format version {VERSION}",
                 f"the newer format version {header.version}. Upgrade fused_optimizers",
             )
-        if (
-            header is not None
-            and header.with_statistics(self._header.has_statistics) != self._header
-        ):
-            raise self._mismatch(f"the state of {self._header.describe()}", header.describe())
+        own = self._header
+        if header and header.with_statistics(own.has_statistics).with_version(own.version) != own:
+            raise self._mismatch(f"the state of {own.describe()}", header.describe())
 
     def _check_writer(self, name: str | None) -> None:
         """A stock file names no class, but a default `name` such as "adamax_1" gives it away."""

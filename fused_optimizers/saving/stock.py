@@ -1,7 +1,7 @@
 """Move state between a stock optimizer and its accumulating class."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import keras
@@ -10,6 +10,7 @@ from keras.optimizers.schedules import InverseTimeDecay, LearningRateSchedule
 
 from .. import compat
 from ..core.moments import with_buffer
+from ..core.residuals import Residuals
 from ..core.rules import rule_of
 from ..core.window import Window
 from ..protocols import Optimizer, Variable
@@ -23,12 +24,27 @@ def without(variables: Sequence[Variable], unwanted: Sequence[Any]) -> list[Vari
 
 def stock_variables(optimizer: Optimizer, window: Window) -> list[Variable]:
     """The part of an accumulating optimizer's state that its stock class has too."""
-    return without(optimizer.variables, window.variables)
+    residuals = residuals_of(optimizer)
+    return without(
+        optimizer.variables, window.variables + (residuals.variables if residuals else [])
+    )
+
+
+def residuals_of(optimizer: Any) -> Residuals | None:
+    return optimizer._residuals if optimizer.built else None
+
+
+def assign_all(assignments: Iterable[tuple[Variable, Any]]) -> None:
+    """Each value takes its variable's type, so this widens 16-bit moments."""
+    for variable, value in assignments:
+        # Not every framework converts NumPy's bfloat16 to another type.
+        is_bfloat16 = isinstance(value, np.ndarray) and value.dtype.name == "bfloat16"
+        variable.assign(value.astype("float32") if is_bfloat16 else value)
 
 
 def _copy(sources: Sequence[Variable], targets: Sequence[Variable]) -> None:
-    for source, target in zip(sources, targets, strict=True):
-        target.assign(source.numpy())
+    pairs = zip(sources, targets, strict=True)
+    assign_all((target, np.asarray(source.numpy())) for source, target in pairs)
 
 
 def copy_exclusions(source: Optimizer, target: Optimizer) -> None:
@@ -41,6 +57,8 @@ def from_stock(source: Optimizer, optimizer: Optimizer, window: Window) -> None:
     steps = source.gradient_accumulation_steps
     counter, sums = compat.builtin_window(source) if steps else (None, [])
     _copy(without(source.variables, sums), stock_variables(optimizer, window))
+    if residuals := residuals_of(optimizer):
+        assign_all(residuals.start_for([(x, x) for x in optimizer.variables]))
     if steps and counter is not None:
         if isinstance(compat.rate_source(source), LearningRateSchedule):
             warnings.warn(
@@ -70,38 +88,6 @@ def _builtin_window(
     return assignments
 
 
-def builtin_window_from_file(
-    window: Window, micro_batches: int, sums: list[np.ndarray]
-) -> list[tuple[Variable, Any]]:
-    """The same for a weights file, which records neither k nor what its arrays are."""
-    steps = int(window.steps.numpy())
-    pending = micro_batches % steps
-    unknown = (
-        "The file has one more array per variable than this optimizer's stock class. That is how "
-        "`gradient_accumulation_steps` saves, but the file cannot tell its value, nor those sums "
-        "from an EMA or a momentum."
-    )
-    remedy = (
-        "load the file with the stock optimizer that wrote it, and convert that with "
-        "`fused_optimizers.accumulated(optimizer, k)`; in a `LossScaleOptimizer`, it is the "
-        "`inner_optimizer`."
-    )
-    if any(total.any() for total in sums) != bool(pending):
-        raise ValueError(
-            f"{unknown} Expected {'non-zero' if pending else 'zero'} sums after {micro_batches} "
-            f"micro-batches at accumulation_steps={steps}; found otherwise. The optimizer is "
-            f"unchanged. Instead, {remedy}"
-        )
-    assignments = _builtin_window(window, micro_batches, steps, sums)
-    warnings.warn(
-        f"{unknown} It was read as gradient_accumulation_steps={steps}: {micro_batches // steps} "
-        f"updates and {pending} micro-batches pending. If that is wrong, {remedy}",
-        AccumulationWarning,
-        stacklevel=2,
-    )
-    return assignments
-
-
 def to_stock(window: Window, decay: float, stock_config: Callable[[], dict[str, Any]]) -> Optimizer:
     optimizer = window.optimizer
     if fault := window.pending_count.fault():
@@ -115,6 +101,14 @@ def to_stock(window: Window, decay: float, stock_config: Callable[[], dict[str, 
     config.pop("name", None)
     rate = compat.rate_source(optimizer)
     sources = stock_variables(optimizer, window)
+    if residuals := residuals_of(optimizer):
+        sources = residuals.as_in_stock(sources)
+        warnings.warn(
+            "The stock optimizer rounds the moments of 16-bit weights to 16 bits and keeps no "
+            "residuals, so it loses small steps. To train on with it, use float32 weights.",
+            AccumulationWarning,
+            stacklevel=3,
+        )
     if decay:
         if not isinstance(rate, keras.Variable):
             raise ValueError(

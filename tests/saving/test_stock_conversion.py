@@ -68,14 +68,12 @@ def test_stock_to_ours(rule, route, tmp_path):
 def test_the_built_in_accumulation_hands_over_its_open_window(route, tmp_path):
     options = {"learning_rate": 0.1, "momentum": 0.9, "loss_scale_factor": 4.0}
     model = advance(mlp(keras.optimizers.SGD(gradient_accumulation_steps=3, **options)), range(5))
-    if route == "instance":
-        model.compile(fo.accumulated(model.optimizer, 3), "mse")
-    else:
+    if route == "file":  # the way that the refusal of such a file names
         model.save_weights(tmp_path / "stock.weights.h5")
-        model = mlp(fo.SGDAccumulated(3, **options))
+        model = mlp(keras.optimizers.SGD(gradient_accumulation_steps=3, **options))
         model.optimizer.build(model.trainable_variables)
-        with pytest.warns(fo.AccumulationWarning, match="cannot tell.*1 updates and 2 micro"):
-            model.load_weights(tmp_path / "stock.weights.h5")
+        model.load_weights(tmp_path / "stock.weights.h5")
+    model.compile(fo.accumulated(model.optimizer, 3), "mse")
     expected = in_windows(mlp(keras.optimizers.SGD(**options)), (0, 3, 6), 3).get_weights()
     assert_same_training(advance(model, range(5, 9)).get_weights(), expected, mlp().get_weights())
 
@@ -92,6 +90,7 @@ def test_a_schedule_that_counted_micro_batches_is_pointed_out():
     [
         (lambda: keras.optimizers.Adam(use_ema=True), "cannot tell"),
         (lambda: keras.optimizers.Adam(gradient_accumulation_steps=3), "cannot tell"),
+        (lambda: keras.optimizers.Adam(gradient_accumulation_steps=2), "cannot tell.*accumulated"),
         (keras.optimizers.Adamax, "state of Adam; found that of Adamax"),
     ],
 )
@@ -102,6 +101,16 @@ def test_a_stock_file_that_cannot_be_ours_is_refused(source, message, tmp_path):
     with pytest.raises(ValueError, match=message):
         model.load_weights(tmp_path / "stock.weights.h5")
     assert_identical(model.optimizer.get_weights(), before)
+
+
+@pytest.mark.parametrize("is_built", [False, True])
+def test_a_momentum_is_not_taken_for_an_open_window(is_built, tmp_path):
+    advance(mlp(keras.optimizers.SGD(0.1, 0.9)), range(4)).save_weights(tmp_path / "a.weights.h5")
+    model = advance(mlp(fo.SGDAccumulated(3)), range(is_built))
+    with pytest.raises(ValueError, match="one more array per variable"):
+        model.load_weights(tmp_path / "a.weights.h5")
+        model.optimizer.build(model.trainable_variables)
+    assert (model.optimizer.iterations.numpy(), int(model.optimizer.pending_steps)) == (0, is_built)
 
 
 @pytest.mark.parametrize("rule", RULES)

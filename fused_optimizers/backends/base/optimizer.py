@@ -79,6 +79,10 @@ class Backend:
         """The scope in which state is made on the device of `variable`."""
         return nullcontext()
 
+    def name_scope_of(self, variable: Variable) -> AbstractContextManager[Any]:
+        """The scope in which the framework named `variable`, if it has names of its own."""
+        return nullcontext()
+
     def unshare(self, variables: Iterable[Variable]) -> None:
         """Give each variable an array of its own, if an assignment does not copy."""
 
@@ -221,6 +225,10 @@ class Backend:
         """Run `action`, which assigns only to `writes`, if `condition` holds. A real branch."""
         if condition:
             action()
+
+    def rounded(self, value: Tensor, dtype: str) -> Tensor:
+        """`value` in a 16-bit type, even if a compiler sees that it is widened again."""
+        return ops.cast(value, dtype)
 
     def unstack(self, flags: Tensor) -> list[Tensor]:
         """A traced vector as the conditions for `guard`."""

@@ -65,6 +65,9 @@ class JaxBackend(Backend):
         for variable, value in zip(writes, results, strict=True):
             variable.assign(value)
 
+    def rounded(self, value: jax.Array, dtype: str) -> Tensor:
+        return jax.lax.optimization_barrier(value.astype(dtype))
+
     def unstack(self, flags: jax.Array) -> list[Tensor]:
         # Without the barrier each index is fused into its users, and no two kernels are alike.
         return list(jax.lax.optimization_barrier(list(flags)))

@@ -150,6 +150,9 @@ class TensorFlowBackend(Backend):
     def beside(self, variable: Variable) -> AbstractContextManager[Any]:
         return tf.distribute.get_strategy().extended.colocate_vars_with(_native(variable))
 
+    def name_scope_of(self, variable: Variable) -> AbstractContextManager[Any]:
+        return tf.name_scope("".join(_native(variable).name.rpartition("/")[:2]))
+
     def repeater(self) -> Repeater:
         is_plain = _under_xla() and not tf.distribute.has_strategy()
         return TraceCache() if is_plain else super().repeater()
@@ -193,7 +196,7 @@ class TensorFlowBackend(Backend):
             tf.raw_ops.Assert(condition=tf.not_equal(code, number), data=[message])
 
     def read(self, counter: Variable) -> Tensor:
-        return tf.convert_to_tensor(counter.value)
+        return tf.convert_to_tensor(_native(counter))
 
     def cast(self, value: Any, dtype: str) -> Tensor:
         return tf.cast(value if tf.is_tensor(value) else np.asarray(value, dtype), dtype)
@@ -325,6 +328,10 @@ class TensorFlowBackend(Backend):
 
     def when(self, condition: Tensor, action: Action, writes: Sequence[Variable]) -> None:
         _branch(condition, action)
+
+    def rounded(self, value: Tensor, dtype: str) -> Tensor:
+        value = tf.cast(value, dtype)
+        return compat.xla_barrier(value)[0] if _under_xla() else value
 
     def unstack(self, flags: Tensor) -> list[Tensor]:
         if not _under_xla():

@@ -90,7 +90,8 @@ class TorchBackend(Backend):
 
     def gradient(self, value: Any, variable: Variable) -> Tensor:
         if not isinstance(value, torch.Tensor):
-            return keras.ops.convert_to_tensor(value, variable.dtype)
+            dtype = "float64" if variable.dtype == "float64" else "float32"  # as the buffer
+            return keras.ops.convert_to_tensor(value, dtype)
         return value.to_dense() if value.is_sparse else value
 
     def all_finite(self, gradients: Sequence[Tensor]) -> Tensor:

@@ -4,6 +4,7 @@ import functools
 
 import data_parallel
 import digits
+import halves
 import keras
 import numpy as np
 import pytest
@@ -317,3 +318,34 @@ def test_statistics_under_split_batches(k):
     fo.split_batches(model, 3)
     support.fit(model, x, y, 10, 1)
     assert_statistics(model.optimizer, linear_windows(x, y, [3, 2, 3, 2] * k))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_16_bit_weights_follow_float32_on_every_replica(compiled):
+    settings = {"learning_rate": 1e-3, "weight_decay": 0.3, "use_ema": True, "ema_momentum": 0.5}
+    strategy, start = mirrored(2, None), halves.exact_in_16_bits(0)
+    with strategy.scope():
+        pairs = zip(start, halves.DTYPES, strict=True)
+        variables = [keras.Variable(array, dtype=dtype) for array, dtype in pairs]
+        actual = Loop(fo.AdamAccumulated(2, **settings), variables=variables)
+    expected = Loop(keras.optimizers.Adam(**settings), start=start)
+    for loop in (actual, expected):
+        loop.variables[0].constraint = keras.constraints.MaxNorm(1.0)
+
+    def step(shares):
+        own = tf.distribute.get_replica_context().replica_id_in_sync_group
+        pairs = zip(shares, variables, strict=True)
+        actual.optimizer.apply([tf.cast(x[own] / 2, v.dtype) for x, v in pairs], variables)
+
+    run = functools.partial(strategy.run, step)
+    run = tf.function(run) if compiled else run
+    for first in range(0, 12, 4):
+        window = [halves.small_gradients(first + i) for i in range(4)]
+        for pair in (window[:2], window[2:]):
+            run(([tf.stack(column) for column in zip(*pair, strict=True)],))
+        expected.apply(support.mean_of(window))
+    halves.assert_follows(actual, expected)
+    for loop in (actual, expected):
+        loop.optimizer.finalize_variable_values(loop.variables)
+    halves.assert_follows(actual, expected)
+    assert_replicas_agree(strategy, variables + actual.optimizer.variables)

@@ -1,0 +1,187 @@
+"""bfloat16 and float16 weights follow the stock float32 optimizer on the same gradients."""
+
+import keras
+import numpy as np
+import pytest
+from halves import DTYPES, assert_follows, assert_rounds_to, exact_in_16_bits, small_gradients
+from keras import ops
+from support import BACKEND, FAST_MODE, MODES, RULES, Loop, flat, mean_of, ours, regression, stock
+
+import fused_optimizers as fo
+
+START = exact_in_16_bits(0)
+
+
+def trained(make, reference, mode, dtypes, steps=6, gradients=small_gradients, **options):
+    """Two loops after the same updates: ours at k=2 in `dtypes`, and `reference` in float32."""
+
+    def loop(optimizer, mode, dtypes):
+        variables = [
+            keras.Variable(array.copy(), dtype=dtype, name=name)
+            for array, dtype, name in zip(START, dtypes, ("kernel", "bias"), strict=True)
+        ]
+        variables[0].constraint = options.get("constraint")
+        options.get("prepare", lambda *_: None)(optimizer, variables)
+        return Loop(optimizer, mode, variables=variables)
+
+    loops = loop(make, mode, dtypes), loop(reference, "eager", ["float32"] * 2)
+    return advanced(*loops, range(steps), gradients)
+
+
+def advanced(actual, expected, steps, gradients=small_gradients):
+    for step in steps:
+        window = [gradients(2 * step), gradients(2 * step + 1)]
+        for given in window:
+            pairs = zip(given, actual.variables, strict=True)
+            actual.apply([g if g is None else ops.cast(g, v.dtype) for g, v in pairs])
+        pairs = zip(mean_of(window), expected.variables, strict=True)
+        pairs = [(ops.convert_to_tensor(g), v) for g, v in pairs if g is not None]
+        if not expected.optimizer.built:
+            expected.optimizer.build(expected.variables)
+        expected.optimizer.apply_gradients(pairs)
+    return actual, expected
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_each_class_with_both_types_in_one_model(rule):
+    settings = RULES[rule] | {"learning_rate": 1e-3, "weight_decay": 0.3, "use_ema": True}
+    settings |= {"ema_momentum": 0.5, "ema_overwrite_frequency": 4}
+    loops = trained(ours(rule, 2, **settings), stock(rule, **settings), FAST_MODE, DTYPES)
+    assert_follows(*loops)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_steps_far_below_the_rounding_add_up(dtype, mode):
+    size = {"bfloat16": 2.0**-8, "float16": 2.0**-11}[dtype]  # of the rounding just below 1
+    ones, gradient = [np.ones(4, "float32")], [ops.full((4,), 2.0**-10, dtype)]
+    actual = Loop(fo.AdamAccumulated(1, size / 20), mode, ones, dtype=dtype).run([gradient] * 40)
+    expected = Loop(keras.optimizers.Adam(size / 20), start=ones)
+    expected.run([[np.full(4, 2.0**-10, "float32")]] * 40)
+    assert_follows(actual, expected)
+    np.testing.assert_array_equal(flat(actual.weights), 1 - 2 * size)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("dtypes", [("bfloat16", "float32"), ("float16", "float16")], ids=str)
+def test_constraints_clipping_exclusions_and_missing_gradients(dtypes, mode):
+    def gradients(seed):  # the kernel has none in the second and the last window
+        kernel, bias = small_gradients(seed)
+        return [None if seed // 2 in (1, 5) else kernel, bias]
+
+    def prepare(optimizer, variables):
+        is_by_name = dtypes[1] == "float16"
+        optimizer.exclude_from_weight_decay(*(([], ["kernel"]) if is_by_name else (variables[:1],)))
+
+    settings = {"learning_rate": 1e-3, "weight_decay": 0.5, "global_clipnorm": 1e-3}
+    optimizers = fo.AdamWAccumulated(2, **settings), keras.optimizers.AdamW(**settings)
+    options = {"constraint": keras.constraints.MaxNorm(1.0), "prepare": prepare}
+    assert_follows(*trained(*optimizers, mode, dtypes, gradients=gradients, **options))
+
+
+class Anchored(keras.optimizers.Optimizer):
+    """A third party's rule, which copies the weights in its build and goes by their paths."""
+
+    def build(self, variables):
+        super().build(variables)
+        self.anchors = [self.add_variable(v.shape, dtype=v.dtype) for v in variables]
+        self.factors = [3.0 if v.path == "bias" else 1.0 for v in variables]
+        for anchor, variable in zip(self.anchors, variables, strict=True):
+            anchor.assign(variable)
+
+    def update_step(self, gradient, variable, learning_rate):
+        i = self._get_variable_index(variable)
+        pull = ops.subtract(variable, self.anchors[i])
+        variable.assign_sub(learning_rate * (self.factors[i] * gradient + pull))
+
+
+class AnchoredAccumulated(fo.Accumulating, Anchored):
+    pass
+
+
+def test_a_subclass_with_a_rule_of_its_own():
+    assert_follows(*trained(AnchoredAccumulated(2, 0.25), Anchored(0.25), FAST_MODE, DTYPES))
+
+
+def test_state_that_a_subclass_adds_after_our_build_is_float32():
+    class Extended(fo.SGDAccumulated):
+        def build(self, variables):
+            super().build(variables)
+            self.extra = self.add_variable_from_reference(variables[0], "extra")
+
+    optimizer = Extended(2)
+    optimizer.build([keras.Variable(START[0], dtype="bfloat16")])
+    assert optimizer.extra.dtype == "float32"
+
+
+def test_no_residual_outlives_the_weight_that_it_belonged_to():
+    optimizers = fo.SGDAccumulated(2, 0.1), keras.optimizers.SGD(0.1)
+    loops = trained(*optimizers, FAST_MODE, DTYPES)
+    for loop in loops:
+        for variable in loop.variables:
+            variable.assign(np.zeros(variable.shape, "float32"))
+        loop.start = loop.weights
+    assert_follows(*advanced(*loops, range(6, 8)))
+
+
+def test_an_update_that_fails_unwritten_loses_nothing():
+    failures, seen = [], []
+
+    def transform(gradients, variables):
+        seen[:] = gradients[0].dtype, variables[0]
+        if failures:
+            raise failures.pop()
+        return gradients
+
+    optimizers = fo.SGDAccumulated(2, 0.1, gradient_transform=transform), keras.optimizers.SGD(0.1)
+    actual, expected = trained(*optimizers, "eager", DTYPES)
+    assert "float32" in str(seen[0]) and seen[1] is actual.variables[0]
+    failures.append(KeyError("once"))
+    with pytest.raises(KeyError, match="once"):
+        actual.run([small_gradients(20), small_gradients(21)])
+    actual.optimizer.flush()
+    expected.apply(mean_of([small_gradients(20), small_gradients(21)]))
+    assert_follows(actual, expected)
+
+
+def linear(dtype, optimizer, lora=False):
+    """A model whose gradient for each bias is exactly 2**-10, whatever its weights are."""
+    layer = keras.layers.Dense(2, dtype=dtype, bias_initializer="ones", kernel_initializer="zeros")
+    model = keras.Sequential([keras.Input((5,)), layer])
+    if lora:
+        layer.enable_lora(2, a_initializer="ones")
+    model.compile(optimizer, lambda _, y: ops.sum(y, -1) * 2.0**-10)
+    return model
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("case", ["lora", "ema", "swapped ema"])
+def test_fit(case):
+    settings = {"learning_rate": 4e-4, "use_ema": "ema" in case, "ema_momentum": 0.5}
+    x, y = np.ones((64, 5), "float32"), regression(64)[1]
+    models = []
+    for dtype, optimizer, size in (
+        ("bfloat16", fo.AdamAccumulated(2, **settings), 2),
+        ("float32", keras.optimizers.Adam(**settings), 4),
+    ):
+        models.append(linear(dtype, optimizer, case == "lora"))
+        swaps = [keras.callbacks.SwapEMAWeights(True)] if case == "swapped ema" else []
+        models[-1].fit(x, y, batch_size=size, epochs=2, verbose=0, callbacks=swaps)
+    actual, expected = (model.layers[0] for model in models)
+    assert expected.bias.numpy().max() < 1 - 2.0**-7
+    # On TensorFlow, Keras swaps by adding and subtracting, which rounds at the size of the sum.
+    roundings = 4 if case == "swapped ema" and BACKEND == "tensorflow" else 1
+    assert_rounds_to([actual.bias], [expected.bias], roundings)
+    if case == "lora":
+        assert_rounds_to([actual.lora_kernel_b], [expected.lora_kernel_b])
+        assert not actual.get_weights()[0].astype("float32").any()  # the frozen kernel
+
+
+@pytest.mark.parametrize(
+    ("dtype", "ema", "size"), [("float32", 0, 12), ("float16", 0, 16), ("bfloat16", 1, 22)]
+)
+def test_the_bytes_of_adam_s_state_for_each_weight(dtype, ema, size):
+    optimizer = fo.AdamAccumulated(2, use_ema=bool(ema))
+    optimizer.build([keras.Variable(START[0], dtype=dtype)])
+    assert sum(x.itemsize for x in optimizer.get_weights() if x.shape == (4, 3)) == size
