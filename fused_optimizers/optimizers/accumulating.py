@@ -22,7 +22,7 @@ from ..core.window import Update
 from ..core.window_warnings import WindowWarnings
 from ..protocols import Optimizer, Tensor, Variable
 from ..saving import exclusions, stock
-from ..saving.state import State, warn_of_state_tree
+from ..saving.state import State
 
 StatelessResult = tuple[list[Tensor], list[Tensor]]
 
@@ -261,13 +261,6 @@ class Accumulating(Updating):
     def gradient_accumulation_steps(self, steps: int | None) -> None:
         if steps is not None:  # which is "not given", as in the constructor
             self.accumulation_steps = arguments.resolve_steps(None, steps)
-
-    @property
-    def variables(self) -> list[Variable]:
-        variables: list[Variable] = super().variables
-        if not self.built:
-            warn_of_state_tree(self, variables)
-        return self._state.listed(variables) if self.track_statistics else variables
 
     @property
     def pending_steps(self) -> Tensor:

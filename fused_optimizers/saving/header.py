@@ -40,10 +40,14 @@ class Header(NamedTuple):
         return cls(_MARK + 1, _rule_id(rule.__name__), features)
 
     @staticmethod
+    def is_version(array: np.ndarray) -> bool:
+        return bool(array.shape == () and _MARK < array < _MARK + 0x1000)
+
+    @staticmethod
     def position(arrays: Sequence[np.ndarray]) -> int | None:
         """Where it starts among the leading scalars; `None` for a stock optimizer's state."""
         for position, array in enumerate(arrays[:-2]):
-            if position and array.shape == () and _MARK < array < _MARK + 0x1000:
+            if position and Header.is_version(array):
                 return position
         return None
 

@@ -35,20 +35,6 @@ def _array(value: Any) -> np.ndarray:
     return value if isinstance(value, np.ndarray) else np.array(keras.ops.convert_to_numpy(value))
 
 
-def warn_of_state_tree(optimizer: Optimizer, listed: list[Variable]) -> None:
-    """`set_state_tree` fills the variables that an unbuilt optimizer lists, and drops the rest."""
-    tree = compat.locals_of_caller("set_state_tree", 8).get("state_tree", {})
-    saved = keras.tree.flatten(tree.get("optimizer_variables"))
-    if sum(np.ndim(leaf) > 0 for leaf in saved) > sum(len(v.shape) > 0 for v in listed):
-        warnings.warn(
-            f"'{optimizer.name}' is not built, so `set_state_tree` drops its moments and its open "
-            "window. Call `model.optimizer.build(model.trainable_variables)`, and set the tree "
-            "again. It goes by names, so the optimizer needs the `name` of the one that was saved.",
-            AccumulationWarning,
-            stacklevel=4,
-        )
-
-
 class State:
     def __init__(self, optimizer: Optimizer, window: Window, steps: int, tracks: bool) -> None:
         self._optimizer = optimizer
@@ -69,22 +55,6 @@ class State:
         for variable in waiting.scalars if waiting else self._optimizer.variables:
             yield np.array(variable.numpy())
         yield from waiting.rest if waiting else ()
-
-    def listed(self, variables: list[Variable]) -> list[Variable]:
-        """`variables`, but without the statistics for a wrapper that loads a file without them.
-
-        `LossScaleOptimizer` counts our arrays with its own, and would give up its loss scale.
-        """
-        loading = compat.locals_of_caller("load_own_variables", 6)
-        statistics = self._window.statistics
-        if loading.get("self", self._optimizer) is self._optimizer or statistics is None:
-            return variables
-        store = loading["store"]
-        small = (store[str(position)] for position in range(len(store.keys())))
-        header = Header.find([_array(x) if x.shape == () else BLANK[1] for x in small])
-        if header is None or header.has_statistics:
-            return variables
-        return stock.without(variables, statistics.variables)
 
     def require_nothing_waiting(self, call: str) -> None:
         if self._waiting:

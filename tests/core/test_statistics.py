@@ -254,9 +254,11 @@ def test_the_statistics_go_through_a_checkpoint_inside_a_window(tmp_path):
 
 
 @ignore_open_window
-@pytest.mark.parametrize("way", ["built", "unbuilt", "wrapped", "list", "to one without"])
+@pytest.mark.parametrize(
+    "way", ["built", "unbuilt", "wrapped", "list", "to one without", "wrapped without"]
+)
 def test_a_state_may_gain_or_lose_them(way, tmp_path):
-    gains, wrapped, path = way != "to one without", way == "wrapped", tmp_path / "a.weights.h5"
+    gains, wrapped, path = "without" not in way, "wrapped" in way, tmp_path / "a.weights.h5"
     source, saved = trained(not gains, wrapped, 16)
     if wrapped:
         source.optimizer.dynamic_scale.assign(8.0)

@@ -99,6 +99,26 @@ def test_the_16_bit_moments_of_format_1_are_widened(way):
     assert model.optimizer.get_weights()[5] == 0xACC002
 
 
+def test_a_loss_scale_survives_the_widening():
+    path = FIXTURES / "format-1/adam-16-bits-scaled.weights.h5"  # saved at a scale of 8
+    model = built(model_in(DTYPES, keras.optimizers.LossScaleOptimizer(adam())))
+    model.load_weights(path)
+    assert model.optimizer.dynamic_scale.numpy() == 8
+    state = stock_part(path, "optimizer/inner_optimizer")
+    assert_continues(model, range(5, 10), reference((4, 6, 8), model.get_weights(), state))
+
+
+def test_a_wrapper_takes_no_loss_scale_from_a_file_that_has_none(tmp_path):
+    def make():
+        return model_in(DTYPES, keras.optimizers.LossScaleOptimizer(adam(), initial_scale=4.0))
+
+    make().save_weights(tmp_path / "unbuilt.weights.h5")
+    model = built(make())
+    with pytest.warns(UserWarning, match="Skipping variable loading"):
+        model.load_weights(tmp_path / "unbuilt.weights.h5")
+    assert model.optimizer.dynamic_scale.numpy() == 4
+
+
 def test_a_model_without_16_bit_weights_still_writes_format_1():
     assert advance(model_in(FLOAT32, adam()), [0]).optimizer.get_weights()[5] == 0xACC001
 

@@ -1,0 +1,75 @@
+"""Guard the two ways of loading in which Keras assigns to our variables without asking us."""
+
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import keras
+import numpy as np
+
+from .. import compat
+from ..core.rules import Mixin
+from ..protocols import Model, Optimizer
+from ..warnings import AccumulationWarning
+from .header import Header
+from .stock import without
+
+
+def guard_loading(model: Model) -> None:
+    """Hook this model and the wrappers around its optimizer. Call it after each `compile`."""
+    _hook(model, "set_state_tree", _set_state_tree)
+    for optimizer in compat.inner_optimizers(model.optimizer):
+        if isinstance(optimizer, compat.WRAPPERS):
+            _hook(optimizer, "load_own_variables", _load_wrapper)
+
+
+def _hook(target: Any, name: str, hook: Callable[..., None]) -> None:
+    stock = getattr(target, name)
+    if getattr(stock, "func", None) is not hook:
+        vars(target)[name] = partial(hook, target, stock)
+
+
+def _ours(optimizer: Optimizer) -> list[Any]:
+    return [found for found in compat.inner_optimizers(optimizer) if isinstance(found, Mixin)]
+
+
+def _set_state_tree(model: Model, stock: Callable[[Any], None], state_tree: Any) -> None:
+    """`set_state_tree` fills the variables that an unbuilt optimizer lists, and drops the rest."""
+    saved = keras.tree.flatten(state_tree.get("optimizer_variables"))
+    count = sum(np.ndim(leaf) > 0 for leaf in saved)
+    unbuilt = [optimizer for optimizer in _ours(model.optimizer) if not optimizer.built]
+    if unbuilt and count > sum(len(v.shape) > 0 for v in model.optimizer.variables):
+        warnings.warn(
+            f"'{unbuilt[0].name}' is not built, so `set_state_tree` drops its moments and its open "
+            "window. Call `model.optimizer.build(model.trainable_variables)`, and set the tree "
+            "again. It goes by names, so the optimizer needs the `name` of the one that was saved.",
+            AccumulationWarning,
+            stacklevel=2,
+        )
+    stock(state_tree)
+
+
+def _load_wrapper(wrapper: Optimizer, stock: Callable[[Any], None], store: Any) -> None:
+    """Keep a wrapper's own state, such as the loss scale, if ours gains or loses arrays.
+
+    A wrapper counts our arrays with its own, and loads none if the file has another number. Keras
+    then loads each inner optimizer from a store of its own.
+    """
+    variables = wrapper.variables
+    if len(store.keys()) == len(variables) or not _begins_alike(wrapper, store):
+        stock(store)
+        return
+    inner = [v for each in compat.inner_optimizers(wrapper)[1:] for v in each.variables]
+    for position, variable in enumerate(without(variables, inner)):
+        variable.assign(store[str(position)])
+
+
+def _begins_alike(wrapper: Optimizer, store: Any) -> bool:
+    """Whether our header stands where it does here, so that the arrays before it are the same."""
+    versions = {id(optimizer._state.format_version) for optimizer in _ours(wrapper)}
+    for position, variable in enumerate(wrapper.variables):
+        if id(variable) in versions:
+            key = str(position)
+            return key in set(store.keys()) and Header.is_version(np.asarray(store[key]))
+    return False
