@@ -5,7 +5,7 @@ import types
 
 import keras
 import pytest
-from support import KERAS, ROOT, SINCE, Loop, arrays, fit, mlp, python, regression
+from helpers.support import KERAS, ROOT, SINCE, Loop, arrays, fit, mlp, python, regression
 
 import fused_optimizers as fo
 from fused_optimizers import compat

@@ -8,8 +8,8 @@ from operator import attrgetter
 import keras
 import numpy as np
 import pytest
-from manual import PAGES, run_snippet, snippets
-from support import BACKEND, ROOT, arrays, ignore_open_window
+from helpers.manual import PAGES, run_snippet, snippets
+from helpers.support import BACKEND, ROOT, arrays, ignore_open_window
 
 import fused_optimizers as fo
 

@@ -12,7 +12,7 @@ import resnet
 import retrieval
 import text
 from gradients import gradients
-from support import arrays, assert_same_training, flat
+from helpers.support import arrays, assert_same_training, flat
 
 
 @pytest.mark.once

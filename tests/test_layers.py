@@ -5,7 +5,7 @@ from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 
 import pytest
-from support import ROOT
+from helpers.support import ROOT
 
 pytestmark = pytest.mark.once
 # Each may import those after it.
@@ -64,3 +64,14 @@ def test_a_framework_is_imported_only_in_the_folder_that_bears_its_name():
         if name[0] in ("tensorflow", "jax", "torch") and module.parent.name != name[0]
     ]
     assert strays == []
+
+
+def test_no_test_file_imports_another():
+    files = [path.relative_to(ROOT) for path in (ROOT / "tests").rglob("*.py")]
+    found = [
+        (str(file), name[0])
+        for file in files
+        for name in imports(file)
+        if name[0].startswith("test_")
+    ]
+    assert found == []

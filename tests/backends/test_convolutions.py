@@ -4,9 +4,9 @@ import re
 
 import keras
 import pytest
+from helpers.splitting import assert_as_unsplit, compiled
+from helpers.support import MODES, arrays
 from keras import layers
-from splitting import assert_as_unsplit, compiled
-from support import MODES, arrays
 
 import fused_optimizers as fo
 

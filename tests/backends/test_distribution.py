@@ -10,9 +10,9 @@ import digits
 import keras
 import numpy as np
 import pytest
-import ranks
-from noise import estimates, linear_windows
-from support import (
+from helpers import ranks
+from helpers.noise import estimates, linear_windows
+from helpers.support import (
     ROOT,
     Loop,
     arrays,

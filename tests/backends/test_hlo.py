@@ -5,7 +5,7 @@ from importlib.metadata import version
 
 import keras
 import pytest
-from support import BACKEND, arrays, ours
+from helpers.support import BACKEND, arrays, ours
 
 pytestmark = [pytest.mark.backends("tensorflow", "jax"), pytest.mark.quick]
 SHAPE, VARIABLES = (96, 80), 3

@@ -5,8 +5,8 @@ import traceback
 
 import keras
 import pytest
-from splitting import assert_as_unsplit, contrastive
-from support import (
+from helpers.splitting import assert_as_unsplit, contrastive
+from helpers.support import (
     RULES,
     Loop,
     arrays,

@@ -11,8 +11,8 @@ import digits
 import keras
 import numpy as np
 import pytest
-from support import BACKEND, ROOT, assert_identical, child_environment, python
-from test_config import X, Y, assert_equals_the_large_batch, run, trained, write_project
+from helpers.projects import X, Y, assert_equals_the_large_batch, run, trained, write_project
+from helpers.support import BACKEND, ROOT, assert_identical, child_environment, python
 
 COMMAND = ["-m", "fused_optimizers"]
 

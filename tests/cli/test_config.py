@@ -6,25 +6,24 @@ import json
 import keras
 import numpy as np
 import pytest
+from helpers.projects import (
+    CONFIG,
+    X,
+    Y,
+    assert_equals_the_large_batch,
+    assert_refused,
+    classifier,
+    run,
+    trained,
+    write_project,
+)
+from helpers.support import assert_identical, assert_same_training, fit
 from ruamel.yaml import YAML
-from support import assert_identical, assert_same_training, fit
 
 import fused_optimizers as fo
 from fused_optimizers.cli import reading
-from fused_optimizers.cli.main import main
 from fused_optimizers.cli.output import Output
 
-CONFIG = """\
-model: start.keras          # or module:function, or a Keras model config (.json)
-data: digits.npz            # x, y, optional sample_weight, x_val, y_val; or module:function
-compile:
-  optimizer:
-    class_name: AdamAccumulated
-    config: {learning_rate: 1e-3}
-  loss: sparse_categorical_crossentropy
-fit: {epochs: 2, batch_size: 8, effective_batch_size: 32, shuffle: false}
-output_dir: out
-"""
 TOML = """\
 model = "start.keras"
 data = "digits.npz"
@@ -38,42 +37,11 @@ batch_size = 8
 effective_batch_size = 32
 shuffle = false
 """
-X = np.random.default_rng(0).random((109, 6), "float32")
-Y = X[:, :3].argmax(1)
-
-
-def classifier(*middle):
-    keras.utils.set_random_seed(2)
-    layers = [keras.layers.Dense(8, "tanh"), *middle, keras.layers.Dense(3, "softmax")]
-    return keras.Sequential([keras.Input((6,)), *layers])
-
-
-def write_project(folder, *middle):
-    classifier(*middle).save(folder / "start.keras")
-    np.savez(folder / "digits.npz", x=X, y=Y, x_val=X[:20], y_val=Y[:20])
-    (folder / "run.yaml").write_text(CONFIG)
-    return folder
 
 
 @pytest.fixture
 def project(tmp_path):
     return write_project(tmp_path)
-
-
-def run(project, *settings, command="train", name="run.yaml", flag=None):
-    overrides = [part for setting in settings for part in ("--set", setting)]
-    return main([command, str(project / name), *overrides, *filter(None, [flag])])
-
-
-def trained(project, output="out"):
-    return keras.saving.load_model(project / output / "model.keras", compile=False).get_weights()
-
-
-def assert_equals_the_large_batch(project, optimizer=None, rows=109, **fitting):
-    large = classifier()
-    start = large.get_weights()
-    large.compile(optimizer or keras.optimizers.Adam(1e-3), "sparse_categorical_crossentropy")
-    assert_same_training(trained(project), fit(large, X[:rows], Y[:rows], 32, **fitting), start)
 
 
 def test_the_file_as_it_stands_equals_stock_adam_at_batch_32(project, capsys):
@@ -161,7 +129,7 @@ def make_py_datasets(batch_size):
 
 @pytest.mark.parametrize("function", ["make_arrays", "make_tf_dataset", "make_py_datasets"])
 def test_functions_give_the_model_and_the_data(project, function):
-    assert run(project, f"data=test_config:{function}", "model=test_config:classifier") == 0
+    assert run(project, f"data=test_config:{function}", "model=helpers.projects:classifier") == 0
     assert_equals_the_large_batch(project)
 
 
@@ -202,14 +170,6 @@ def test_check_verifies_the_model_and_writes_nothing(tmp_path, capsys):
     assert not (tmp_path / "out").exists()
 
 
-def assert_refused(project, capsys, status, *parts, name="run.yaml"):
-    message = capsys.readouterr().err
-    assert status == 2
-    assert message.count("\n") == 1
-    assert all(part in message for part in (name, *parts)), message
-    assert not (project / "out").exists()
-
-
 OPTIMIZER = "compile.optimizer.config"
 
 
@@ -228,9 +188,9 @@ OPTIMIZER = "compile.optimizer.config"
         ("backend=jaxx", ["backend", "nearest valid name is 'jax'"]),
         ("dtype_policy=float16", ["dtype_policy", "saved as float32"]),
         ("model=strat.keras", ["model: there is no file", "'start.keras'"]),
-        ("model=test_config:clasifier", ["model", "'classifier'"]),
+        ("model=helpers.projects:clasifier", ["model", "'classifier'"]),
         ("data=no_such_module:f", ["data: cannot import"]),
-        ("data=test_config:write_project", ["data", "failed"]),
+        ("data=helpers.projects:write_project", ["data", "failed"]),
         ("compile.loss=sparse_categorical_entropy", ["'sparse_categorical_crossentropy'"]),
         ("compile.loss=categorical_crossentropy", ["first batch does not go through"]),
         ("compile.loss={class_name: Huber, confg: {}}", ["compile.loss.confg", "'config'"]),

@@ -10,8 +10,7 @@ import keras
 import numpy as np
 import psutil
 import pytest
-from support import BACKEND, assert_same_training, fit
-from test_config import (
+from helpers.projects import (
     CONFIG,
     X,
     Y,
@@ -21,6 +20,7 @@ from test_config import (
     run,
     write_project,
 )
+from helpers.support import BACKEND, assert_same_training, fit
 
 from fused_optimizers.backends import devices as of_the_backend
 from fused_optimizers.cli import data, devices, reading, schema

@@ -11,8 +11,8 @@ import signal
 import keras
 import numpy as np
 import pytest
-from support import assert_identical, ignore_open_window
-from test_config import X, Y, assert_equals_the_large_batch, run, trained, write_project
+from helpers.projects import X, Y, assert_equals_the_large_batch, run, trained, write_project
+from helpers.support import assert_identical, ignore_open_window
 
 from fused_optimizers.cli import plot
 

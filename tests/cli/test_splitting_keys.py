@@ -2,7 +2,7 @@
 
 import keras
 import pytest
-from test_config import assert_equals_the_large_batch, classifier, run, write_project
+from helpers.projects import assert_equals_the_large_batch, classifier, run, write_project
 
 pytestmark = [pytest.mark.once, pytest.mark.usefixtures("no_plot")]
 SPLIT = ["fit.batch_size=32", "fit.micro_batch_size=5"]

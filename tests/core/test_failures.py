@@ -2,15 +2,13 @@
 
 import re
 import threading
-import time
 import warnings
 
 import keras
 import numpy as np
 import pytest
-from keras import ops
-from support import (
-    BACKEND,
+from helpers.failing import checked_mse
+from helpers.support import (
     MODES,
     Loop,
     arrays,
@@ -22,6 +20,7 @@ from support import (
     regression,
     values,
 )
+from keras import ops
 
 import fused_optimizers as fo
 from fused_optimizers.backends import backend
@@ -147,24 +146,6 @@ def test_no_mode_trains_on_from_a_failure(mode):
     assert_identical(loop.weights, loop.start)
     with pytest.warns(fo.AccumulationWarning, match="no update after a failure"):
         loop.optimizer.finalize_variable_values(loop.variables)
-
-
-def checked_mse(y, y_pred):
-    """Raises for a target of 99, after the forward pass."""
-
-    def check(y):
-        if (y == 99).any():
-            time.sleep(0.05)  # in a graph, whatever does not wait for the loss runs meanwhile
-            raise ValueError("bad row")
-        return y
-
-    if BACKEND == "tensorflow":
-        import tensorflow as tf
-
-        y = tf.ensure_shape(tf.numpy_function(check, [y], y.dtype, stateful=False), y.shape)
-    else:
-        check(y)
-    return ops.mean(ops.square(y - y_pred), axis=-1)
 
 
 @pytest.mark.backends("tensorflow", "torch")

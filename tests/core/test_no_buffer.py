@@ -3,7 +3,7 @@
 import keras
 import numpy as np
 import pytest
-from support import (
+from helpers.support import (
     FAST_MODE,
     MODES,
     RULES,

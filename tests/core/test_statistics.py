@@ -3,9 +3,9 @@
 import keras
 import numpy as np
 import pytest
-from noise import assert_statistics, estimates, linear, linear_windows
-from splitting import compiled, modes
-from support import (
+from helpers.noise import assert_statistics, estimates, linear, linear_windows
+from helpers.splitting import compiled, modes
+from helpers.support import (
     FAST_MODE,
     RULES,
     Loop,

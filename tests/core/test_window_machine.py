@@ -5,6 +5,7 @@ from unittest.mock import patch
 import keras
 import numpy as np
 import pytest
+from helpers.support import MODES, Loop, arrays, flat, values
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -15,7 +16,6 @@ from hypothesis.stateful import (
     rule,
     run_state_machine_as_test,
 )
-from support import MODES, Loop, arrays, flat, values
 
 import fused_optimizers as fo
 

@@ -5,9 +5,9 @@ import re
 import keras
 import numpy as np
 import pytest
+from helpers.support import BACKEND, assert_same_training, fit, mlp, padded_text, regression, tagger
+from helpers.weighing import Subclassed, compare
 from keras import layers, losses, ops
-from support import BACKEND, assert_same_training, fit, mlp, padded_text, regression, tagger
-from test_weighting import Subclassed, compare
 
 import fused_optimizers as fo
 

@@ -4,10 +4,10 @@ import keras
 import keras_hub
 import numpy as np
 import pytest
-from manual import run_snippet, snippets
-from splitting import assert_as_unsplit
-from support import ROOT, assert_identical, assert_same_training, fit, ignore_open_window
-from test_config import run, trained
+from helpers.manual import run_snippet, snippets
+from helpers.projects import run, trained
+from helpers.splitting import assert_as_unsplit
+from helpers.support import ROOT, assert_identical, assert_same_training, fit, ignore_open_window
 
 import fused_optimizers as fo
 

@@ -3,8 +3,8 @@
 import keras
 import numpy as np
 import pytest
+from helpers.support import assert_same_training, fit, regression
 from keras import ops
-from support import assert_same_training, fit, regression
 
 import fused_optimizers as fo
 

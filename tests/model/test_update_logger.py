@@ -6,8 +6,8 @@ from unittest import mock
 import keras
 import numpy as np
 import pytest
-from noise import estimates, linear, linear_windows
-from support import assert_identical, fit, ignore_open_window, mlp, regression
+from helpers.noise import estimates, linear, linear_windows
+from helpers.support import assert_identical, fit, ignore_open_window, mlp, regression
 
 import fused_optimizers as fo
 from fused_optimizers.callbacks import FlushAtEpochEnd, UpdateLogger

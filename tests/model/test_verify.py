@@ -7,8 +7,7 @@ import tracemalloc
 import keras
 import numpy as np
 import pytest
-from keras import layers, ops
-from support import (
+from helpers.support import (
     BACKEND,
     BACKENDS,
     assert_identical,
@@ -20,7 +19,8 @@ from support import (
     tagger,
     values,
 )
-from test_weighting import Penalty, Subclassed, two_heads
+from helpers.weighing import Penalty, Subclassed, two_heads
+from keras import layers, ops
 
 import fused_optimizers as fo
 

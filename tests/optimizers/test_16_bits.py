@@ -3,9 +3,26 @@
 import keras
 import numpy as np
 import pytest
-from halves import DTYPES, assert_follows, assert_rounds_to, exact_in_16_bits, small_gradients
+from helpers.halves import (
+    DTYPES,
+    assert_follows,
+    assert_rounds_to,
+    exact_in_16_bits,
+    small_gradients,
+)
+from helpers.support import (
+    BACKEND,
+    FAST_MODE,
+    MODES,
+    RULES,
+    Loop,
+    flat,
+    mean_of,
+    ours,
+    regression,
+    stock,
+)
 from keras import ops
-from support import BACKEND, FAST_MODE, MODES, RULES, Loop, flat, mean_of, ours, regression, stock
 
 import fused_optimizers as fo
 

@@ -5,7 +5,7 @@ import json
 import keras
 import numpy as np
 import pytest
-from support import MODES, RULES, Loop, arrays, assert_identical, ours, python
+from helpers.support import MODES, RULES, Loop, arrays, assert_identical, ours, python
 
 import fused_optimizers as fo
 

@@ -5,9 +5,7 @@ import inspect
 import keras
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from support import (
+from helpers.support import (
     FAST_MODE,
     MODES,
     RULES,
@@ -20,6 +18,8 @@ from support import (
     stock,
     values,
 )
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import fused_optimizers as fo
 from fused_optimizers import compat

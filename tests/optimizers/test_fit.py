@@ -5,7 +5,7 @@ import warnings
 import keras
 import numpy as np
 import pytest
-from support import (
+from helpers.support import (
     BACKEND,
     assert_identical,
     assert_same_training,

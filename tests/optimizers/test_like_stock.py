@@ -9,8 +9,7 @@ from types import MappingProxyType
 import keras
 import numpy as np
 import pytest
-from keras import layers, ops
-from support import (
+from helpers.support import (
     BACKEND,
     MODES,
     Loop,
@@ -23,6 +22,7 @@ from support import (
     mlp,
     regression,
 )
+from keras import layers, ops
 
 import fused_optimizers as fo
 

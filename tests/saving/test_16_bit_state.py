@@ -8,8 +8,8 @@ import keras
 import ml_dtypes
 import numpy as np
 import pytest
-from halves import DTYPES, advance, assert_rounds_to, gradients_of, model_in
-from support import KERAS, ROOT, assert_identical, flat, mean_of, values
+from helpers.halves import DTYPES, advance, assert_rounds_to, gradients_of, model_in
+from helpers.support import KERAS, ROOT, assert_identical, flat, mean_of, values
 
 import fused_optimizers as fo
 

@@ -6,8 +6,8 @@ import pickle
 import keras
 import numpy as np
 import pytest
-from checkpointing import CASES, advance, fresh, gradients, state_of
-from support import (
+from helpers.checkpointing import CASES, advance, fresh, gradients, state_of
+from helpers.support import (
     BACKEND,
     BACKENDS,
     KERAS,

@@ -6,9 +6,19 @@ import shutil
 import keras
 import numpy as np
 import pytest
-from checkpointing import advance, gradients
-from support import KERAS, ROOT, arrays, assert_same_training, fit, mean_of, mlp, ours, stock
-from test_config import X, Y, classifier, run, trained
+from helpers.checkpointing import advance, gradients
+from helpers.projects import X, Y, classifier, run, trained
+from helpers.support import (
+    KERAS,
+    ROOT,
+    arrays,
+    assert_same_training,
+    fit,
+    mean_of,
+    mlp,
+    ours,
+    stock,
+)
 
 from fused_optimizers.cli.resuming import _metrics_from_version_2
 from fused_optimizers.model import window_step

@@ -4,11 +4,11 @@ import json
 
 import h5py
 import keras
-import keras2
 import numpy as np
 import pytest
-from checkpointing import advance, gradients
-from support import (
+from helpers import keras2
+from helpers.checkpointing import advance, gradients
+from helpers.support import (
     RULES,
     assert_identical,
     assert_same_training,

@@ -11,7 +11,7 @@ jax.distributed.initialize(address, 2, index, coordinator_bind_address=address)
 
 import keras  # noqa: E402
 import numpy as np  # noqa: E402
-from ranks import MIDDLES, mlp_with, regression_rows  # noqa: E402
+from helpers.ranks import MIDDLES, mlp_with, regression_rows  # noqa: E402
 
 import fused_optimizers as fo  # noqa: E402
 

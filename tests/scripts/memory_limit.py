@@ -7,8 +7,8 @@ from pathlib import Path
 import keras
 import numpy as np
 import psutil
+from helpers.splitting import contrastive
 from keras import layers
-from splitting import contrastive
 
 import fused_optimizers as fo
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import keras
 import numpy as np
-from checkpointing import CASES, advance, fresh, state_of
+from helpers.checkpointing import CASES, advance, fresh, state_of
 
 folder = Path(sys.argv[1])
 

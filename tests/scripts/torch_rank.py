@@ -9,13 +9,13 @@ import digits
 import keras
 import numpy as np
 import pytest
-import ranks
 import torch
 import torch_ddp
-from noise import linear
-from splitting import contrastive
-from support import KERAS, Loop, arrays, fit, mlp, regression
-from test_auto import Cramped
+from helpers import ranks
+from helpers.failing import Cramped
+from helpers.noise import linear
+from helpers.splitting import contrastive
+from helpers.support import KERAS, Loop, arrays, fit, mlp, regression
 from torch import distributed
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 

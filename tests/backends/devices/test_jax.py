@@ -8,11 +8,9 @@ import jax
 import keras
 import numpy as np
 import pytest
-from jax.sharding import NamedSharding, PartitionSpec
-from keras import distribution, layers
-from noise import assert_statistics, linear, linear_windows
-from splitting import Probe, assert_as_unsplit, contrastive
-from support import (
+from helpers.noise import assert_statistics, linear, linear_windows
+from helpers.splitting import Probe, assert_as_unsplit, contrastive
+from helpers.support import (
     assert_same_training,
     fit,
     ignore_open_window,
@@ -21,6 +19,8 @@ from support import (
     regression,
     tagger,
 )
+from jax.sharding import NamedSharding, PartitionSpec
+from keras import distribution, layers
 
 import fused_optimizers as fo
 

@@ -4,15 +4,14 @@ import functools
 
 import data_parallel
 import digits
-import halves
 import keras
 import numpy as np
 import pytest
-import support
 import tensorflow as tf
-from noise import assert_statistics, linear, linear_windows
-from splitting import SETTINGS, assert_as_unsplit, contrastive
-from support import RULES, Loop, arrays, assert_identical, assert_same_training
+from helpers import halves, support
+from helpers.noise import assert_statistics, linear, linear_windows
+from helpers.splitting import SETTINGS, assert_as_unsplit, contrastive
+from helpers.support import RULES, Loop, arrays, assert_identical, assert_same_training
 
 import fused_optimizers as fo
 

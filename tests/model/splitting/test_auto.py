@@ -9,17 +9,15 @@ import keras
 import numpy as np
 import psutil
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
-from keras import layers
-from splitting import (
+from helpers.failing import Cramped, out_of_memory
+from helpers.splitting import (
     SETTINGS,
     assert_as_unsplit,
     compiled,
     contrastive,
     modes,
 )
-from support import (
+from helpers.support import (
     BACKEND,
     FAST_MODE,
     MODES,
@@ -32,6 +30,9 @@ from support import (
     require_of_keras,
     values,
 )
+from hypothesis import given
+from hypothesis import strategies as st
+from keras import layers
 
 import fused_optimizers as fo
 from fused_optimizers.backends import MemoryEstimator
@@ -39,35 +40,6 @@ from fused_optimizers.model.splitting import memory
 from fused_optimizers.model.splitting.sizing import largest_that_fits
 
 X, Y = regression(45)
-
-
-def out_of_memory():
-    if BACKEND == "tensorflow":
-        return MemoryError()  # which leaves `tf.py_function` as a ResourceExhaustedError
-    if BACKEND == "torch":
-        import torch
-
-        return torch.OutOfMemoryError("CUDA out of memory")
-    return RuntimeError("RESOURCE_EXHAUSTED: Out of memory")
-
-
-class Cramped(layers.Layer):
-    """Runs out of memory at a micro-batch of more than 5 rows that holds a 99."""
-
-    def compute_output_shape(self, shape):
-        return shape
-
-    def call(self, x):
-        def check(x):
-            if len(x) > 5 and (x == 99).any():
-                raise out_of_memory()
-            return x
-
-        if BACKEND == "torch":
-            return x if x.is_meta else check(x)
-        import tensorflow as tf
-
-        return tf.ensure_shape(tf.py_function(lambda x: check(x.numpy()), [x], x.dtype), x.shape)
 
 
 def run_under_a_limit(*arguments):

@@ -4,10 +4,10 @@ import keras
 import numpy as np
 import pytest
 from gradients import input_gradient
+from helpers.splitting import Probe, assert_as_unsplit, compiled, contrastive, some_modes
+from helpers.steps import VAE, Script, network
+from helpers.support import BACKEND, FAST_MODE, flat, mlp, padded_text, regression
 from keras import layers, ops
-from splitting import Probe, assert_as_unsplit, compiled, contrastive, some_modes
-from support import BACKEND, FAST_MODE, flat, mlp, padded_text, regression
-from test_scripts import VAE, Script, network
 
 import fused_optimizers as fo
 

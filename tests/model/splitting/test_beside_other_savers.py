@@ -7,10 +7,17 @@ import keras
 import numpy as np
 import pytest
 from gradients import input_gradient, update, value_and_gradients
+from helpers.splitting import (
+    Probe,
+    assert_as_unsplit,
+    compiled,
+    contrastive,
+    ignore_little_saving,
+    modes,
+)
+from helpers.support import BACKEND, FAST_MODE, assert_identical, mlp, regression, values
+from helpers.unclean import Centring, SameShape
 from keras import layers, ops
-from splitting import Probe, assert_as_unsplit, compiled, contrastive, ignore_little_saving, modes
-from support import BACKEND, FAST_MODE, assert_identical, mlp, regression, values
-from unclean import Centring, SameShape
 
 import fused_optimizers as fo
 

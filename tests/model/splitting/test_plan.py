@@ -4,10 +4,7 @@ import keras
 import numpy as np
 import pytest
 from gradients import portable, update, value_and_gradients
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from keras import layers, ops
-from splitting import (
+from helpers.splitting import (
     Probe,
     assert_as_unsplit,
     compiled,
@@ -16,8 +13,18 @@ from splitting import (
     modes,
     some_modes,
 )
-from support import BACKEND, FAST_MODE, arrays, assert_same_training, padded_text, regression
-from unclean import UNCLEAN, Centring, SameShape
+from helpers.support import (
+    BACKEND,
+    FAST_MODE,
+    arrays,
+    assert_same_training,
+    padded_text,
+    regression,
+)
+from helpers.unclean import UNCLEAN, Centring, SameShape
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from keras import layers, ops
 
 import fused_optimizers as fo
 from fused_optimizers import compat

@@ -6,10 +6,7 @@ import h5py
 import keras
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from keras import layers, ops
-from splitting import (
+from helpers.splitting import (
     SETTINGS,
     Probe,
     assert_as_unsplit,
@@ -17,7 +14,7 @@ from splitting import (
     modes,
     some_modes,
 )
-from support import (
+from helpers.support import (
     BACKEND,
     FAST_MODE,
     KERAS,
@@ -30,6 +27,9 @@ from support import (
     require_of_keras,
     tagger,
 )
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from keras import layers, ops
 
 import fused_optimizers as fo
 

@@ -5,9 +5,9 @@ import warnings
 import keras
 import numpy as np
 import pytest
-from keras import layers, ops
-from splitting import SETTINGS, assert_as_unsplit, compiled, modes
-from support import (
+from helpers.failing import checked_mse
+from helpers.splitting import SETTINGS, assert_as_unsplit, compiled, modes
+from helpers.support import (
     BACKEND,
     FAST_MODE,
     assert_identical,
@@ -17,7 +17,7 @@ from support import (
     padded_text,
     regression,
 )
-from test_failures import checked_mse
+from keras import layers, ops
 
 import fused_optimizers as fo
 

@@ -5,12 +5,13 @@ import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 
 import keras
 import numpy as np
 import pytest
-from splitting import SETTINGS, assert_as_unsplit, compiled, modes
-from support import FAST_MODE, assert_same_training, fit, mlp, python, regression
+from helpers.splitting import SETTINGS, assert_as_unsplit, compiled, modes
+from helpers.support import FAST_MODE, assert_same_training, fit, mlp, python, regression
 
 import fused_optimizers as fo
 
@@ -90,7 +91,7 @@ def peak_of_a_graph(masked):
 def test_a_graph_holds_the_weights_and_the_buffers_and_little_else(masked):
     # Only oneDNN's allocator counts a CPU's memory, and only some CPUs get it by default.
     code = f"from test_split_memory import peak_of_a_graph; print(peak_of_a_graph({masked}))"
-    peak = int(python("-c", code, TF_ENABLE_ONEDNN_OPTS="1").stdout)
+    peak = int(python("-c", code, cwd=Path(__file__).parent, TF_ENABLE_ONEDNN_OPTS="1").stdout)
     assert 2 * MODEL_BYTES <= peak < 2.75 * MODEL_BYTES
 
 

@@ -6,10 +6,8 @@ import keras
 import numpy as np
 import pytest
 from gradients import second_optimizer, update, value_and_gradients
-from keras import layers, ops
-from splitting import assert_as_unsplit, compiled, contrastive, modes
-from support import BACKEND, FAST_MODE, assert_identical, fit, mlp, values
-from test_scripts import (
+from helpers.splitting import assert_as_unsplit, compiled, contrastive, modes
+from helpers.steps import (
     GAN,
     SAM,
     VAE,
@@ -22,7 +20,9 @@ from test_scripts import (
     Y,
     network,
 )
-from unclean import UNCLEAN
+from helpers.support import BACKEND, FAST_MODE, assert_identical, fit, mlp, values
+from helpers.unclean import UNCLEAN
+from keras import layers, ops
 
 import fused_optimizers as fo
 

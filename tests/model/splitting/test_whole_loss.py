@@ -3,8 +3,8 @@
 import keras
 import numpy as np
 import pytest
-from keras import layers, ops
-from splitting import (
+from helpers.failing import checked_mse
+from helpers.splitting import (
     SETTINGS,
     Probe,
     assert_as_unsplit,
@@ -12,7 +12,7 @@ from splitting import (
     contrastive,
     modes,
 )
-from support import (
+from helpers.support import (
     BACKEND,
     FAST_MODE,
     KERAS,
@@ -25,7 +25,7 @@ from support import (
     tagger,
     values,
 )
-from test_failures import checked_mse
+from keras import layers, ops
 
 import fused_optimizers as fo
 

@@ -2,7 +2,7 @@
 
 import re
 
-from support import ROOT
+from helpers.support import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 

@@ -6,9 +6,9 @@ from unittest import mock
 
 import keras
 import pytest
-from support import BACKEND, FAST_MODE, KERAS, MODES, assert_same_training
 
 import fused_optimizers as fo
+from helpers.support import BACKEND, FAST_MODE, KERAS, MODES, assert_same_training
 
 SETTINGS = {"learning_rate": 0.03, "momentum": 0.9, "weight_decay": 0.01}
 ignore_little_saving = pytest.mark.filterwarnings("ignore:.*saves this model little memory")

@@ -2,7 +2,8 @@
 
 import keras
 import numpy as np
-from support import SHAPES, arrays, flat, values
+
+from helpers.support import SHAPES, arrays, flat, values
 
 DTYPES = ("bfloat16", "float16")
 # The most that rounding can change a number, over its size.

@@ -3,7 +3,8 @@
 import keras
 import numpy as np
 import pytest
-from support import arrays, flat
+
+from helpers.support import arrays, flat
 
 KERNEL, BIAS = arrays(7, [(5, 2), (2,)])
 

@@ -1,7 +1,8 @@
 """The small runs that the checkpoint tests interrupt."""
 
 import keras
-from support import RULES, arrays, mlp, ours
+
+from helpers.support import RULES, arrays, mlp, ours
 
 CASES = {rule: (rule, {"use_ema": True, **options}) for rule, options in RULES.items()} | {
     "AdamA": ("Adam", {"buffer": False}),

@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-import tomllib
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -16,7 +15,7 @@ import fused_optimizers as fo
 BACKEND = keras.backend.backend()
 BACKENDS = [name for name in ("tensorflow", "jax", "torch") if find_spec(name)]
 KERAS = tuple(map(int, keras.__version__.split(".")[:2]))
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 MODES = {"tensorflow": ["eager", "graph", "xla"], "jax": ["eager", "jit"], "torch": ["eager"]}[
     BACKEND
 ]
@@ -237,6 +236,5 @@ def python(*arguments, backend=BACKEND, check=True, cwd=None, stack=sys.executab
 
 
 def child_environment(backend=BACKEND, **extra):
-    settings = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["pytest"]["ini_options"]
-    paths = os.pathsep.join(str(ROOT / folder) for folder in ("", *settings["pythonpath"]))
+    paths = os.pathsep.join(str(ROOT / folder) for folder in ("", "examples", "tests"))
     return {**os.environ, "KERAS_BACKEND": backend, "PYTHONPATH": paths, **extra}

@@ -4,7 +4,8 @@ import json
 
 import h5py
 import numpy as np
-from support import arrays
+
+from helpers.support import arrays
 
 SHAPES = [(5, 3), (3,)]
 

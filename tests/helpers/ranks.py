@@ -2,8 +2,9 @@
 
 import keras
 import numpy as np
-from support import arrays, mlp, padded_text, regression
-from unclean import Centring
+
+from helpers.support import arrays, mlp, padded_text, regression
+from helpers.unclean import Centring
 
 SETTINGS = {"learning_rate": 0.1, "momentum": 0.9, "weight_decay": 0.1}
 a, b = zip(*map(arrays, range(1, 5)), strict=True)

@@ -1,0 +1,1 @@
+"""What more than one test file uses. No test file imports another."""
