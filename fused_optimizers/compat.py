@@ -311,13 +311,6 @@ def slots(optimizer: Optimizer, kind: str) -> Any:
     return own[kind] if kind in own else own[f"_{kind}"]
 
 
-def slots_at(optimizer: Optimizer, position: int) -> list[Variable]:
-    """The model variable at this position, and all state that a stock rule keeps for it."""
-    count = len(model_variables(optimizer))
-    lists = (x for x in vars(optimizer).values() if isinstance(x, list) and len(x) == count)
-    return [x[position] for x in lists if hasattr(x[position], "assign")]
-
-
 @_needed_by(_SAVING)
 def rate_source(optimizer: Any) -> Any:
     """The learning rate as it is held: a variable, a schedule or a callable."""

@@ -123,10 +123,9 @@ class BufferWindow(Window):
 
     # The update
 
-    def _update(self, count: Tensor, sure: set[int]) -> None:
-        update = self._describe_update(count, sure)
+    def _hand_over(self, update: Update) -> None:
         try:
-            self.optimizer._update(update)
+            self.optimizer._run_update(update)
         except BaseException:
             if update.has_divided and not update.has_written:
                 self._divide_buffers(update, 1 / update.weight)

@@ -171,10 +171,9 @@ class MomentWindow(Window):
             moments = [slots(optimizer, kind)[i] for i in given]
             backend.blend(moments, list(given.values()), [keep[i] for i in given], factor, squared)
 
-    def _update(self, count: Tensor, sure: set[int]) -> None:
-        update = self._describe_update(count, sure)
+    def _hand_over(self, update: Update) -> None:
         update.rate = ops.convert_to_tensor(backend.read(self._rate))
-        self.optimizer._update(update)
+        self.optimizer._run_update(update)
 
     def gradients_for(self, update: Update) -> list[Tensor]:
         return [ops.zeros(())] * len(update.positions)  # the stock `apply` wants some

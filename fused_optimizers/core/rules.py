@@ -8,9 +8,6 @@ from ..compat import WRAPPERS
 
 # A subclass may override these and still update exactly as its stock class does.
 _NOT_IN_THE_UPDATE = {"__init__", "build", "get_config", "from_config", "apply_gradients"}
-# The rules whose `update_step` asks a variable for nothing but its shape, dtype and slots.
-_SAME_FOR_ALL_VARIABLES = """Adadelta Adafactor Adagrad Adam AdamW Adamax Ftrl Lamb Lion Nadam
-RMSprop SGD ScheduleFreeAdamW""".split()  # noqa: SIM905
 
 
 class Mixin(keras.optimizers.Optimizer):
@@ -35,10 +32,6 @@ def stock_rules() -> dict[str, type]:
         if isinstance(cls, type) and issubclass(cls, keras.optimizers.Optimizer)
         if cls not in (keras.optimizers.Optimizer, *WRAPPERS)
     }
-
-
-def treats_variables_alike(cls: type) -> bool:
-    return rule_of(cls).__name__ in _SAME_FOR_ALL_VARIABLES and updates_as_stock(cls)
 
 
 def updates_as_stock(cls: type) -> bool:

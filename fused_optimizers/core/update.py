@@ -17,7 +17,7 @@ from .micro_batch import checked_gradients
 from .moments import MomentWindow
 from .pending import Fault, mark
 from .residuals import Residuals, has_16_bits
-from .rules import Mixin, rule_of, treats_variables_alike, updates_as_stock
+from .rules import Mixin, rule_of, updates_as_stock
 from .window import Kept, Update, Window
 
 
@@ -65,7 +65,7 @@ class Updating(Mixin):
             reference_variable = self._residuals.operand_for(reference_variable)
         return super().add_variable_from_reference(reference_variable, *arguments, **keywords)
 
-    def _update(self, update: Update) -> None:
+    def _run_update(self, update: Update) -> None:
         replicas, weights = self._window.replicas, update.variables
         stand_ins = {}
         if self._residuals:
@@ -165,8 +165,6 @@ class Updating(Mixin):
                 step = partial(self._window.step_from_moments, position, rate)
                 self._guarded(step, update.guards.get(position))
         else:
-            if update and treats_variables_alike(type(self)):
-                update.repeat = backend.repeater()
             super()._backend_update_step(gradients, variables, rate)
         self._note_write()
 
@@ -241,15 +239,7 @@ class Updating(Mixin):
     ) -> None:
         update, [position] = self._running, compat.positions(self, [variable])
         assert update is not None
-
-        def guarded(gradient: Tensor, guard: Tensor | None = None) -> None:
-            self._guarded(lambda: step(gradient, variable, rate), guard)
-
-        tensors = [gradient, update.guards[position]] if position in update.guards else [gradient]
-        if update.repeat:
-            update.repeat(guarded, tensors, compat.slots_at(self, position))
-        else:
-            guarded(*tensors)
+        self._guarded(lambda: step(gradient, variable, rate), update.guards.get(position))
         self._note_write()  # a rule of another's may not use `assign`
 
     def _guarded(self, step: Callable[[], None], guard: Tensor | None) -> None:

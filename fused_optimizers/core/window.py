@@ -10,7 +10,6 @@ import numpy as np
 
 from .. import compat
 from ..backends import backend
-from ..backends.base.optimizer import Repeater
 from ..compat import is_overwritten
 from ..protocols import Optimizer, Tensor, Variable
 from .arguments import GradientTransform
@@ -45,8 +44,6 @@ class Update:
     # A faster form of the rule, and the division of the gradients that is left to it.
     kernel: Callable[..., None] | None = None
     divisor: Tensor | float = 1.0
-    # What saves tracing the rule again for each variable.
-    repeat: Repeater | None = None
     # With statistics: the squared norm of the sums.
     square: Any = None
     # What a failure would leave behind: buffers divided in place, and weights half written.
@@ -64,7 +61,7 @@ class Owner(Optimizer, Protocol):
     gradient_transform: GradientTransform | None
 
     def _decayed_rate(self) -> Any: ...
-    def _update(self, update: Update) -> None: ...
+    def _run_update(self, update: Update) -> None: ...
 
 
 class Window:
@@ -270,8 +267,11 @@ class Window:
         writes = self.targets + [v for v in self.optimizer.variables if id(v) not in own]
         writes += [self.statistics.estimates] if self.statistics else []
 
+        def update() -> None:
+            self._hand_over(self._describe_update(count, sure))
+
         def update_if(condition: Tensor) -> None:
-            backend.when(condition, lambda: self._update(count, sure), writes)
+            backend.when(condition, update, writes)
 
         if sure:
             update_if(due)
@@ -284,7 +284,8 @@ class Window:
     def _has_gradient(self) -> Tensor:
         return xp.any(backend.read(self.seen) > 0)
 
-    def _update(self, count: Tensor, sure: set[int]) -> None:
+    def _hand_over(self, update: Update) -> None:
+        """Have the optimizer make this update."""
         raise NotImplementedError
 
     def gradients_for(self, update: Update) -> list[Tensor]:

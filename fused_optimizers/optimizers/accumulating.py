@@ -222,9 +222,9 @@ class Accumulating(Updating):
         self._warnings.on_micro_batch(given, weight is not None, self._state.chosen_steps)
         add([given.get(i) for i in range(len(self._window.targets))], weight)
 
-    def _update(self, update: Update) -> None:
+    def _run_update(self, update: Update) -> None:
         self._warnings.on_update()
-        super()._update(update)
+        super()._run_update(update)
 
     def _require_built(self, purpose: str) -> None:
         if not self.built:

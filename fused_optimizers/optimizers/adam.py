@@ -190,7 +190,7 @@ class ScheduleFreeAdamWAccumulated(Accumulating, compat.ScheduleFreeAdamW):
         with shadowed(self, assign=lambda *_: None):
             super()._build_rule(variables)
 
-    def _update(self, update: Update) -> None:
+    def _run_update(self, update: Update) -> None:
         starts = compat.slots(self, "momentums")
 
         def start_from_weights() -> None:
@@ -200,7 +200,7 @@ class ScheduleFreeAdamWAccumulated(Accumulating, compat.ScheduleFreeAdamW):
 
         is_first = backend.snapshot(self.iterations) == 0
         backend.when(is_first, start_from_weights, [z for z in starts if z is not None])
-        super()._update(update)
+        super()._run_update(update)
 
     def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
         [position] = compat.positions(self, [variable])

@@ -22,7 +22,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fused_optimizers as fo
-from fused_optimizers import compat
 
 schedules = keras.optimizers.schedules
 SHARED_OPTIONS = [
@@ -371,34 +370,3 @@ def test_stateless_calls_leave_their_arguments_and_the_optimizer_alone():
     assert_identical(loop.optimizer.get_weights() + loop.weights, before + loop.start)
     reference = Loop(stock("Adam", learning_rate=0.1)).run([mean_of([arrays(1), arrays(2)])])
     assert_same_training(values(weights), reference.weights, reference.start)
-
-
-@pytest.mark.backends("tensorflow")
-@pytest.mark.parametrize("rule", RULES)
-def test_variables_of_one_shape_keep_their_own_state_and_guard(rule):
-    shapes = [(4, 3), (3,), (4, 3), (4, 3), (3,), *[(4, 3)] * 3]  # enough to reuse a trace
-    batches = [arrays(seed, shapes) for seed in range(1, 7)]
-    for gradients in batches[1:4]:  # the second window gives it none
-        gradients[2] = gradients[5] = None
-    for gradients in batches[1:]:
-        gradients[3] = None
-    compare(rule, 2, RULES[rule], "graph", batches, arrays(0, shapes))
-
-
-@pytest.mark.backends("tensorflow")
-@pytest.mark.parametrize("hides_a_moment", [False, True])
-def test_a_trace_is_reused_only_if_all_its_state_is_known(hides_a_moment, monkeypatch):
-    slots_at, update_step, traced = compat.slots_at, keras.optimizers.Adam.update_step, []
-
-    def counted(self, *arguments):
-        traced.append(isinstance(self, fo.AdamAccumulated))
-        update_step(self, *arguments)
-
-    monkeypatch.setattr(keras.optimizers.Adam, "update_step", counted)
-    if hides_a_moment:  # as if a later Keras kept it in something else than a list
-        monkeypatch.setattr(compat, "slots_at", lambda *given: slots_at(*given)[:-1])
-    shapes = [(4, 3)] * 6
-    batches = [arrays(seed, shapes) for seed in range(1, 5)]
-    loop = compare("Adam", 2, {}, "xla", batches, arrays(0, shapes))
-    # The first variable's trace also marks the ledger, so the second and third are the proof.
-    assert sum(traced) / loop.traces == (6 if hides_a_moment else 3)

@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,7 +13,6 @@ from ...protocols import Optimizer, Tensor, Variable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Action = Callable[[], None]
-Repeater = Callable[[Callable[..., None], Sequence[Any], Sequence[Variable]], None]
 
 
 class Replicas:
@@ -85,14 +83,6 @@ class Backend:
 
     def unshare(self, variables: Iterable[Variable]) -> None:
         """Give each variable an array of its own, if an assignment does not copy."""
-
-    def repeater(self) -> Repeater:
-        """A function of `(action, tensors, variables)` that runs `action(*tensors)`.
-
-        It may reuse the trace of an earlier call with the same shapes. So the actions must differ
-        in nothing but these tensors and variables.
-        """
-        return lambda action, tensors, _: action(*tensors)
 
     # Failure
 
@@ -181,16 +171,11 @@ class Backend:
         A `scale` of `None` is 1. Stale buffers and gradients of scale zero may hold NaN, so
         they are left out by selection: NaN survives a multiplication by zero.
         """
-
-        def fold(buffer: Variable, gradient: Tensor | None = None) -> None:
+        for buffer, gradient in zip(buffers, gradients, strict=True):
             total = ops.where(first, 0.0, buffer.value)
             if gradient is not None:
                 total += self.scaled(ops.cast(gradient, buffer.dtype), scale)
             buffer.assign(total)
-
-        repeat = self.repeater()
-        for buffer, gradient in zip(buffers, gradients, strict=True):
-            repeat(partial(fold, buffer), [] if gradient is None else [gradient], [buffer])
 
     def scaled(self, gradient: Tensor, scale: Tensor | None) -> Tensor:
         if scale is None:

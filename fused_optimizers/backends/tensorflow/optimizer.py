@@ -12,8 +12,7 @@ from tensorflow import Tensor
 from ... import compat
 from ...protocols import Optimizer, Variable
 from ...shadowing import shadowed
-from ..base.optimizer import Action, Backend, Function, Repeater, Replicas
-from .trace_cache import TraceCache
+from ..base.optimizer import Action, Backend, Function, Replicas
 
 _STRATEGIES = (
     tf.distribute.MirroredStrategy,
@@ -152,10 +151,6 @@ class TensorFlowBackend(Backend):
 
     def name_scope_of(self, variable: Variable) -> AbstractContextManager[Any]:
         return tf.name_scope("".join(_native(variable).name.rpartition("/")[:2]))
-
-    def repeater(self) -> Repeater:
-        is_plain = _under_xla() and not tf.distribute.has_strategy()
-        return TraceCache() if is_plain else super().repeater()
 
     def is_atomic(self) -> bool:
         return _under_xla()
