@@ -1,4 +1,4 @@
-"""`buffer=False`: a window that folds micro-batches straight into the optimizer's moments."""
+"""Serves `buffer=False`, which adds each micro-batch straight to the optimizer's moments."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -27,14 +27,14 @@ def _refusal(what: str, reason: str, remedy: str = "") -> ValueError:
 
 
 def with_buffer(window: Window, feature: str, reason: str = _NEEDS_MEAN) -> BufferWindow:
-    """The window, for a feature that needs its buffer."""
+    """Return the window if it has a buffer, and otherwise raise that `feature` needs one."""
     if not isinstance(window, BufferWindow):
         raise _refusal(feature, reason)
     return window
 
 
 class MomentWindow(Window):
-    """SGD's momentum, exactly, or Adam's two moments by the AdamA rule.
+    """Holds its micro-batches in SGD's momentum, exactly, or in Adam's moments by the AdamA rule.
 
     A variable's moments decay at its first gradient in the window, so that one with no gradient
     at all is left alone. The learning rate is read at the window's start.
@@ -71,13 +71,12 @@ class MomentWindow(Window):
             )
 
     def check_variables(self, variables: Sequence[Variable]) -> None:
-        for variable in variables:
-            if is_overwritten(variable) or variable.dtype in ("float16", "bfloat16"):
-                raise _refusal(
-                    f"float8 scales or 16-bit weights such as '{name_of(variable)}'",
-                    "they have no float32 moment to hold a sum",
-                    "Keep the weights in float32, as the mixed policies do",
-                )
+        for variable in filter(is_overwritten, variables):
+            raise _refusal(
+                f"float8 scales such as '{name_of(variable)}'",
+                "they have no moment to hold a sum",
+                "Leave the layers unquantized",
+            )
 
     # A window must hold exactly k micro-batches
 
@@ -108,7 +107,7 @@ class MomentWindow(Window):
         super().resize(steps)
 
     def _known_counts(self, eager_call: str | None) -> tuple[int, int]:
-        """The pending micro-batches and k. In a trace, `eager_call` is refused."""
+        """Return the pending count and k. A trace knows neither, so it refuses `eager_call`."""
         self._check_settings()
         pending, steps = (backend.known(backend.read(v)) for v in (self.pending, self.steps))
         if pending is not None and steps is not None:
@@ -176,11 +175,11 @@ class MomentWindow(Window):
         self.optimizer._run_update(update)
 
     def gradients_for(self, update: Update) -> list[Tensor]:
-        return [ops.zeros(())] * len(update.positions)  # the stock `apply` wants some
+        return [ops.zeros(())] * len(update.positions)  # placeholders that nothing reads
 
-    def step_from_moments(self, i: int, rate: Tensor) -> None:
-        """Update one variable."""
-        optimizer, variable = self.optimizer, self.targets[i]
+    def step_from_moments(self, i: int, variable: Variable, rate: Tensor) -> None:
+        """Move the variable at position `i` by its moments, which hold the whole window by now."""
+        optimizer = self.optimizer
         m = slots(optimizer, "momentums")[i]
         if self._is_sgd:
             optimizer.assign_add(variable, m.value)

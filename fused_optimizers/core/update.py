@@ -1,4 +1,4 @@
-"""One update: the stock optimizer's own `apply`, with a few of its stages overridden."""
+"""Makes one update with the stock optimizer's own `apply`, and overrides a few of its stages."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -60,7 +60,7 @@ class Updating(Mixin):
     def add_variable_from_reference(
         self, reference_variable: Variable, *arguments: Any, **keywords: Any
     ) -> Variable:
-        """As in Keras, but in float32 for a 16-bit weight, also in a subclass's own `build`."""
+        """Add state as Keras does, but in float32 if the reference is a 16-bit weight."""
         if self._residuals:
             reference_variable = self._residuals.operand_for(reference_variable)
         return super().add_variable_from_reference(reference_variable, *arguments, **keywords)
@@ -76,7 +76,7 @@ class Updating(Mixin):
             update.rate = self._decayed_rate()
         if update.as_stock and not update.guards and self._window.has_buffer:
             update.kernel = backend.kernel(rule_of(type(self)))
-        # Not an override, since a subclass's own `update_step` must be seen too.
+        # We wrap the bound method, since an override would miss a subclass's own `update_step`.
         step = partial(self._watched_step, self.update_step)
         can_fail_unwritten = self.gradient_transform is not None and replicas.count == 1
         writing = nullcontext() if can_fail_unwritten else self._writing(update, update.rate)
@@ -100,6 +100,7 @@ class Updating(Mixin):
         return rate / (1 + self._rate_decay * ops.cast(self.iterations, rate.dtype))
 
     def _is_plain_arithmetic(self, update: Update, weights: list[Variable]) -> bool:
+        """Tell whether the update runs none of the user's code, so that XLA may compile it."""
         constraints = (v.constraint for v in weights if v.constraint is not None)
         return (
             update.as_stock
@@ -118,7 +119,7 @@ class Updating(Mixin):
     # The stages of the stock `apply`. It has undone the loss scaling by now.
 
     def _backend_apply_gradients(self, gradients: list[Tensor], variables: list[Variable]) -> None:
-        """Clipping, weight decay, the rule and EMA."""
+        """Apply `gradient_transform`, and then Keras's clipping, weight decay, rule and EMA."""
         writing: AbstractContextManager[Any] = nullcontext()
         if self.gradient_transform is not None:
             gradients = self._transformed(self.gradient_transform, gradients, variables)
@@ -161,8 +162,8 @@ class Updating(Mixin):
             self._note_write()
             update.kernel(self, gradients, variables, rate, update.divisor)
         elif update and isinstance(self._window, MomentWindow):
-            for position in update.positions:
-                step = partial(self._window.step_from_moments, position, rate)
+            for position, variable in zip(update.positions, update.variables, strict=True):
+                step = partial(self._window.step_from_moments, position, variable, rate)
                 self._guarded(step, update.guards.get(position))
         else:
             super()._backend_update_step(gradients, variables, rate)
@@ -208,13 +209,13 @@ class Updating(Mixin):
     # Until its first write, an update that fails can be made again.
 
     def _writing(self, update: Update, *inputs: Any) -> AbstractContextManager[Any]:
-        """In a graph, the scope of the writes."""
+        """In a TensorFlow graph, mark the window as half updated before this scope's writes."""
         if not backend.is_deferred():
             return nullcontext()
         return self._window.pending_count.holding(mark(Fault.PARTIAL_UPDATE, update.count), *inputs)
 
     def _note_write(self) -> None:
-        """The same for eager execution, where each write can be seen coming."""
+        """In eager execution, mark the window as half updated just before the first write."""
         update = self._running
         if update and not update.has_written and not backend.is_deferred():
             self._window.pending_count.holding(mark(Fault.PARTIAL_UPDATE, update.count))
@@ -240,7 +241,7 @@ class Updating(Mixin):
         update, [position] = self._running, compat.positions(self, [variable])
         assert update is not None
         self._guarded(lambda: step(gradient, variable, rate), update.guards.get(position))
-        self._note_write()  # a rule of another's may not use `assign`
+        self._note_write()  # a third party's rule may write without `self.assign`
 
     def _guarded(self, step: Callable[[], None], guard: Tensor | None) -> None:
         if guard is None:
@@ -249,6 +250,7 @@ class Updating(Mixin):
             backend.guard(guard, step, self if self._running and self._running.as_stock else None)
 
     def _remember(self, wanted: Callable[[Variable], bool]) -> Kept:
+        """Copy the wanted guarded variables before a stage of Keras's that changes all of them."""
         guards = self._running.guards if self._running else {}
         targets = self._residuals.operands if self._residuals else self._window.targets
         return [
@@ -258,13 +260,14 @@ class Updating(Mixin):
         ]
 
     def _put_back(self, kept: Kept) -> None:
+        """Undo that stage for each variable that turns out to have had no gradient."""
         for variable, guard, value in kept:
             variable.assign(ops.where(guard, backend.snapshot(variable), value))
 
 
 @contextmanager
 def _refusing_assignments(kept: Sequence[Variable]) -> Iterator[None]:
-    """A stateless call returns the weights and the optimizer's state, and drops all else."""
+    """Raise at an assignment to a variable outside `kept`, which a stateless call would drop."""
     scope = compat.stateless_scope()
     if scope is None:
         yield

@@ -151,9 +151,11 @@ def test_calls_that_need_the_mean_are_refused_and_change_nothing(call, named):
     assert_identical(optimizer.get_weights(), before)
 
 
-def test_sixteen_bit_weights_are_refused():
-    with pytest.raises(ValueError, match="16-bit weights"):
-        fo.AdamAccumulated(2, buffer=False).build([keras.Variable([0.0], dtype="bfloat16")])
+def test_float8_scales_are_refused():
+    scale = keras.Variable([0.0])
+    scale.overwrite_with_gradient = True
+    with pytest.raises(ValueError, match="float8 scales"):
+        fo.AdamAccumulated(2, buffer=False).build([scale])
 
 
 def test_a_full_window_can_be_flushed_and_k_changed_after_it():

@@ -5,9 +5,11 @@ import numpy as np
 import pytest
 from helpers.halves import (
     DTYPES,
+    advance,
     assert_follows,
     assert_rounds_to,
     exact_in_16_bits,
+    model_in,
     small_gradients,
 )
 from helpers.support import (
@@ -97,6 +99,18 @@ def test_constraints_clipping_exclusions_and_missing_gradients(dtypes, mode):
     assert_follows(*trained(*optimizers, mode, dtypes, gradients=gradients, **options))
 
 
+@pytest.mark.parametrize(("rule", "k"), [("SGD", 2), ("Adam", 1)])  # these are exact
+def test_without_a_buffer(rule, k):
+    settings = {"learning_rate": 0.01, "weight_decay": 0.3}
+    settings |= {"momentum": 0.9} if rule == "SGD" else {}
+    variables = [keras.Variable(a, dtype=d) for a, d in zip(START, DTYPES, strict=True)]
+    actual = Loop(ours(rule, k, buffer=False, **settings), FAST_MODE, variables=variables)
+    batches = [small_gradients(seed) for seed in range(6)]
+    actual.run(list(map(ops.cast, batch, DTYPES)) for batch in batches)
+    expected = Loop(stock(rule, **settings), start=START)
+    assert_follows(actual, expected.run(mean_of(batches[i : i + k]) for i in range(0, 6, k)))
+
+
 class Anchored(keras.optimizers.Optimizer):
     """A third party's rule, which copies the weights in its build and goes by their paths."""
 
@@ -140,6 +154,20 @@ def test_no_residual_outlives_the_weight_that_it_belonged_to():
             variable.assign(np.zeros(variable.shape, "float32"))
         loop.start = loop.weights
     assert_follows(*advanced(*loops, range(6, 8)))
+
+
+def test_training_goes_on_from_set_weights():
+    models = [
+        model_in(DTYPES, fo.AdamAccumulated(1, 1e-3)),
+        model_in(["float32"] * 2, keras.optimizers.Adam(1e-3)),
+    ]
+    start = [2 + abs(x) for x in exact_in_16_bits(5, [v.shape for v in models[0].weights])]
+    for model in models:
+        advance(model, range(3)).set_weights(start)
+        advance(model, [3] * 60)
+    assert np.median(np.abs(flat(models[1].get_weights()) - flat(start))) > 0.05
+    # The residual of the old weight is below the new one's rounding, and may stay.
+    assert_rounds_to(models[0].weights, models[1].weights, roundings=2)
 
 
 def test_an_update_that_fails_unwritten_loses_nothing():
