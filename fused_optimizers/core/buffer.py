@@ -1,4 +1,4 @@
-"""The usual window, which sums its micro-batches in one buffer for each variable."""
+"""Holds the usual window, which sums its micro-batches in one buffer for each variable."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -51,7 +51,7 @@ class BufferWindow(Window):
             buffer.assign(ops.zeros(buffer.shape, buffer.dtype))
 
     def gradients(self) -> list[Tensor]:
-        """The window's gradient for each variable, unscaled; zeros where it has none."""
+        """Return each variable's gradient so far without loss scaling, or zeros if it has none."""
         sums = backend.values(self.buffers)
         seen, divisor = backend.read(self.seen), self._divisor()
         if self.replicas.count > 1 and self.replicas.is_running_one():
@@ -72,7 +72,7 @@ class BufferWindow(Window):
     def _weigh(
         self, gradients: list[Tensor | None], given: Any, pending: Tensor
     ) -> tuple[Tensor, Tensor | None]:
-        """This replica's share of the micro-batch's weight, and the factor for its gradients.
+        """Return this replica's share of the micro-batch's weight, and its gradients' factor.
 
         Keras divides each replica's mean loss by the number of replicas. The factor undoes
         that, so the state is the same on any number of them.
@@ -132,13 +132,13 @@ class BufferWindow(Window):
             raise
 
     def gradients_for(self, update: Update) -> list[Tensor]:
-        """The means, over all replicas."""
+        """Return the mean gradients over all replicas, or the sums if a kernel divides them."""
         buffers = [self.buffers[i] for i in update.positions]
         sums, divisor = self.replicas.total(backend.values(buffers)), update.weight
         if self.statistics:  # given the means instead, XLA would write out their squares
             update.square = squared_norm(sums, update.variables)
         dtypes = [(b.dtype, v.dtype) for b, v in zip(buffers, update.variables, strict=True)]
-        # Others' code must not get hold of the buffers, which a second try needs.
+        # The user's code gets copies, since an update that it fails is tried again on the buffers.
         in_place = update.as_stock and self.optimizer.gradient_transform is None
         clips = any(getattr(self.optimizer, name) for name in CLIPPING)
         if update.kernel and in_place and not clips and all(a == b for a, b in dtypes):
@@ -168,7 +168,7 @@ class BufferWindow(Window):
         return [divided.get(n, total) for n, total in enumerate(sums)]
 
     def adopting(self, sums: list[np.ndarray], count: int) -> list[tuple[Variable, Any]]:
-        """The assignments that fill the window with `count` micro-batches summed elsewhere."""
+        """Return assignments that fill the window with `count` micro-batches that Keras summed."""
         scale = self.optimizer.loss_scale_factor or 1  # Keras unscales before it sums, we after
         return [(self.weight, count), (self.seen, np.full(len(sums), count))] + [
             (buffer, total.astype(buffer.dtype) * (1 if is_overwritten(variable) else scale))

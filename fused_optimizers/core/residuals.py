@@ -1,4 +1,4 @@
-"""16-bit weights: the rule runs in float32, and a residual keeps what rounding a weight loses."""
+"""Updates 16-bit weights in float32, and keeps what their rounding loses for the next update."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -22,7 +22,7 @@ def _value(variable: Variable) -> Tensor:
 
 
 def _refined(rounded: Variable, exact: Tensor) -> Tensor:
-    """`exact` where it still rounds to the variable. Elsewhere someone has assigned to that."""
+    """Return `exact` where it rounds to the variable, and what the user has assigned elsewhere."""
     held = ops.cast(_value(rounded), "float32")
     is_current = ops.equal(ops.cast(backend.rounded(exact, rounded.dtype), "float32"), held)
     return ops.where(is_current, exact, held)
@@ -57,9 +57,9 @@ class Residuals:
                     self._residuals[i] = _zeros_like(weight, "float32", name)
         self._weight_of = {id(r): self._weights[i] for i, r in self._residuals.items()}
         self._residual_of = {id(self._weights[i]): r for i, r in self._residuals.items()}
-        # What the rule updates: each weight, or its stand-in.
+        # The rule updates these: each weight, or its stand-in.
         self.operands = list(map(self.operand_for, weights))
-        # From the key by which Keras would know a stand-in to that of its weight.
+        # Keras looks state up by a key. This maps each stand-in's key to that of its weight.
         self.keys: dict[Any, Any] = {
             compat.variable_key(optimizer, r): compat.variable_key(optimizer, self._weights[i])
             for i, r in self._residuals.items()
@@ -77,7 +77,7 @@ class Residuals:
 
     @contextmanager
     def building(self) -> Iterator[None]:
-        """Surround the rule's build, which may copy the weights, and add our state after its."""
+        """Give the stand-ins the weights' values while the rule is built, and then track them."""
         self._widen()
         yield
         averages = compat.averages(self._optimizer)
@@ -93,7 +93,7 @@ class Residuals:
 
     @contextmanager
     def updating(self) -> Iterator[None]:
-        """Surround the stock `apply`, on each replica."""
+        """Widen the weights into their stand-ins for one update, and round them back after it."""
         self._widen()
         for i, average in self._averages.items():
             average.assign(self._average(i))
@@ -126,12 +126,12 @@ class Residuals:
         self._round(i, self._average(i))
 
     def as_in_stock(self, variables: Sequence[Variable]) -> list[Variable]:
-        """These variables of the optimizer, with each EMA in its weight's type."""
+        """Return these variables of the optimizer, with each EMA replaced by its rounded copy."""
         rounded = {id(self._averages[i]): x for i, x in self._rounded_averages.items()}
         return [rounded.get(id(variable), variable) for variable in variables]
 
     def start_for(self, assignments: Sequence[tuple[Variable, Any]]) -> list[tuple[Variable, Any]]:
-        """The assignments that complete those of a state that has no residuals."""
+        """Return the further assignments for a loaded state that has no residuals."""
         given = {id(variable): value for variable, value in assignments}
         zeros = [(r, ops.zeros(r.shape, "float32")) for r in self._residuals.values()]
         return zeros + [

@@ -1,4 +1,4 @@
-"""Which stock optimizer an accumulating class stands on."""
+"""Finds the rule of an accumulating class: the optimizer class that it derives from."""
 
 from functools import cache
 
@@ -11,11 +11,11 @@ _NOT_IN_THE_UPDATE = {"__init__", "build", "get_config", "from_config", "apply_g
 
 
 class Mixin(keras.optimizers.Optimizer):
-    """The root of our own classes, which stand in front of a rule."""
+    """Marks our own base classes, which come before the rule in a class's bases."""
 
 
 def rule_of(cls: type) -> type:
-    """The optimizer class that supplies the update: `Adam` for `AdamAccumulated`."""
+    """Return the class that supplies the update: `Adam` for `AdamAccumulated`."""
     return next(
         base
         for base in cls.__mro__
@@ -25,7 +25,7 @@ def rule_of(cls: type) -> type:
 
 @cache
 def stock_rules() -> dict[str, type]:
-    """Keras's own optimizers by name, without the base class and the wrappers."""
+    """Return Keras's own optimizers by name, without the base class and the wrappers."""
     return {
         name: cls
         for name, cls in vars(keras.optimizers).items()
@@ -35,7 +35,7 @@ def stock_rules() -> dict[str, type]:
 
 
 def updates_as_stock(cls: type) -> bool:
-    """Whether only Keras's code and ours runs in an update, so that a kernel may replace it."""
+    """Tell whether an update runs only Keras's code and ours, so that a kernel may replace it."""
     rule = rule_of(cls)
     foreign = [
         base

@@ -1,4 +1,4 @@
-"""`track_statistics`: the gradient's norm, and the noise scale of McCandlish et al.
+"""Tracks the gradient's norm and the noise scale of McCandlish et al., for `track_statistics`.
 
 A window's n parts have gradients g with weights w, of total weight W and mean G. Then
 S = (sum(w |g|^2) - W |G|^2) / (n - 1) estimates the noise of one unit of weight without bias,
@@ -19,15 +19,15 @@ from ..compat import is_overwritten
 from ..protocols import Tensor, Variable
 
 xp = backend.xp
-# What the averages keep at each update. They start at 0 together, which cancels in the quotient.
+# The averages keep this share at each update. Both start at 0, a bias that their quotient cancels.
 DECAY = 0.98
-# The starting values of `Statistics.variables`. No NaN, at which JAX's debugging would stop. A
-# norm of -1 is none, and so negative a count keeps a window of unknown parts from an estimate.
+# `Statistics.variables` start so, without a NaN, at which JAX's debugging would stop. A norm of -1
+# means none yet. The count stays negative in a window loaded half full, which gives no estimate.
 BLANK = (np.float32(0), np.array([-1e9, 0, 0], "float32"), np.array([-1, 0, 0], "float32"))
 
 
 class Parts(NamedTuple):
-    """The micro-batches behind one call of the optimizer, as a split batch has seen them."""
+    """Describes the micro-batches of a split batch, which reach the optimizer as one gradient."""
 
     variables: Sequence[Variable]
     # For each variable, sum(w |g|^2), without loss scaling.
@@ -46,7 +46,7 @@ def squared_norm(gradients: Sequence[Tensor | None], variables: Sequence[Variabl
 
 
 class Measured(Protocol):
-    """The window, as its statistics see it."""
+    """Lists what the statistics need of their window."""
 
     optimizer: Any
     replicas: Replicas
@@ -105,7 +105,7 @@ class Statistics:
         self._squares.assign(held + ops.where(counts, squares, 0.0))
 
     def _own_share(self, parts: Parts) -> Tensor:
-        """A `MultiOptimizer` has divided the variables among several windows."""
+        """Sum the squares of this window's variables, which in a `MultiOptimizer` are not all."""
         optimizer = self._window.optimizer
         own = {compat.variable_key(optimizer, variable) for variable in self._window.targets}
         mask = [compat.variable_key(optimizer, variable) in own for variable in parts.variables]
@@ -114,7 +114,7 @@ class Statistics:
         )
 
     def close(self, square: Tensor, divisor: Tensor) -> None:
-        """After an update, and outside the replicas. `square` is the sums' squared norm."""
+        """Update the estimates after an update, given the squared norm of the window's sums."""
         # On torch, the counters are on the host, and the squares on the device.
         count, weight, basis = ops.unstack(ops.convert_to_tensor(backend.read(self._tally)))
         length = ops.sqrt(square) / (self._window.optimizer.loss_scale_factor or 1)
@@ -131,6 +131,6 @@ class Statistics:
         return ops.where(norm < 0, np.nan, norm)
 
     def noise_scale(self) -> Tensor:
-        """A signal that is lost in the noise may come out below zero, which gives infinity."""
+        """Return noise over signal, or infinity if the signal's estimate is not positive."""
         _, noise, signal = ops.unstack(backend.snapshot(self.estimates))
         return ops.divide(ops.maximum(noise, 0.0), ops.maximum(signal, 0.0))

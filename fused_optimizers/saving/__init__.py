@@ -1,1 +1,1 @@
-"""The saved state, and conversion to and from other optimizers."""
+"""Saves and loads an optimizer's state, and converts it to and from stock optimizers."""

@@ -1,4 +1,4 @@
-"""Weight-decay exclusions in the config.
+"""Saves the exclusions from weight decay in the optimizer's config.
 
 Keras leaves them out, and `load_model` builds the optimizer before they can be set again, so a
 resumed run would silently decay other weights.
@@ -14,7 +14,7 @@ from ..warnings import AccumulationWarning
 
 
 class Exclusions:
-    """`var_names` is saved as its pattern, and `var_list` as one flag per built variable."""
+    """Saves `var_names` as its pattern, and `var_list` as one flag for each built variable."""
 
     def __init__(self, optimizer: Optimizer, saved: dict[str, Any] | None) -> None:
         self._optimizer = optimizer

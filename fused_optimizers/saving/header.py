@@ -1,4 +1,4 @@
-"""The three integers by which a saved state says what it is. See docs/checkpoints.md."""
+"""Defines the three integers that give a saved state's version, rule and features."""
 
 import zlib
 from collections.abc import Sequence
@@ -45,7 +45,7 @@ class Header(NamedTuple):
 
     @staticmethod
     def position(arrays: Sequence[np.ndarray]) -> int | None:
-        """Where it starts among the leading scalars; `None` for a stock optimizer's state."""
+        """Return the index at which the header starts, or `None` for a stock optimizer's state."""
         for position, array in enumerate(arrays[:-2]):
             if position and Header.is_version(array):
                 return position

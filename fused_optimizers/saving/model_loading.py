@@ -35,7 +35,7 @@ def _ours(optimizer: Optimizer) -> list[Any]:
 
 
 def _set_state_tree(model: Model, stock: Callable[[Any], None], state_tree: Any) -> None:
-    """`set_state_tree` fills the variables that an unbuilt optimizer lists, and drops the rest."""
+    """Warn if the optimizer is unbuilt, since Keras then drops most of the tree's state."""
     saved = keras.tree.flatten(state_tree.get("optimizer_variables"))
     count = sum(np.ndim(leaf) > 0 for leaf in saved)
     unbuilt = [optimizer for optimizer in _ours(model.optimizer) if not optimizer.built]
@@ -66,7 +66,7 @@ def _load_wrapper(wrapper: Optimizer, stock: Callable[[Any], None], store: Any) 
 
 
 def _begins_alike(wrapper: Optimizer, store: Any) -> bool:
-    """Whether our header stands where it does here, so that the arrays before it are the same."""
+    """Tell whether the file has our header at the same index, and so the same arrays before it."""
     versions = {id(optimizer._state.format_version) for optimizer in _ours(wrapper)}
     for position, variable in enumerate(wrapper.variables):
         if id(variable) in versions:

@@ -24,7 +24,7 @@ Assignments = list[tuple[Variable, Any]]
 
 @dataclass
 class _DeferredState:
-    """A state that was loaded before the build."""
+    """Holds a state that was loaded into an unbuilt optimizer, until its build."""
 
     scalars: list[Variable]  # these exist already, and hold their loaded values
     before: list[np.ndarray]  # what they held, in case the rest does not fit
@@ -36,6 +36,8 @@ def _array(value: Any) -> np.ndarray:
 
 
 class State:
+    """Checks a saved list of arrays against an optimizer, and assigns it if all of it fits."""
+
     def __init__(self, optimizer: Optimizer, window: Window, steps: int, tracks: bool) -> None:
         self._optimizer = optimizer
         self._window = window
@@ -138,7 +140,7 @@ class State:
             self._assign(list(zip(self._window.statistics.variables, BLANK, strict=True)))
 
     def _with_statistics_as_here(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
-        """They change no weight, so a state may gain or lose them."""
+        """Add or drop the statistics' arrays to match this optimizer. They change no weight."""
         position, header = Header.position(arrays), Header.find(arrays)
         tracks = self._header.has_statistics
         if position is None or header is None or header.has_statistics == tracks:
@@ -153,17 +155,17 @@ class State:
         return list(self._optimizer.variables)
 
     def _saved_unbuilt(self, arrays: list[np.ndarray]) -> bool:
-        """Whether an optimizer that was never built wrote the file, and this one is as fresh."""
+        """Tell whether an unbuilt optimizer wrote the file, and this one has not trained either."""
         count = self._stock_scalars() + (0 if Header.find(arrays) is None else self._own_scalars)
         counters = (arrays[0], self._optimizer.iterations, self._window.pending)
         return len(arrays) == count and not any(_array(counter).any() for counter in counters)
 
     def _stock_scalars(self) -> int:
-        """How many variables the stock optimizer has before its build."""
+        """Count the variables that the stock optimizer has before its build."""
         return [v is self._window.steps for v in self._optimizer.variables].index(True)
 
     def _match(self, arrays: list[np.ndarray], variables: list[Variable]) -> Assignments:
-        """The assignments for a built optimizer."""
+        """Pair the arrays with a built optimizer's variables, though one may lack residuals."""
         header, residuals = Header.find(arrays), stock.residuals_of(self._optimizer)
         own = residuals.variables if residuals else []
         if header is None:
@@ -211,7 +213,7 @@ class State:
         self._note_version()
 
     def _note_version(self) -> None:
-        """A built optimizer has its own version, whichever the state had that it was given."""
+        """Put a built optimizer's own format version back, which a loaded state overwrites."""
         if self._optimizer.built:
             self.format_version.assign(self._header.format_version)
 
@@ -226,7 +228,7 @@ class State:
             raise self._mismatch(f"the state of {own.describe()}", header.describe())
 
     def _check_writer(self, name: str | None) -> None:
-        """A stock file names no class, but a default `name` such as "adamax_1" gives it away."""
+        """Refuse a stock file whose default name, such as "adamax_1", shows another rule."""
         stem = re.sub(r"_\d+$", "", name or "").replace("_", "").lower()
         writer = {rule.lower(): rule for rule in stock_rules()}.get(stem)
         rule = rule_of(type(self._optimizer))

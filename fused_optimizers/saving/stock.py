@@ -23,7 +23,7 @@ def without(variables: Sequence[Variable], unwanted: Sequence[Any]) -> list[Vari
 
 
 def stock_variables(optimizer: Optimizer, window: Window) -> list[Variable]:
-    """The part of an accumulating optimizer's state that its stock class has too."""
+    """Return the part of an accumulating optimizer's state that its stock class has too."""
     residuals = residuals_of(optimizer)
     return without(
         optimizer.variables, window.variables + (residuals.variables if residuals else [])
@@ -35,7 +35,7 @@ def residuals_of(optimizer: Any) -> Residuals | None:
 
 
 def assign_all(assignments: Iterable[tuple[Variable, Any]]) -> None:
-    """Each value takes its variable's type, so this widens 16-bit moments."""
+    """Assign each value in its variable's type, which widens 16-bit moments."""
     for variable, value in assignments:
         # Not every framework converts NumPy's bfloat16 to another type.
         is_bfloat16 = isinstance(value, np.ndarray) and value.dtype.name == "bfloat16"
@@ -75,7 +75,7 @@ def from_stock(source: Optimizer, optimizer: Optimizer, window: Window) -> None:
 def _builtin_window(
     window: Window, micro_batches: int, steps: int, sums: list[np.ndarray]
 ) -> list[tuple[Variable, Any]]:
-    """Assignments for the state of `gradient_accumulation_steps`, which counts micro-batches."""
+    """Return assignments that take over the open window of Keras's own accumulation."""
     optimizer = window.optimizer
     updates, pending = divmod(micro_batches, steps)
     assignments: list[tuple[Variable, Any]] = [

@@ -1,4 +1,4 @@
-"""What a back end supplies, with defaults written for a compiler that fuses them."""
+"""Declares what an optimizer needs of a framework, with defaults that suit a fusing compiler."""
 
 import threading
 from collections.abc import Callable, Iterable, Sequence
@@ -16,7 +16,7 @@ Action = Callable[[], None]
 
 
 class Replicas:
-    """The copies of the model with a window each. This default is the only copy."""
+    """Coordinates the copies of a model that have a window each. By default there is one copy."""
 
     count = 1
 
@@ -25,18 +25,18 @@ class Replicas:
         self.lock: AbstractContextManager[Any] = threading.RLock()
 
     def current(self) -> int:
-        """Who is calling: the replica's index, or without a strategy the thread."""
+        """Return the calling replica's index, or without a strategy the calling thread's id."""
         return threading.get_ident()
 
     def is_running_one(self) -> bool:
-        """Whether the caller is one replica of a strategy, and not outside them all."""
+        """Tell whether the caller runs as one replica, inside `strategy.run`."""
         return False
 
     def check_context(self) -> None:
         """Raise if a micro-batch cannot be folded from here."""
 
     def meet(self) -> Any:
-        """Wait until every replica is here. Returns their `Backend.progress`."""
+        """Wait until every replica is here, and return their `Backend.progress`."""
         return None
 
     def together(self, action: Action) -> None:
@@ -70,15 +70,15 @@ class Backend:
         return Replicas()
 
     def building(self) -> AbstractContextManager[Any]:
-        """The scope in which state is made and first assigned."""
+        """Return the scope in which to make state and give it its first value."""
         return nullcontext()
 
     def beside(self, variable: Variable) -> AbstractContextManager[Any]:
-        """The scope in which state is made on the device of `variable`."""
+        """Return a scope that puts new state on the device of `variable`."""
         return nullcontext()
 
     def name_scope_of(self, variable: Variable) -> AbstractContextManager[Any]:
-        """The scope in which the framework named `variable`, if it has names of its own."""
+        """Return the framework's own name scope of `variable`, if it has such scopes."""
         return nullcontext()
 
     def unshare(self, variables: Iterable[Variable]) -> None:
@@ -87,19 +87,19 @@ class Backend:
     # Failure
 
     def is_atomic(self) -> bool:
-        """Whether the running call changes all of its state or none."""
+        """Tell whether the running call changes either all of its state or none, as under XLA."""
         return compat.stateless_scope() is not None
 
     def is_deferred(self) -> bool:
-        """Whether operations are being recorded, to run later in any order that data allows."""
+        """Tell whether a graph is being recorded that runs in any order that its data allow."""
         return False
 
     def progress(self) -> Any:
-        """If deferred: a token for the side effects so far on this device."""
+        """In such a graph, return a token for the side effects so far on this device."""
         return None
 
     def after(self, *inputs: Any) -> AbstractContextManager[Any]:
-        """If deferred: a scope that runs only once these tensors and tokens are done."""
+        """In such a graph, return a scope that runs only after these tensors and tokens."""
         return nullcontext()
 
     def refuse(self, code: Tensor, messages: dict[int, str]) -> None:
@@ -123,11 +123,11 @@ class Backend:
         return ops.cast(value, dtype)
 
     def known(self, value: Any) -> np.ndarray | None:
-        """The value on the host, or `None` if it exists only when a trace runs."""
+        """Return the value on the host, or `None` if it exists only when a trace runs."""
         return np.asarray(ops.convert_to_numpy(value))
 
     def snapshot(self, variable: Variable) -> Tensor:
-        """The value now, unaffected by later assignments."""
+        """Return the present value, which later assignments leave unchanged."""
         return ops.copy(variable.value)
 
     # Gradients
@@ -136,24 +136,24 @@ class Backend:
         return [self.read(variable) for variable in variables]
 
     def gradient(self, value: Any, variable: Variable) -> Tensor:
-        """`value` as a tensor that `fold` takes."""
+        """Convert `value` to a tensor that `fold` takes."""
         return ops.convert_to_tensor(value, sparse=False)
 
     def dense(self, gradient: Tensor) -> Tensor:
-        """A result of `gradient` in full, with duplicate rows summed."""
+        """Make a sparse result of `gradient` dense, with duplicate rows summed."""
         return gradient
 
     def shape_checks(
         self, gradients: Sequence[Tensor | None], variables: Sequence[Variable]
     ) -> list[Tensor]:
-        """Tensors that fail if a shape unknown to the trace turns out wrong."""
+        """Return tensors that fail at run time if a shape unknown to the trace is wrong."""
         return []
 
     def all_finite(self, gradients: Sequence[Tensor]) -> Tensor:
         return ops.all(ops.stack([ops.all(ops.isfinite(g)) for g in gradients]))
 
     def squares(self, gradients: Sequence[Tensor]) -> Tensor:
-        """The squared norm of each gradient, as a float32 vector on the device."""
+        """Return the squared norm of each gradient, as a float32 vector on the device."""
         return ops.stack(list(map(self.square, gradients))) if gradients else ops.zeros((0,))
 
     def square(self, gradient: Tensor) -> Tensor:
@@ -183,7 +183,7 @@ class Backend:
         return ops.where(scale > 0, gradient * ops.cast(scale, gradient.dtype), 0.0)
 
     def divide(self, sums: list[Tensor], divisor: Tensor, in_place: bool = False) -> list[Tensor]:
-        """Each sum over `divisor`. `in_place` allows the sums to be overwritten."""
+        """Divide each sum by `divisor`. `in_place` allows the sums to be overwritten."""
         # XLA fuses a product into each of its users, but writes a quotient out to memory.
         inverse = 1 / divisor
         return [total * ops.cast(inverse, total.dtype) for total in sums]
@@ -207,16 +207,16 @@ class Backend:
     # The gate and the update
 
     def when(self, condition: Any, action: Action, writes: Sequence[Variable]) -> None:
-        """Run `action`, which assigns only to `writes`, if `condition` holds. A real branch."""
+        """Run `action`, which assigns only to `writes`, in a branch that `condition` takes."""
         if condition:
             action()
 
     def rounded(self, value: Tensor, dtype: str) -> Tensor:
-        """`value` in a 16-bit type, even if a compiler sees that it is widened again."""
+        """Round `value` to a 16-bit type, in a way that no compiler optimizes out."""
         return ops.cast(value, dtype)
 
     def unstack(self, flags: Tensor) -> list[Tensor]:
-        """A traced vector as the conditions for `guard`."""
+        """Split a traced vector into one condition for each call of `guard`."""
         return list(ops.unstack(flags))
 
     def guard(self, condition: Tensor, action: Action, assigner: Optimizer | None) -> None:
@@ -231,7 +231,7 @@ class Backend:
         action()
 
     def kernel(self, rule: type) -> Callable[..., None] | None:
-        """A faster update for a stock rule, taking (optimizer, sums, variables, rate, divisor).
+        """Return a faster update for a stock rule, of (optimizer, sums, variables, rate, divisor).
 
         The gradients are the sums over the divisor. The sums may be overwritten, unless a
         `gradient_transform` returned them; the divisor is then 1.
@@ -239,5 +239,5 @@ class Backend:
         return None
 
     def stateless_inputs(self, values: Sequence[Tensor]) -> list[Tensor]:
-        """The caller's state, in a form that a stateless call may work on."""
+        """Return the caller's state in a form that a stateless call may overwrite."""
         return list(values)

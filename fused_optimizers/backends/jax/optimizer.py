@@ -1,4 +1,4 @@
-"""JAX: state lives in a `StatelessScope`, and the gate is one `lax.cond` over it."""
+"""Runs an optimizer on JAX, with its state in a `StatelessScope` and one `lax.cond` as gate."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""TensorFlow: eager, graph and XLA execution, sparse gradients and `tf.distribute`."""
+"""Runs an optimizer on TensorFlow: eagerly, in a graph, under XLA and under `tf.distribute`."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -33,7 +33,13 @@ def _native(variable: Variable) -> Any:
     return variable.value if isinstance(variable, keras.Variable) else variable
 
 
-def _cond(condition: Tensor, if_true: Action, if_false: Action, splice: bool) -> None:
+def _branch(
+    condition: Tensor, if_true: Action, if_false: Action = lambda: None, splice: bool = False
+) -> None:
+    """Run one of the actions. With `splice`, it may start before all of its inputs exist."""
+    if (known := tf.get_static_value(condition)) is not None:
+        (if_true if known else if_false)()
+        return
     several_devices = tf.distribute.has_strategy() or len(tf.config.list_logical_devices()) > 1
     if splice or several_devices or _under_xla():
         tf.cond(condition, if_true, if_false)  # given an output, XLA would copy every moment
@@ -54,20 +60,8 @@ def _cond(condition: Tensor, if_true: Action, if_false: Action, splice: bool) ->
             )
 
 
-def _branch(
-    condition: Tensor, if_true: Action, if_false: Action = lambda: None, splice: bool = False
-) -> None:
-    known = tf.get_static_value(condition)
-    if known is None:
-        _cond(condition, if_true, if_false, splice)
-    elif known:
-        if_true()
-    else:
-        if_false()
-
-
 def _subtract_scaled(variable: Variable, scale: Tensor, term: Tensor) -> None:
-    """`variable -= scale * term`, with the only kernel that does it in place."""
+    """Subtract `scale * term` from the variable, with the only kernel that does it in place."""
     alpha = tf.cast(scale, variable.dtype)
     tf.raw_ops.ResourceApplyGradientDescent(var=variable.handle, alpha=alpha, delta=term)
 
@@ -276,7 +270,7 @@ class TensorFlowBackend(Backend):
     def _fold_in_place(
         self, pairs: list[tuple[Variable, Tensor]], scale: Tensor | None, first: Tensor
     ) -> None:
-        """One kernel per variable, with no temporary and nothing to compile."""
+        """Fold without XLA, with one kernel for each variable and no temporary array."""
 
         def overwrite() -> None:
             for buffer, gradient in pairs:

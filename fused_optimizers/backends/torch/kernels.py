@@ -1,7 +1,7 @@
-"""torch's multi-tensor and fused kernels, arranged to give Keras's update rules."""
+"""Computes Keras's update rules with torch's multi-tensor and fused kernels."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import torch
@@ -19,21 +19,31 @@ _GROUP_ELEMENTS = {"cpu": 1 << 18}
 _GROUP_ELEMENTS_ELSEWHERE = 1 << 26
 
 
-def _groups(
-    optimizer: Any, gradients: Sequence[Tensor], variables: Sequence[Variable], *kinds: str
-) -> Iterator[list[list[Tensor]]]:
-    """Yield [weights, gradients, a list for each kind of slot] for a few variables at a time."""
-    where = compat.positions(optimizer, variables)
-    columns = [values_of(variables), list(gradients)]
-    columns += [values_of(map(slots(optimizer, kind).__getitem__, where)) for kind in kinds]
-    weights = columns[0]
-    limit = _GROUP_ELEMENTS.get(weights[0].device.type, _GROUP_ELEMENTS_ELSEWHERE)
-    start = size = 0
-    for end, weight in enumerate(weights, 1):
-        size += weight.numel()
-        if size >= limit or end == len(weights):
-            yield [column[start:end] for column in columns]
-            start, size = end, 0
+class _Sums(NamedTuple):
+    """Holds the gradients of one update, each of which is its sum over `divisor`."""
+
+    sums: list[Tensor]
+    variables: list[Variable]
+    divisor: float
+
+    def groups(self, optimizer: Any, *kinds: str) -> Iterator[list[list[Tensor]]]:
+        """Yield [weights, sums, a list for each kind of slot] for a few variables at a time."""
+        where, weights = compat.positions(optimizer, self.variables), values_of(self.variables)
+        columns = [weights, list(self.sums)]
+        columns += [values_of(map(slots(optimizer, kind).__getitem__, where)) for kind in kinds]
+        limit = _GROUP_ELEMENTS.get(weights[0].device.type, _GROUP_ELEMENTS_ELSEWHERE)
+        start = size = 0
+        for end, weight in enumerate(weights, 1):
+            size += weight.numel()
+            if size >= limit or end == len(weights):
+                yield [column[start:end] for column in columns]
+                start, size = end, 0
+
+    def divided(self, optimizer: Any, *kinds: str) -> Iterator[list[list[Tensor]]]:
+        """Yield the same groups, with each sum turned into its gradient in place."""
+        for group in self.groups(optimizer, *kinds):
+            divide_in_place(group[1], self.divisor)
+            yield group
 
 
 def divide_in_place(sums: list[Tensor], divisor: float) -> None:
@@ -53,7 +63,7 @@ def _average_squares(averages: list[Tensor], terms: list[Tensor], decay: float) 
 def _descend(
     weights: list[Tensor], steps: list[Tensor], divisors: list[Tensor] | None, rate: Tensor
 ) -> None:
-    """`weights -= rate * steps / divisors`."""
+    """Subtract `rate * steps / divisors` from the weights."""
     if rate.is_cpu:
         factor = -float(rate)
     else:  # to read the rate would wait for the device
@@ -64,18 +74,16 @@ def _descend(
         torch._foreach_addcdiv_(weights, steps, divisors, factor)
 
 
-def _adam(
-    optimizer: Any, sums: list[Tensor], variables: list[Variable], rate: Any, divisor: float
-) -> None:
+def _adam(optimizer: Any, given: _Sums, rate: Tensor) -> None:
     # Keras adds epsilon before the bias correction and torch after it. So the correction goes
     # into the rate, and the kernel gets a step so late that its own correction is 1.
     beta_1, beta_2 = optimizer.beta_1, optimizer.beta_2
     step = _step(optimizer, rate)
     rate = rate * torch.sqrt(1 - beta_2**step) / (1 - beta_1**step)
     late = torch.full((), 1e30, device=rate.device)
-    scale = None if divisor == 1 else torch.full((), divisor, device=rate.device)
+    scale = None if given.divisor == 1 else torch.full((), given.divisor, device=rate.device)
     kinds = ["momentums", "velocities"] + ["velocity_hats"] * optimizer.amsgrad
-    for weights, grads, m, v, *v_hat in _groups(optimizer, sums, variables, *kinds):
+    for weights, grads, m, v, *v_hat in given.groups(optimizer, *kinds):
         compat.fused_adam(
             *(weights, grads, m, v, v_hat[0] if v_hat else [], [late] * len(weights)),
             lr=rate,
@@ -89,16 +97,14 @@ def _adam(
         )
 
 
-def _sgd(
-    optimizer: Any, sums: list[Tensor], variables: list[Variable], rate: Any, divisor: float
-) -> None:
+def _sgd(optimizer: Any, given: _Sums, rate: Tensor) -> None:
     # Keras puts the rate into the momentum, and torch applies it afterwards. So the rate goes into
     # the gradients' scale, and the kernel adds the momentum as it is.
     if optimizer.gradient_transform is not None:  # the kernel overwrites what it scales
-        sums = [total.clone() for total in sums]
-    momentum, scale = optimizer.momentum, -divisor / rate
+        given = given._replace(sums=[total.clone() for total in given.sums])
+    momentum, scale = optimizer.momentum, -given.divisor / rate
     kinds = ["momentums"] if momentum else []
-    for weights, grads, *state in _groups(optimizer, sums, variables, *kinds):
+    for weights, grads, *state in given.groups(optimizer, *kinds):
         compat.fused_sgd(
             *(weights, grads, state[0] if state else []),
             lr=-1.0,
@@ -112,14 +118,11 @@ def _sgd(
         )
 
 
-def _rmsprop(
-    optimizer: Any, sums: list[Tensor], variables: list[Variable], rate: Any, divisor: float
-) -> None:
+def _rmsprop(optimizer: Any, given: _Sums, rate: Tensor) -> None:
     rho, momentum = optimizer.rho, optimizer.momentum
     kinds = ["velocities"] + ["average_gradients"] * optimizer.centered
     kinds += ["momentums"] if momentum else []
-    for weights, grads, v, *state in _groups(optimizer, sums, variables, *kinds):
-        divide_in_place(grads, divisor)
+    for weights, grads, v, *state in given.divided(optimizer, *kinds):
         _average_squares(v, grads, rho)
         scales = torch._foreach_add(v, optimizer.epsilon)
         if optimizer.centered:
@@ -135,24 +138,18 @@ def _rmsprop(
             torch._foreach_addcmul_(weights, grads, scales, -1)
 
 
-def _adagrad(
-    optimizer: Any, sums: list[Tensor], variables: list[Variable], rate: Any, divisor: float
-) -> None:
+def _adagrad(optimizer: Any, given: _Sums, rate: Tensor) -> None:
     # torch's fused kernel adds epsilon after the root, and Keras under it.
-    for weights, grads, squares in _groups(optimizer, sums, variables, "accumulators"):
-        divide_in_place(grads, divisor)
+    for weights, grads, squares in given.divided(optimizer, "accumulators"):
         torch._foreach_addcmul_(squares, grads, grads)
         roots = torch._foreach_add(squares, optimizer.epsilon)
         torch._foreach_sqrt_(roots)
         _descend(weights, grads, roots, rate)
 
 
-def _adadelta(
-    optimizer: Any, sums: list[Tensor], variables: list[Variable], rate: Any, divisor: float
-) -> None:
+def _adadelta(optimizer: Any, given: _Sums, rate: Tensor) -> None:
     kinds, rho = ("accumulated_grads", "accumulated_delta_vars"), optimizer.rho
-    for weights, grads, squares, moves in _groups(optimizer, sums, variables, *kinds):
-        divide_in_place(grads, divisor)
+    for weights, grads, squares, moves in given.divided(optimizer, *kinds):
         _average_squares(squares, grads, rho)
         steps = torch._foreach_add(moves, optimizer.epsilon)
         torch._foreach_div_(steps, torch._foreach_add(squares, optimizer.epsilon))
@@ -162,21 +159,16 @@ def _adadelta(
         _descend(weights, steps, None, rate)
 
 
-def _adamax(
-    optimizer: Any, sums: list[Tensor], variables: list[Variable], rate: Any, divisor: float
-) -> None:
+def _adamax(optimizer: Any, given: _Sums, rate: Tensor) -> None:
     rate = rate / (1 - optimizer.beta_1 ** _step(optimizer, rate))
-    for weights, grads, m, u in _groups(optimizer, sums, variables, "m", "u"):
-        divide_in_place(grads, divisor)
+    for weights, grads, m, u in given.divided(optimizer, "m", "u"):
         torch._foreach_lerp_(m, grads, 1 - optimizer.beta_1)
         torch._foreach_mul_(u, optimizer.beta_2)
         torch._foreach_maximum_(u, torch._foreach_abs(grads))
         _descend(weights, m, torch._foreach_add(u, optimizer.epsilon), rate)
 
 
-def _nadam(
-    optimizer: Any, sums: list[Tensor], variables: list[Variable], rate: Any, divisor: float
-) -> None:
+def _nadam(optimizer: Any, given: _Sums, rate: Tensor) -> None:
     beta_1, beta_2, step = optimizer.beta_1, optimizer.beta_2, _step(optimizer, rate)
     now, following = (beta_1 * (1 - 0.5 * 0.96**t) for t in (step, step + 1))
     product = slots(optimizer, "u_product")
@@ -186,8 +178,7 @@ def _nadam(
     for_m = rate * root * following / (1 - product.value * following)
     for_gradient = rate * root * (1 - now) / (1 - product.value)
     epsilon = optimizer.epsilon * root
-    for weights, grads, m, v in _groups(optimizer, sums, variables, "momentums", "velocities"):
-        divide_in_place(grads, divisor)
+    for weights, grads, m, v in given.divided(optimizer, "momentums", "velocities"):
         torch._foreach_lerp_(m, grads, 1 - beta_1)
         _average_squares(v, grads, beta_2)
         roots = torch._foreach_sqrt(v)
@@ -196,11 +187,8 @@ def _nadam(
         _descend(weights, grads, roots, for_gradient)
 
 
-def _lion(
-    optimizer: Any, sums: list[Tensor], variables: list[Variable], rate: Any, divisor: float
-) -> None:
-    for weights, grads, m in _groups(optimizer, sums, variables, "momentums"):
-        divide_in_place(grads, divisor)
+def _lion(optimizer: Any, given: _Sums, rate: Tensor) -> None:
+    for weights, grads, m in given.divided(optimizer, "momentums"):
         signs = torch._foreach_lerp(m, grads, 1 - optimizer.beta_1)
         torch._foreach_sign_(signs)
         _descend(weights, signs, None, rate)
@@ -221,7 +209,7 @@ _KERNELS = {
 
 
 def _fits_our_kernels(gradients: Sequence[Tensor], variables: Sequence[Variable]) -> bool:
-    """The fused kernel walks raw memory: it needs plain, contiguous tensors of one kind."""
+    """Check for plain, contiguous float32 tensors on one device, which fused kernels need."""
     device = gradients[0].device
     return device.type in ("cpu", "cuda") and all(
         type(tensor) in (torch.Tensor, torch.nn.Parameter)
@@ -233,7 +221,7 @@ def _fits_our_kernels(gradients: Sequence[Tensor], variables: Sequence[Variable]
 
 
 def kernel(rule: type) -> Callable[..., None] | None:
-    """See `Backend.kernel`."""
+    """Return the fastest update for a stock rule, in the form that `Backend.kernel` describes."""
     # Keras gives its multi-tensor kernels to the exact stock classes only, so we ask for them.
     ours, stock = _KERNELS.get(rule), compat.torch_kernel(rule)
     if stock is None:
@@ -250,6 +238,6 @@ def kernel(rule: type) -> Callable[..., None] | None:
         if not 1 / _LARGEST_DIVISOR < divisor < _LARGEST_DIVISOR:
             divide_in_place(sums, divisor)
             divisor = 1.0
-        ours(optimizer, sums, variables, keras.ops.cast(rate, "float32"), divisor)
+        ours(optimizer, _Sums(sums, variables, divisor), keras.ops.cast(rate, "float32"))
 
     return run

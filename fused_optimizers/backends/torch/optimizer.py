@@ -1,4 +1,4 @@
-"""torch: Python decides when to update, and the arithmetic is multi-tensor and in place."""
+"""Runs an optimizer on torch, where Python decides when to update and arithmetic is in place."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -17,16 +17,21 @@ from ..base.optimizer import Backend, Function
 from . import kernels
 
 
+def _is_sharded(tensor: Tensor) -> bool:
+    """Tell whether this is a DTensor, as under Keras's `ModelParallel`."""
+    return hasattr(tensor, "to_local")
+
+
 def _local(tensor: Tensor) -> Tensor:
-    """This rank's part of a DTensor, as under Keras's `ModelParallel`; or else the tensor."""
-    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+    """Return this rank's part of the tensor."""
+    return tensor.to_local() if _is_sharded(tensor) else tensor
 
 
 def _matching(gradient: Tensor, state: Tensor) -> Tensor:
-    """The part of `gradient` that belongs to `_local(state)`."""
-    if not hasattr(state, "to_local"):
-        return gradient.full_tensor() if hasattr(gradient, "to_local") else gradient
-    if not hasattr(gradient, "to_local"):
+    """Return the part of `gradient` that belongs to `_local(state)`."""
+    if not _is_sharded(state):
+        return gradient.full_tensor() if _is_sharded(gradient) else gradient
+    if not _is_sharded(gradient):
         gradient = type(state.data).from_local(gradient, state.device_mesh)
     return gradient.redistribute(state.device_mesh, state.placements).to_local()
 
@@ -99,7 +104,7 @@ class TorchBackend(Backend):
         parts = [part for part in map(_local, gradients) if part.numel()]
         extremes = [torch.stack(part.aminmax()).isfinite() for part in parts]
         finite = torch.stack(extremes).all() if extremes else torch.tensor(True)
-        for mesh in dict.fromkeys(g.device_mesh for g in gradients if hasattr(g, "to_local")):
+        for mesh in dict.fromkeys(g.device_mesh for g in gradients if _is_sharded(g)):
             finite = finite.to(mesh.device_type, torch.int32)
             for group in mesh.get_all_groups():
                 torch.distributed.all_reduce(finite, torch.distributed.ReduceOp.MIN, group)
@@ -109,13 +114,13 @@ class TorchBackend(Backend):
         if not gradients:
             return super().squares(gradients)
         with torch.no_grad():
-            if gradients[0].is_cpu or any(hasattr(g, "to_local") for g in gradients):
+            if gradients[0].is_cpu or any(_is_sharded(g) for g in gradients):
                 return torch.stack(list(map(self.square, gradients)))
             norms = torch._foreach_norm([g.float() for g in gradients])
             return torch.stack(norms).square()
 
     def square(self, gradient: Tensor) -> Tensor:
-        if hasattr(gradient, "to_local"):
+        if _is_sharded(gradient):
             return gradient.float().square().sum().full_tensor()
         return torch.dot(flat := gradient.float().ravel(), flat)
 
