@@ -1,4 +1,4 @@
-"""The training and validation data: read and check it, and bring it into the form for `fit`."""
+"""Reads and checks the training and validation data, and gives them the form that `fit` takes."""
 
 import mmap
 import re
@@ -27,26 +27,31 @@ TRAINING = ("x", "y", "sample_weight")
 VALIDATION = ("x_val", "y_val", "sample_weight_val")
 # A smaller array of an .npz file is read, so that the file may be written anew during the run.
 MAPPED_FROM_BYTES = 16 * 2**20
-_AUTOTUNE = -1
+# These are `tf.data`'s own values.
+_AUTOTUNE = _ENDLESS = -1
 
 
 def load(run: Run, folder: Path, replicas: int) -> "Data":
     if isinstance(run.data, str) and not sources.is_function(run.data):
-        return _prepare(read(run.data, folder), run, replicas)
-    return _prepare(_from_function(run.data, folder, step_rows(run, replicas)), run, replicas)
+        found = read(run.data, folder)
+    else:
+        found = _from_function(run.data, folder, step_rows(run, replicas))
+    if _is_dataset(found["x"]):
+        return _from_datasets(found, run)
+    return _from_arrays(found, run, replicas)
 
 
 def step_rows(run: Run, replicas: int, size: int | None = None) -> int:
-    """The rows of one step over all replicas. A batch that is split is the large batch already."""
+    """Count one step's rows over all replicas, which a split `batch_size` includes already."""
     return (size or run.fit.batch_size) * (1 if run.fit.micro_batch_size else replicas)
 
 
-def _prepare(found: dict[str, Any], run: Run, replicas: int) -> "Data":
-    if _is_dataset(found["x"]):
-        return _from_datasets(found, run)
+def _from_arrays(found: dict[str, Any], run: Run, replicas: int) -> "Data":
     fit = run.fit
     if fit.steps_per_epoch:
-        raise ConfigError("fit.steps_per_epoch", "an epoch of array data is all of its rows.")
+        raise ConfigError(
+            "fit.steps_per_epoch", "an epoch of arrays is all their rows. Leave this out."
+        )
     training, validation = (_columns(found, group) for group in (TRAINING, VALIDATION))
     if fit.validation_split:
         rows = len(keras.tree.flatten(training)[0])
@@ -64,13 +69,13 @@ def _prepare(found: dict[str, Any], run: Run, replicas: int) -> "Data":
             raise ConfigError(
                 "data",
                 f"JAX splits every batch evenly, and {part.rows} rows over {replicas} "
-                "devices leave a remainder.",
+                "devices leave a remainder. Drop the rows that are left over.",
             )
     return Data(batches, checks, len(batches))
 
 
 def _columns(found: dict[str, Any], names: tuple[str, ...]) -> tuple[Any, ...]:
-    """By position, so that a sample weight is never taken for a missing target."""
+    """Return these arrays in order, with `None` for a missing target before a sample weight."""
     columns = [found.get(name) for name in names]
     while columns and columns[-1] is None:
         columns.pop()
@@ -82,28 +87,27 @@ def _from_datasets(found: dict[str, Any], run: Run) -> "Data":
         if getattr(run.fit, name):
             raise ConfigError(f"fit.{name}", "this applies to arrays, and the data is a dataset.")
     steps = _length(found["x"])
-    if steps == -1 and not run.fit.steps_per_epoch:
-        raise ConfigError("fit.steps_per_epoch", "this key is required for a dataset with no end.")
-    if "x_val" in found and _length(found["x_val"]) == -1 and not run.fit.validation_steps:
-        raise ConfigError("fit.validation_steps", "this key is required for a dataset with no end.")
+    for name, key in (("x", "steps_per_epoch"), ("x_val", "validation_steps")):
+        if name in found and _length(found[name]) == _ENDLESS and not getattr(run.fit, key):
+            raise ConfigError(f"fit.{key}", "this key is required for a dataset with no end.")
     return Data(
         found["x"], found.get("x_val"), run.fit.steps_per_epoch or (steps if steps > 0 else None)
     )
 
 
 def _length(dataset: Any) -> int:
-    """In batches: -1 if it has no end, and -2 if it cannot tell."""
+    """Count the batches. The result is negative if they have no end or no known number."""
     if not isinstance(dataset, keras.utils.PyDataset):
         return int(dataset.cardinality())
     with blaming("data"):
-        return -1 if dataset.num_batches is None else dataset.num_batches
+        return _ENDLESS if dataset.num_batches is None else dataset.num_batches
 
 
 # Files
 
 
 def read(source: str, folder: Path) -> dict[str, Any]:
-    """The arrays of an .npz file or a folder of .npy files."""
+    """Return the arrays of an .npz file or a folder of .npy files."""
     path = sources.of_arrays(source, folder)
     found = _of_folder(path) if path.is_dir() else _of_archive(path)
     nested: dict[str, Any] = {}
@@ -152,7 +156,7 @@ def _of_archive(path: Path) -> dict[str, Any]:
 
 
 def _mapped(file: Any, member: Any) -> Any:
-    """A member that `file` holds uncompressed, and has been moved to by opening it."""
+    """Memory-map an uncompressed member that was just opened, so that `file` is at its start."""
     start = file.tell()
     is_plain = np.lib.format.read_magic(member) == (1, 0)
     header = np.lib.format.read_array_header_1_0(member) if is_plain else None
@@ -166,7 +170,7 @@ def _mapped(file: Any, member: Any) -> Any:
 
 
 def _by_proper_name(arrays: dict[str, Any], origin: str) -> dict[str, Any]:
-    """The arrays under their proper names. One that would go unused is an error."""
+    """Key the arrays by their names in lower case, and refuse one that would go unused."""
     result = {}
     for name, value in arrays.items():
         proper = pick("data", str(name), TRAINING + VALIDATION, f"array in {origin},")
@@ -206,7 +210,7 @@ def _is_dataset(value: Any) -> bool:
 
 
 def _from_function(source: str | Call, folder: Path, batch_size: int) -> dict[str, Any]:
-    """What the data function returns, under the names that an .npz file has."""
+    """Call the data function, and key its results by the names that an .npz file has."""
     if isinstance(source, str):
         load = sources.function("data", source, folder)
         with blaming("data", f"{source} failed"):
@@ -224,14 +228,14 @@ def _from_function(source: str | Call, folder: Path, batch_size: int) -> dict[st
 
 
 def _is_plain(value: Any) -> bool:
-    """Whether this is a list of texts or numbers, or of such lists: an array, not a structure."""
+    """Tell whether this list holds only texts or numbers, and so is one array, not several."""
     if not isinstance(value, list) or not value:
         return False
     return np.isscalar(value[0]) or _is_plain(value[0])
 
 
 def _as_arrays(value: Any) -> Any:
-    """Without a copy of what is an array already. A structure's lists become tuples."""
+    """Convert each leaf to NumPy without copying an array, and each list of arrays to a tuple."""
     if _is_plain(value):
         return np.array(value, object if isinstance(value[0], str | bytes) else None)
     if isinstance(value, dict):
@@ -288,12 +292,12 @@ class Data:
 
     @property
     def keras_shuffles(self) -> bool:
-        """Whether `fit(shuffle=True)` is what shuffles this data."""
+        """Tell whether `fit(shuffle=True)` is what shuffles this data."""
         is_ours = isinstance(self.training, ArrayBatches)
         return isinstance(self.training, keras.utils.PyDataset) and not is_ours
 
     def sample(self, rows: int) -> Batch:
-        """The first rows of arrays, or those of a dataset's first batch."""
+        """Return the first rows of arrays, or those of a dataset's first batch."""
         if isinstance(self.training, ArrayBatches):
             with blaming("data", "the first rows cannot be read"):
                 return unpack_x_y_sample_weight(
@@ -307,7 +311,7 @@ class Data:
 
 
 class ArrayBatches(keras.utils.PyDataset):
-    """Arrays in an order that depends on the seed and the epoch alone, so that a run can resume."""
+    """Batches arrays in an order that the seed and the epoch decide, so that a run can resume."""
 
     def __init__(self, columns: tuple[Any, ...], batch_size: int, seed: int | None) -> None:
         super().__init__()
@@ -333,7 +337,7 @@ class ArrayBatches(keras.utils.PyDataset):
 
 
 def _rows_of(column: Any, rows: Any) -> Any:
-    """A copy of some rows. A mapped file's pages are given back, or the process would keep all."""
+    """Copy some rows, and release a mapped file's pages, which the process would else keep."""
     taken, owner = np.asarray(column[rows]), column
     while getattr(owner, "base", None) is not None and not isinstance(owner, np.memmap):
         owner = owner.base
@@ -357,14 +361,14 @@ def is_text(column: Any) -> bool:
 
 
 def as_text(column: Any) -> Any:
-    """Keras takes text only as TensorFlow's tensors."""
+    """Convert an array of text to a TensorFlow tensor, the only form in which Keras takes text."""
     if is_text(column) and keras.backend.backend() == "tensorflow":
         return keras.ops.convert_to_tensor(column.astype(object), "string")
     return column
 
 
 def as_list(column: Any) -> Any:
-    """A KerasHub preprocessor takes a list of `str`, but no array of them."""
+    """Convert an array of text to a list of `str`, as a KerasHub preprocessor needs it."""
     if not is_text(column):
         return column
     texts = [text.decode() if isinstance(text, bytes) else text for text in column.flat]
@@ -397,7 +401,7 @@ def first_rows(batch: Batch, rows: int) -> Batch:
 
 
 def preprocessed(model: Any, batch: Any) -> Any:
-    """A KerasHub task runs its preprocessor outside its `call`."""
+    """Run a KerasHub task's preprocessor, which is no part of its `call`."""
     if not hasattr(model, "preprocess_samples"):
         return batch
     columns = unpack_x_y_sample_weight(batch)
@@ -434,7 +438,7 @@ class Loaded(keras.utils.PyDataset):
 
 
 def train_on(model: Any, data: Data, **arguments: Any) -> None:
-    """`model.fit`. A KerasHub task's own takes no `PyDataset`, so its work is done here."""
+    """Call `fit`. A KerasHub task's own takes no `PyDataset`, so we preprocess in its place."""
     is_task = hasattr(model, "preprocess_samples")
 
     def ready(dataset: Any) -> Any:
@@ -471,7 +475,7 @@ def _reading(*datasets: Any) -> Iterator[None]:
 
 
 def _is_unreadable(path: str) -> bool:
-    """For Keras's loaders of images and sounds, which tell their files but not which has failed."""
+    """Try to decode an image or a sound, since Keras's loaders do not name the file that failed."""
     tf = sys.modules["tensorflow"]
     decode = tf.audio.decode_wav if path.lower().endswith(".wav") else tf.image.decode_image
     try:

@@ -24,14 +24,14 @@ _ACCELERATORS = ("/dev/nvidia[0-9]*", "/dev/accel[0-9]*")
 
 @dataclass
 class Machine:
-    # In which to make the model.
+    # The model is made inside this scope.
     scope: AbstractContextManager[Any]
     replicas: int
     # What the framework logged while it started.
     log: str
 
     def describe(self, model: Any) -> str:
-        """The device that holds the model's weights, and why that is no accelerator."""
+        """Name the device that holds the weights, and say why an accelerator went unused."""
         value = model.trainable_variables[0].value
         device = next(iter(value.devices())) if hasattr(value, "devices") else value.device
         name = str(device).split("/device:")[-1]
@@ -60,7 +60,7 @@ def _is_switched_off() -> bool:
 
 @contextmanager
 def _native_log_kept(lines: list[str]) -> Iterator[None]:
-    """TensorFlow logs from C++ while it loads, whatever its log level."""
+    """Collect stderr in `lines`, since TensorFlow logs from C++ as it loads, at any log level."""
     sys.stderr.flush()
     saved = os.dup(2)
     with tempfile.TemporaryFile() as sink:
@@ -76,7 +76,7 @@ def _native_log_kept(lines: list[str]) -> Iterator[None]:
 
 
 def start(run: Run) -> Machine:
-    """Import Keras."""
+    """Import Keras with the config's back end, and set up its devices."""
     needed = _BACKEND_OF_STRATEGY[run.distribute.strategy] if run.distribute else None
     if needed and run.backend not in (None, needed):
         raise ConfigError("distribute.strategy", f"this needs backend {needed}, not {run.backend}.")

@@ -1,4 +1,4 @@
-"""The errors that end the command with one message."""
+"""Defines the errors that end the command with one message."""
 
 import difflib
 from collections.abc import Collection, Iterable, Iterator
@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 
 class ConfigError(Exception):
-    """A fault in the user's config or files. `key` is its dotted place in the config."""
+    """Reports a fault in the user's config or files. `key` is its dotted place."""
 
     def __init__(self, key: str, message: str) -> None:
         super().__init__(key, message)  # so that a worker process can hand it over
@@ -20,14 +20,14 @@ class WriteError(Exception):
 
 
 def nearest(name: object, valid: Iterable[str]) -> str:
-    """A sentence that names the valid name most like `name`."""
+    """Return a sentence that names the valid name most like `name`."""
     by_lower = {option.lower(): option for option in sorted(valid)}
     match = difflib.get_close_matches(str(name).lower(), by_lower, n=1, cutoff=0)
     return f"The nearest valid name is '{by_lower[match[0]]}'." if match else ""
 
 
 def matching(name: str, valid: Iterable[str]) -> str | None:
-    """The one of `valid` that `name` is, in any letter case and with or without underscores."""
+    """Find `name` in `valid`, in any letter case and with or without underscores."""
     options = sorted(valid)
     for normal in (str, str.lower, lambda text: text.lower().replace("_", "")):
         for option in options:

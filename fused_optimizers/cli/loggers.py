@@ -18,7 +18,7 @@ def continue_files(callbacks: list[Any], epochs_done: int) -> None:
 
 
 def _continue(logger: Any, path: Path, epochs_done: int) -> None:
-    """The file is left as it is until there is a row to write, and then cut to `kept_bytes`.
+    """Make the logger cut its file back to `kept_bytes` just before it writes its first row.
 
     A checkpoint brings that number back, as it does any callback's. One of version 1 has none.
     """

@@ -1,4 +1,4 @@
-"""The command line. Frameworks load only after the config's shape and files have been checked."""
+"""Runs the command line. A framework loads only once the config's shape and files are checked."""
 
 import argparse
 import json

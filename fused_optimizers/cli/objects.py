@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import keras
-from pydantic import StrictFloat
 
 from .. import callbacks, compat
 from ..core.arguments import Options
@@ -26,7 +25,8 @@ Known = dict[str, Any]
 
 _PATHS = ("filepath", "filename", "log_dir")
 _TEXTS = ("name", "monitor", "exclude_layers", *_PATHS)
-_NUMBERS = ("_steps", "_rate", "boundaries", "values")
+# Keras's schedules have neither defaults nor annotations, so the end of a name gives the type.
+_NUMBERS = {"_steps": "int", "_rate": "float", "boundaries": "int", "values": "float"}
 _FUNCTIONS = ("schedule", "gradient_transform")
 # Names that `compile` resolves itself, by the model's output.
 _SHORT_NAMES = ("accuracy", "acc", "crossentropy", "ce", "bce", "kld", "mae", "mape", "mse", "msle")
@@ -46,7 +46,7 @@ def _classes(module: Any) -> dict[str, Any]:
 
 
 def _parameters(function: Any) -> dict[str, Parameter]:
-    """Those that can be given by name, and `**` if it takes any other."""
+    """Return the parameters that can be given by name, with `**` for `**kwargs`."""
     parameters = {
         "**" if parameter.kind is Parameter.VAR_KEYWORD else name: parameter
         for name, parameter in inspect.signature(function).parameters.items()
@@ -83,7 +83,7 @@ def require_all(key: str, call: Call, function: Any, given: Collection[str]) -> 
 def _by_parameter(
     key: str, function: Any, given: dict[str, Any], is_strict: bool, kind: str
 ) -> Iterator[tuple[str, str, Any, Parameter | None]]:
-    """Each argument's key, proper name, value and parameter. `is_strict` overrules `**kwargs`."""
+    """Yield each argument's key, name, value and parameter. `is_strict` ignores `**kwargs`."""
     with blaming(key):
         parameters = _parameters(function)
     takes_any, seen = parameters.pop("**", None) and not is_strict, set()
@@ -99,19 +99,8 @@ def _by_parameter(
         yield place, name, value, parameters.get(name)
 
 
-def _unquoted(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_unquoted(item) for item in value]
-    if isinstance(value, dict):
-        return {_unquoted(key): _unquoted(item) for key, item in value.items()}
-    if not isinstance(value, str):
-        return value
-    read = as_number(value.strip().lower())
-    return {"true": True, "false": False}.get(read, value) if isinstance(read, str) else read
-
-
 def _saveable(bound: partial[Any]) -> Callable[..., Any]:
-    """Keras saves a function by its name, which must not bring it back without its arguments."""
+    """Give `bound` a name of its own, or Keras would load the function without its arguments."""
 
     def function(*arguments: Any) -> Any:
         return bound(*arguments)
@@ -120,38 +109,51 @@ def _saveable(bound: partial[Any]) -> Callable[..., Any]:
     return function
 
 
-def _typed(key: str, value: Any, parameter: Parameter | None) -> Any:
-    """Text stays text, unless the parameter is one for flags or numbers."""
-    default, annotation = (parameter.default, parameter.annotation) if parameter else (None, None)
-    if parameter and isinstance(default, tuple) and default and isinstance(value, list):
-        like_the_first = parameter.replace(default=default[0])
-        return [_typed(f"{key}.{i}", item, like_the_first) for i, item in enumerate(value)]
+def _kinds(parameter: Parameter | None) -> set[str]:
+    """Return the names of the types that the parameter's default and annotation show."""
+    if parameter is None:
+        return set()
+    default, annotation = parameter.default, parameter.annotation
     declared = getattr(annotation, "__name__", None) or str(annotation)
-    kinds = {type(default).__name__, *declared.split(" | ")}
-    if isinstance(value, str) and "str" not in kinds:
-        if "bool" in kinds:  # any text would count as true
-            return coerced(key, value, bool, "true or false")
-        number = as_number(value.strip())
-        if kinds & {"int", "float"}:
-            value = number
-        elif value.lower() in ("true", "false") or not (
-            isinstance(number, str) or os.path.exists(value)
-        ):
+    example = default[0] if isinstance(default, tuple) and default else default
+    return {type(example).__name__, *declared.split(" | ")}
+
+
+def _typed(key: str, value: Any, kinds: set[str], is_setting: bool) -> Any:
+    """Read text as the flag or number that a parameter of these `kinds` takes.
+
+    Keras checks few types: it would take any text for True, or fail on it in the first step. Where
+    the kinds say nothing, a quoted number is a number in a class's `config` (`is_setting`), and
+    stays text among a function's `arguments`.
+    """
+    takes_numbers, takes_text = bool(kinds & {"int", "float"}), "str" in kinds
+    may_convert = is_setting or (isinstance(value, str) and not takes_text)
+    if may_convert and "bool" in kinds and not (takes_numbers or takes_text):
+        return coerced(key, value, bool | None, "true or false")
+    if isinstance(value, list) and (is_setting or takes_numbers):
+        return [_typed(f"{key}.{i}", item, kinds, is_setting) for i, item in enumerate(value)]
+    if isinstance(value, dict) and is_setting:
+        return {as_number(str(n)): _typed(f"{key}.{n}", x, set(), True) for n, x in value.items()}
+    if may_convert and isinstance(value, str):
+        word = value.strip().lower()
+        read = {"true": True, "false": False}.get(word, as_number(word))
+        if read != word and (is_setting or takes_numbers):
+            value = read
+        elif read != word and not os.path.exists(value):
             warnings.warn(
                 f"{key}: {value!r} is passed as text, since the function does not say what it "
                 "takes. For a number or a flag, remove the quotes.",
                 stacklevel=1,
             )
-    is_whole = isinstance(value, float) and value.is_integer()
-    return int(value) if is_whole and "int" in kinds and "float" not in kinds else value
+    if is_setting and takes_numbers and type(value).__name__ in {"str", "bool"} - kinds:
+        raise ConfigError(key, f"should be a number; found {value!r}.")
+    if isinstance(value, float) and value.is_integer() and kinds & {"int", "float"} == {"int"}:
+        return int(value)
+    return float(value) if is_setting and "float" in kinds and type(value) is int else value
 
 
 class Builder:
-    """`resolve` finds a function and checks its arguments, and `build` calls it.
-
-    A `config` holds the settings of a class like Keras's, so a quoted number is a number. The
-    `arguments` of a call may be anything, so they are read by the function's signature.
-    """
+    """Makes the objects of a config. `resolve` finds and checks one, and `build` calls it."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -164,7 +166,7 @@ class Builder:
     def resolve(
         self, key: str, named: Named, known: Known | None = None, kind: str = ""
     ) -> tuple[Any, dict[str, Any]]:
-        """The function or class, and its arguments. No call among a call's arguments is made."""
+        """Return the function or class and its checked arguments, and call nothing yet."""
         if isinstance(named, str):
             return self._find(key, named, known or {}, kind), {}
         if isinstance(named, Object):
@@ -173,7 +175,7 @@ class Builder:
         function = sources.function(f"{key}.function", named.function, self.folder)
         kind = f"argument of {named.function},"
         given = _by_parameter(f"{key}.arguments", function, named.arguments, False, kind)
-        return function, {name: _typed(at, x, parameter) for at, name, x, parameter in given}
+        return function, {name: _typed(at, x, _kinds(p), False) for at, name, x, p in given}
 
     def build(self, key: str, named: Named, known: Known | None = None, kind: str = "") -> Any:
         function, arguments = self.resolve(key, named, known, kind)
@@ -183,14 +185,14 @@ class Builder:
             return function(**arguments)
 
     def call(self, key: str, call: Call, function: Any, arguments: dict[str, Any]) -> Any:
-        """With what `resolve` has given."""
+        """Call a function with the arguments that `resolve` has returned for it."""
         require_all(key, call, function, arguments)
         bound = self._bound(key, function, arguments)
         with blaming(key, f"{call.function} failed"):
             return bound()
 
     def _result_or_partial(self, key: str, value: Any) -> Any:
-        """A function that needs more than it is given, as a loss does, comes as a `partial`."""
+        """Make a call, or return a `partial` if the function needs more, as a loss does."""
         call = value if isinstance(value, Call) else validate(value, Call, key)
         function, arguments = self.resolve(key, call)
         if _missing(function, arguments) and not isinstance(function, type):
@@ -214,11 +216,11 @@ class Builder:
         # Keras's classes take `**kwargs` only to refuse them, or to drop them in silence.
         is_strict = cls.__module__.startswith(("keras.", "fused_optimizers."))
         return {
-            name: self._value(at, name, value, getattr(parameter, "default", None))
+            name: self._value(at, name, value, parameter)
             for at, name, value, parameter in _by_parameter(key, cls, config, is_strict, "key")
         }
 
-    def _value(self, key: str, name: str, value: Any, default: Any) -> Any:
+    def _value(self, key: str, name: str, value: Any, parameter: Parameter | None) -> Any:
         if name in IN_OBJECTS and is_call(value):
             made = self._result_or_partial(key, value)
             return _saveable(made) if isinstance(made, partial) else made
@@ -231,21 +233,15 @@ class Builder:
             return str(sources.located(value, self.folder))
         if name in _TEXTS:
             return value
-        value = _unquoted(value)
         if name in ("reduction", "mode") and isinstance(value, str):
             return value.lower()
-        # Keras checks few types: it would take any text for True, or fail on it in the first step.
-        if isinstance(default, bool):
-            return coerced(key, value, bool, "true or false")
-        if isinstance(default, int | float) or name.endswith(_NUMBERS):
-            coerced(key, value, StrictFloat | list[StrictFloat] | None, "a number")
-        is_real = isinstance(default, float) or name.endswith("learning_rate")
-        return float(value) if is_real and isinstance(value, int) else value
+        kinds = _kinds(parameter) | {kind for end, kind in _NUMBERS.items() if name.endswith(end)}
+        return _typed(key, value, kinds, is_setting=True)
 
     # What a run needs
 
     def optimizer(self, named: Named) -> tuple[Callable[..., Any], dict[str, Any]]:
-        """The class and its arguments. A stock name gives our class."""
+        """Return the optimizer's class and arguments. A stock name gives our class."""
         key = "compile.optimizer"
         known = {name.__name__: cls for rule, cls in CLASSES.items() for name in (rule, cls)}
         if isinstance(named, Call):
@@ -259,7 +255,7 @@ class Builder:
         return cls, arguments
 
     def per_output(self, key: str, value: Any, kind: str) -> Any:
-        """A loss or metric, or a list or mapping of them."""
+        """Make a loss or a metric, or a list or mapping of them."""
         module = keras.losses if kind == "loss" else keras.metrics
         if value is None:
             return None

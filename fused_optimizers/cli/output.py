@@ -1,4 +1,4 @@
-"""The files in `output_dir`. Each appears whole or not at all."""
+"""Writes the files in `output_dir`. Each appears whole or not at all."""
 
 import csv
 import json
@@ -113,7 +113,7 @@ class Output:
             partial.unlink(missing_ok=True)
 
     def write_checkpoint(self, progress: dict[str, Any], groups: Mapping[str, list[Any]]) -> None:
-        """`groups` holds arrays or variables, which are copied from their device one by one."""
+        """Write `groups` of arrays or variables, which are copied from their device one by one."""
         sizes = {group: len(values) for group, values in groups.items()}
         text = json.dumps({"version": CHECKPOINT_VERSION, "groups": sizes, **progress})
         named = {f"{g}/{i}": value for g in groups for i, value in enumerate(groups[g])}

@@ -1,4 +1,4 @@
-"""The history as a picture."""
+"""Draws the history, with one panel for each log."""
 
 import math
 from pathlib import Path

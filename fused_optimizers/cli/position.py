@@ -31,7 +31,7 @@ def checksum(batch: Any, total: int = 0) -> int:
 
 
 class Position:
-    """Arrays begin at any batch. A dataset is put through what it went through before."""
+    """Starts `fit` at a saved step. It skips to that in arrays, and reads a dataset up to it."""
 
     def __init__(self, prepared: Prepared, after_step: Callable[[], None]) -> None:
         self._prepared, self._after_step = prepared, after_step
@@ -54,12 +54,12 @@ class Position:
         self.step, self._logs, self._records = state["step"], state["logs"], state["marks"]
 
     def following(self, callbacks: keras.callbacks.CallbackList) -> compat.FitLoop:
-        """A block for the `fit` that gets these callbacks."""
+        """Return the context manager to put around the `fit` that gets these callbacks."""
         self._loop = compat.FitLoop(self._prepared.model, callbacks)
         return self._loop
 
     def begin_training(self, epochs_done: int) -> None:
-        """In `on_train_begin`."""
+        """Take over `fit`'s loop from `on_train_begin`, and replay a dataset's earlier epochs."""
         self._loop.run_instead(self._executions)
         if not self._is_dataset or not (epochs_done or self.step):
             return
@@ -73,7 +73,7 @@ class Position:
             )
 
     def _go_through(self, epoch: int, reads_all: Any) -> None:
-        """A shuffle's order depends on how often it was begun, and Keras decides that."""
+        """Open the dataset as `fit` did in this epoch, since each opening changes its shuffle."""
         self.begin_epoch(epoch)
         with warnings.catch_warnings(), self._loop.ending_with_the_data():
             warnings.filterwarnings("ignore", "Your input ran out")
@@ -96,7 +96,7 @@ class Position:
         self.step = 0
 
     def _reseed(self, step: int) -> None:
-        """Global generators start anew at each step, so that no checkpoint needs their state."""
+        """Seed the global generators anew at each step, so that no checkpoint needs their state."""
         entropy = [self._prepared.run.seed, self._epoch, step]
         seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
         devices.reseed(seed)
@@ -124,7 +124,10 @@ class Position:
                 self._after_step()
 
     def _recorded(self, first: int, batches: Iterator[Any]) -> Iterator[Any]:
-        """The same executions in every run: on TensorFlow, they take another path to the step."""
+        """Record the checksum of executions 1, 2, 4, 8 and so on, and pass their batches on.
+
+        Every run looks at the same ones, since on TensorFlow a look changes the path to the step.
+        """
         count = first // self._stride + 1
         if not self._is_dataset or count.bit_count() > 1 or not (taken := self._loop.take(batches)):
             return batches

@@ -65,7 +65,7 @@ def _check_targets(prepared: Prepared, y: Any, sample_weight: Any) -> None:
 
 
 def _check_classes(prepared: Prepared, x: Any) -> None:
-    """On JAX and on a GPU, a label without an output would give a wrong loss and no error."""
+    """Refuse more classes than outputs, which on JAX or a GPU give a wrong loss and no error."""
     model, classes = prepared.model, getattr(prepared.data.training, "class_names", ())
     if not (classes and "crossentropy" in str(getattr(model.loss, "name", model.loss))):
         return
@@ -85,7 +85,7 @@ def _blaming_the_metrics(compute: Callable[..., Any], *arguments: Any, **keyword
 
 
 def _verify(prepared: Prepared) -> Report | None:
-    """On a batch that fits in memory, cut into smaller micro-batches. One row shows only errors."""
+    """Run `verify` on as many rows as fit in memory. One row finds errors, but gives no report."""
     model, fit, steps = prepared.model, prepared.run.fit, prepared.optimizer.accumulation_steps
     fitting = fit.batch_size
     if size := fit.micro_batch_size:
@@ -120,7 +120,7 @@ def _form(batch: data.Batch) -> str:
 
 
 def _try_validation(prepared: Prepared, training: data.Batch) -> None:
-    """A batch of the training batch's form need not be run, which would cost a compilation."""
+    """Run one validation batch if its form is not training's. Each run costs a compilation."""
     model = prepared.model
     with blaming("data", "the validation data does not go through the model and its loss"):
         first = data.first_batch(prepared.data.validation)

@@ -32,7 +32,7 @@ _FLAGS = {
 
 
 class _Constructor(SafeConstructor):
-    """Where configs differ from YAML 1.2: `no` is a flag, and 0x10 or 2024-01-31 is a name."""
+    """Reads `no` as a flag, and 0x10 or 2024-01-31 as a name, unlike YAML 1.2."""
 
     def construct_object(self, node: Any, deep: bool = False) -> Any:
         is_plain = node.id == "scalar" and node.style is None and node.ctag.handle is None
@@ -52,7 +52,7 @@ class _Constructor(SafeConstructor):
 
 class _Scanner(Scanner):
     def scan_anchor(self, TokenClass: Any) -> Any:
-        """In `*name: 1`, YAML 1.2 would take the colon for a part of the name."""
+        """End an alias before the colon in `*name: 1`, which YAML 1.2 takes for part of it."""
         token = super().scan_anchor(TokenClass)
         if token.value.endswith(":"):
             token.value, self.reader.pointer = token.value[:-1], self.reader.pointer - 1

@@ -43,7 +43,7 @@ def _changes(before: Any, after: Any) -> dict[str, str]:
 
 
 def _plain_state(callback: Any) -> dict[str, Any]:
-    """The numbers that a callback keeps, such as EarlyStopping's `wait` and `best`."""
+    """Return the numbers that a callback keeps, such as EarlyStopping's `wait` and `best`."""
     state = {n: v.item() if isinstance(v, np.generic) else v for n, v in vars(callback).items()}
     # Not its settings: EarlyStopping flips the sign of `min_delta` anew in each run.
     settings = inspect.signature(type(callback)).parameters
@@ -51,7 +51,7 @@ def _plain_state(callback: Any) -> dict[str, Any]:
 
 
 def _metrics_from_version_2(model: Model, saved: list[Any], replicas: int, rows: int) -> list[Any]:
-    """It had the window's totals only for a summed loss, and counted a mean by its weight."""
+    """Migrate version 2, which lacked a mean loss's window totals and counted it by its weight."""
     variables = model.metrics_variables
     had_totals = len(saved) == len(variables) * replicas
     left, values = iter(saved), {}
@@ -69,7 +69,7 @@ def _metrics_from_version_2(model: Model, saved: list[Any], replicas: int, rows:
 
 
 class Checkpointer(keras.callbacks.Callback):
-    """Listed last, so that it sees, and restores, what the other callbacks have done."""
+    """Saves and restores the run. It is the last callback, so that it sees what the others did."""
 
     def __init__(
         self,
@@ -106,7 +106,7 @@ class Checkpointer(keras.callbacks.Callback):
         return variables
 
     def _parts(self, variable: Variable) -> list[Any]:
-        """Of a metric's variable, each replica has its own."""
+        """Return each replica's own copy of a metric's variable."""
         strategy = getattr(self._prepared.model, "distribute_strategy", None)
         return list(strategy.experimental_local_results(variable.value)) if strategy else [variable]
 
@@ -220,12 +220,12 @@ class Checkpointer(keras.callbacks.Callback):
         self._output.write_history(self.history)
 
     def _counts(self) -> tuple[int, int]:
-        """Updates, and pending steps. It waits for the device, so it is not done at each step."""
+        """Read the updates and pending steps. That waits for the device, so most steps do not."""
         optimizer = unwrap(self.model.optimizer)
         return int(optimizer.iterations.numpy()), int(optimizer.pending_steps)
 
     def _plan_ahead(self, updates: int, pending: int) -> None:
-        """A step that is skipped only puts the update off, so no earlier step needs a look."""
+        """Note the first step at which the update that is due for a checkpoint can be made."""
         steps = (self._due_update - updates) * self._prepared.optimizer.accumulation_steps
         self._due_step = self.position.step + steps - pending
 

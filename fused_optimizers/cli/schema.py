@@ -1,4 +1,4 @@
-"""The shape of a config file. Nothing here imports a framework."""
+"""Defines the shape of a config file. Nothing here imports a framework."""
 
 import re
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ IN_OBJECTS = ("schedule", "gradient_transform", "learning_rate", "lr")
 
 
 def as_number(text: str) -> int | float | str:
-    """The decimal number that `text` spells, or else `text`."""
+    """Return the decimal number that `text` spells, or else `text`."""
     if not re.fullmatch(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][-+]?\d+)?", text):
         return text
     return float(text) if set(text) & set(".eE") else int(text)
@@ -31,25 +31,17 @@ def _name(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
 
 
-def _flag_or_auto(value: Any) -> Any:
-    if _name(value) == "auto":
-        return "auto"
-    return coerced("compile.jit_compile", value, bool, "true, false or auto")
+def _word_or(word: str, key: str, kind: Any, wanted: str) -> BeforeValidator:
+    """Make a validator for a key that takes this word in any letter case, or else a `kind`."""
+    return BeforeValidator(
+        lambda value: word if _name(value) == word else coerced(key, value, kind, wanted)
+    )
 
 
 Count = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_not_a_flag)]
-
-
-def _count_or_auto(value: Any) -> Any:
-    if _name(value) == "auto":
-        return "auto"
-    return coerced("fit.micro_batch_size", value, Count, "a number of rows, or auto")
-
-
-def _count_or_exact(value: Any) -> Any:
-    if _name(value) == "exact":
-        return "exact"
-    return coerced("fit.batch_norm_passes", value, Count, "a number of passes, or exact")
+_JIT = _word_or("auto", "compile.jit_compile", bool, "true, false or auto")
+_ROWS = _word_or("auto", "fit.micro_batch_size", Count, "a number of rows, or auto")
+_PASSES = _word_or("exact", "fit.batch_norm_passes", Count, "a number of passes, or exact")
 
 
 def _bytes(value: Any) -> Any:
@@ -103,7 +95,7 @@ class Object(Section):
     @pydantic.field_validator("config", mode="before")
     @classmethod
     def _text_keys(cls, value: Any) -> Any:
-        """JSON and TOML have only text keys, and YAML's must read the same."""
+        """Turn each key into text, so that YAML reads as JSON and TOML do."""
         if isinstance(value, dict):
             return {str(key): cls._text_keys(item) if item else item for key, item in value.items()}
         return {} if value is None else value
@@ -125,7 +117,7 @@ class Call(Section):
 
 
 def is_call(value: Any) -> bool:
-    """Whether `value` is meant as a `Call`. A model's output may be named "function" too."""
+    """Tell whether `value` is meant as a `Call`. A model's output may be named "function" too."""
     if not isinstance(value, dict):
         return isinstance(value, Call)
     lowered = {str(key).strip().lower(): item for key, item in value.items()}
@@ -164,9 +156,7 @@ Named = Annotated[
 ]
 Source = Annotated[
     _Name | _Call,
-    Discriminator(
-        lambda value: "<call>" if isinstance(value, dict | Call) else "<name>",
-    ),
+    Discriminator(lambda value: "<call>" if isinstance(value, dict | Call) else "<name>"),
 ]
 _Several = Annotated[list[Named], Tag("<list>")]
 _OneOrSeveral = Annotated[
@@ -187,7 +177,7 @@ class Compile(Section):
     loss_weights: list[Number] | dict[str, Number] | None = None
     metrics: PerOutput | None = None
     weighted_metrics: PerOutput | None = None
-    jit_compile: Annotated[bool | Literal["auto"], BeforeValidator(_flag_or_auto)] = "auto"
+    jit_compile: Annotated[bool | Literal["auto"], _JIT] = "auto"
     run_eagerly: bool = False
     steps_per_execution: Count = 1
 
@@ -197,15 +187,11 @@ class Fit(Section):
 
     batch_size: Count
     """The batch that fits on one replica. With `micro_batch_size`, the large batch."""
-    micro_batch_size: Annotated[Count | Literal["auto"], BeforeValidator(_count_or_auto)] | None = (
-        None
-    )
+    micro_batch_size: Annotated[Count | Literal["auto"], _ROWS] | None = None
     """The rows that a device holds at once: each batch is split inside its step."""
     whole_batch_loss: bool | None = None
     """True cuts a split step's calls, and false takes one pass. By default, whichever is exact."""
-    batch_norm_passes: (
-        Annotated[Count | Literal["exact"], BeforeValidator(_count_or_exact)] | None
-    ) = None
+    batch_norm_passes: Annotated[Count | Literal["exact"], _PASSES] | None = None
     """`exact` by default. A number limits the passes, and 1 keeps each micro-batch's statistics."""
     count: Annotated[Literal["sum"], AnyCase] | None = None
     """`sum` declares a loss that divides by nothing."""
@@ -289,7 +275,7 @@ class Run(Section):
 
 
 def calls_in(value: Any, key: str = "") -> Iterator[tuple[str, Call]]:
-    """Every call in a config or a part of it, with its key."""
+    """Yield every call in a config or a part of it, with its key."""
     children: dict[Any, Any] = {}
     if is_call(value):
         call = value if isinstance(value, Call) else validate(value, Call, key)
@@ -314,7 +300,7 @@ Valid = TypeVar("Valid", bound=Section)
 
 
 def validate(data: dict[str, Any], section: type[Valid], at: str = "") -> Valid:
-    """`data` as a `section`, which stands at the key `at`. Raises for the first fault."""
+    """Read `data` as the `section` that stands at the key `at`, and raise for its first fault."""
     try:
         return section.model_validate(data)
     except pydantic.ValidationError as errors:

@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM. A handler raises nothing, since a framework's callback could swallow that."""
+"""Ends a run at Ctrl-C or SIGTERM, without an exception, which a framework could swallow."""
 
 import os
 import signal
@@ -26,7 +26,7 @@ class Stop:
                 signal.signal(number, handler)
 
     def wait_for_checkpoints(self, wait: bool) -> None:
-        """Whether there is now work that a checkpoint would save."""
+        """Set whether a signal waits for the next checkpoint, as it does once there is new work."""
         self._can_wait = wait
 
     def _receive(self, number: int, _: FrameType | None) -> None:
@@ -40,7 +40,7 @@ class Stop:
             self._exit(number)
 
     def saved(self, place: str) -> None:
-        """A checkpoint is whole. If a signal has waited for that, this is the end."""
+        """Note that a checkpoint was written, and end the process if a signal waited for that."""
         self.advice = f"Continue {place} with --resume."
         if self.asked:
             sys.stdout.flush()

@@ -13,7 +13,7 @@ from .errors import ConfigError, blaming, nearest
 
 
 def is_function(source: object) -> bool:
-    """Whether `source` is module:name. A file's name may have a colon too."""
+    """Tell whether `source` is module:name. A file's name may have a colon too."""
     pattern = r"[A-Za-z_][\w.]*:[A-Za-z_][\w.]*(?<!\.npz)(?<!\.json)(?<!\.keras)"
     return isinstance(source, str) and re.fullmatch(pattern, source) is not None
 
@@ -52,13 +52,13 @@ def file(key: str, source: str, folder: Path, suffixes: tuple[str, ...]) -> Path
 
 
 def of_arrays(source: str, folder: Path) -> Path:
-    """A folder, or an .npz file."""
+    """Locate the folder or the .npz file that holds the arrays."""
     path = located(source, folder)
     return path if path.is_dir() else file("data", source, folder, (".npz",))
 
 
 def arrays_in(folder: Path) -> dict[str, Path]:
-    """The .npy files by name. One in a subfolder is named like x/tokens."""
+    """Return the .npy files by name. One in a subfolder is named like x/tokens."""
     paths = (path for pattern in ("*", "*/*") for path in sorted(folder.glob(pattern)))
     names = {path.relative_to(folder).as_posix(): path for path in paths}
     # macOS leaves a hidden file beside each file on other systems' disks.
@@ -72,7 +72,7 @@ def _digest(path: Path) -> str:
 
 
 def identity(path: Path) -> str | dict[str, str]:
-    """What must stay the same for a run to resume: the content, not the place."""
+    """Return a digest of the content, which must stay the same for a run to resume."""
     if path.is_dir():
         return {name: _digest(file) for name, file in arrays_in(path).items()}
     return _digest(path)

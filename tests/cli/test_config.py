@@ -199,6 +199,8 @@ OPTIMIZER = "compile.optimizer.config"
         ("compile.optimizer=adm", ["compile.optimizer", "'Adam'"]),
         (f"{OPTIMIZER}.learning_rat=1", [f"{OPTIMIZER}.learning_rat", "'learning_rate'"]),
         (f"{OPTIMIZER}.learning_rate=fast", [f"{OPTIMIZER}.learning_rate", "'fast'"]),
+        (f"{OPTIMIZER}.amsgrad=maybe", [f"{OPTIMIZER}.amsgrad", "true or false"]),
+        (f"{OPTIMIZER}.beta_1=true", [f"{OPTIMIZER}.beta_1: should be a number"]),
         (f"{OPTIMIZER}.beta_1=1.5", [OPTIMIZER, "beta_1=1.5"]),
         (f"{OPTIMIZER}.accumulation_steps=2", ["accumulation_steps: 2 conflicts", "needs 4"]),
         ("fit.epochs", ["KEY=VALUE"]),
