@@ -113,3 +113,19 @@ def _fresh_keras():
 def no_plot(monkeypatch):
     """The command's plot takes longer than a small run."""
     monkeypatch.setattr("fused_optimizers.cli.plot.draw", lambda history, path: path.touch())
+
+
+@pytest.fixture
+def auto_takes_4_rows(monkeypatch):
+    """The search runs, but its result is capped. A test's batch fits, and would not be split."""
+    from fused_optimizers.model.splitting import sizing
+
+    search, sizes = sizing.largest_that_fits, []
+
+    def capped(*arguments):
+        sizes.append(search(*arguments))
+        return min(sizes[-1], 4)
+
+    monkeypatch.setattr(sizing, "largest_that_fits", capped)
+    yield
+    assert max(sizes) > 4

@@ -66,7 +66,7 @@ def test_accumulation_and_remat_leave_the_result_as_it_is():
 def test_all_four_savings_combine():
     model = less_memory.train(["accumulate", "remat", "mixed", "lora"], 8, 4)
     assert model.optimizer.iterations.numpy() == 1
-    assert all(w.numpy().any() for w in model.trainable_weights if w.name == "lora_kernel_b")
+    assert {w.numpy().any() for w in model.trainable_weights if w.name == "lora_kernel_b"} == {True}
 
 
 @pytest.mark.backends("jax")

@@ -27,8 +27,7 @@ def network(kind, optimizer):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("cuts", [False, True])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("kind", "cuts"), list(zip(KINDS, [False, True] * 2, strict=True)))
 def test_the_result_is_the_large_batch_s(kind, cuts):
     x, y = arrays(0, [(7, *KINDS[kind][0]), (7, 2)])
     split = {"whole_batch_loss": cuts}

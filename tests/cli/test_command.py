@@ -33,13 +33,14 @@ def test_help_the_schema_and_errors_of_shape_load_no_framework(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.once
 def test_a_run_that_is_killed_ends_as_an_unbroken_one(tmp_path, capsys):
     write_project(tmp_path, keras.layers.Dropout(0.3))
     settings = ["fit.shuffle=true", "fit.epochs=16", "compile.optimizer.config.use_ema=true"]
     settings.append("fit.checkpoint_every=3")
     train = [*COMMAND, "train", "run.yaml", *(f"--set={setting}" for setting in settings)]
     history = tmp_path / "out/history.csv"
-    signals = [signal.SIGKILL, signal.SIGINT, signal.SIGTERM][: 3 if BACKEND == "torch" else 1]
+    signals = [signal.SIGKILL, signal.SIGINT, signal.SIGTERM]
     for round_number, number in enumerate(signals, 1):
         command = [sys.executable, *train, "--resume"]
         with subprocess.Popen(command, cwd=tmp_path, env=child_environment()) as process:
@@ -113,11 +114,10 @@ def test_the_config_is_written_as_utf_8_in_any_locale(tmp_path):
 
 
 @pytest.mark.backends("tensorflow")
-@pytest.mark.parametrize("cuts", ["false", "true"])
-def test_split_batches_on_replicas_with_uneven_rows(tmp_path, cuts):
+def test_split_batches_on_replicas_with_uneven_rows(tmp_path):
     write_project(tmp_path)
     settings = ["backend=tensorflow", "distribute={strategy: mirrored, devices: 2}"]
-    settings += ["fit.batch_size=32", "fit.micro_batch_size=5", f"fit.whole_batch_loss={cuts}"]
+    settings += ["fit.batch_size=32", "fit.micro_batch_size=5", "fit.whole_batch_loss=true"]
     train = [*COMMAND, "train", "run.yaml", *(f"--set={setting}" for setting in settings)]
     python(*train, cwd=tmp_path, CUDA_VISIBLE_DEVICES="")
     assert_equals_the_large_batch(tmp_path)

@@ -24,6 +24,7 @@ import fused_optimizers as fo
 from fused_optimizers.cli import reading
 from fused_optimizers.cli.output import Output
 
+pytestmark = pytest.mark.usefixtures("no_plot")
 TOML = """\
 model = "start.keras"
 data = "digits.npz"
@@ -44,7 +45,8 @@ def project(tmp_path):
     return write_project(tmp_path)
 
 
-def test_the_file_as_it_stands_equals_stock_adam_at_batch_32(project, capsys):
+def test_the_file_as_it_stands_equals_stock_adam_at_batch_32(project, capsys, monkeypatch):
+    monkeypatch.undo()  # the real plot
     assert run(project) == 0
     assert_equals_the_large_batch(project)
     printed = capsys.readouterr().out
@@ -141,6 +143,7 @@ def test_a_schedule_for_k(project, capsys):
     assert keras.saving.load_model(project / "out/model.keras").optimizer.iterations.numpy() == 18
 
 
+@pytest.mark.once
 def test_the_dtype_policy_reaches_a_saved_model(project):
     assert run(project, "dtype_policy=Mixed_Float16") == 0
     model = keras.saving.load_model(project / "out/model.keras")
@@ -162,6 +165,7 @@ def test_without_a_buffer_windows_carry_over_and_it_says_so(project, capsys):
     assert_same_training(trained(project), fit(large, X[twice], Y[twice], 32, 1), start)
 
 
+@pytest.mark.once
 def test_check_verifies_the_model_and_writes_nothing(tmp_path, capsys):
     write_project(tmp_path, keras.layers.BatchNormalization(name="norm"))
     assert run(tmp_path, command="check") == 0
@@ -286,6 +290,7 @@ def test_an_existing_run_is_kept_and_changed_settings_are_named(project, capsys)
     assert "data was" in capsys.readouterr().err
 
 
+@pytest.mark.once
 def test_callbacks_resume_with_their_state(tmp_path):
     project = write_project(tmp_path, keras.layers.Dropout(0.3))
     plateau = "{class_name: ReduceLROnPlateau, config: {patience: 2, min_delta: 9, factor: 0.5}}"

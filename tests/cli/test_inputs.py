@@ -20,7 +20,7 @@ from helpers.projects import (
     run,
     write_project,
 )
-from helpers.support import BACKEND, assert_same_training, fit
+from helpers.support import BACKEND, assert_same_training, fit, sampled
 
 from fused_optimizers.backends import devices as of_the_backend
 from fused_optimizers.cli import data, devices, reading, schema
@@ -133,7 +133,7 @@ def test_a_folder_of_images_needs_no_python(project):
     assert_as_stock(project, image_model(), images, labels)
 
 
-@pytest.mark.parametrize("name", ["0/._0.jpg", "2/empty.jpg", "2/short.png"])
+@pytest.mark.parametrize("name", sampled(["0/._0.jpg", "2/empty.jpg", "2/short.png"], "0/._0.jpg"))
 def test_an_image_that_cannot_be_decoded_is_named(project, capsys, name):
     source = write_images(project)[2]
     assert run(project, SGD, source, "fit.epochs=1") == 0
@@ -281,6 +281,7 @@ def two_tuples(batch_size):
     return two_by_two(batch_size, tuple)
 
 
+@pytest.mark.once
 def test_several_inputs_and_outputs(project, capsys):
     settings = [SGD, "model=test_inputs:forked", f"compile.loss=[{LOSS}, {LOSS}]"]
     assert run(project, *settings, "data=test_inputs:two_by_two") == 0
@@ -369,7 +370,7 @@ def test_a_split_batch_equals_the_large_batch(project, capsys, settings, loss):
     name = loss if loss is LOSS else "test_inputs:contrastive"
     SEEN_ROWS.clear()
     assert run(project, SGD, *large, *settings, f"compile.loss={name}") == 0
-    assert max(filter(None, SEEN_ROWS), default=5) <= 5
+    assert max(filter(None, SEEN_ROWS)) == 5
     printed = capsys.readouterr().out
     assert "in micro-batches of 5" in printed
     assert "Not exact" not in printed

@@ -105,6 +105,7 @@ def test_arrays_go_on_from_the_last_checkpoint_or_the_update_after_a_signal(tmp_
     assert_as_unbroken(project, settings)
 
 
+@pytest.mark.once
 def test_statistics_reach_the_history_and_go_on_at_a_resume(project):
     saver = "{class_name: ModelCheckpoint, config: {filepath: 'after-{updates:02d}.keras'}}"
     settings = ["compile.optimizer.config.track_statistics=true", "fit.checkpoint_every=1"]

@@ -2,7 +2,16 @@
 
 import keras
 import pytest
-from helpers.projects import assert_equals_the_large_batch, classifier, run, write_project
+from helpers.projects import (
+    X,
+    Y,
+    assert_equals_the_large_batch,
+    classifier,
+    run,
+    trained,
+    write_project,
+)
+from helpers.support import assert_same_training, fit
 
 pytestmark = [pytest.mark.once, pytest.mark.usefixtures("no_plot")]
 SPLIT = ["fit.batch_size=32", "fit.micro_batch_size=5"]
@@ -25,7 +34,11 @@ def mixing():
 
 def test_a_loss_that_is_declared_to_be_a_sum(tmp_path, caplog):
     project = write_project(tmp_path)
-    assert run(project, *SPLIT, "fit.count=Sum", "compile.loss=test_splitting_keys:summed") == 0
+    settings = ["fit.count=Sum", "compile.loss=test_splitting_keys:summed", "compile.optimizer=sgd"]
+    assert run(project, *SPLIT, *settings) == 0
+    start = (large := classifier()).get_weights()
+    large.compile("sgd", summed)
+    assert_same_training(trained(project), fit(large, X, Y, 32), start)
     assert "one pass, since `count=` asks for it" in caplog.text
 
 

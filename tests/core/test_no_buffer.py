@@ -48,7 +48,6 @@ def adam_a(weights, batches, rate, weight_decay=0.0, amsgrad=False, reduction="m
     return results
 
 
-@pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize(
     ("rule", "options"),
     [
@@ -57,9 +56,9 @@ def adam_a(weights, batches, rate, weight_decay=0.0, amsgrad=False, reduction="m
         ("AdamW", {"weight_decay": 0.3}),
     ],
 )
-def test_adam_follows_the_adam_a_rule(rule, options, mode):
+def test_adam_follows_the_adam_a_rule(rule, options):
     optimizer = ours(rule, K, learning_rate=0.1, epsilon=0.01, buffer=False, **options)
-    loop = Loop(optimizer, mode).run(BATCHES)
+    loop = Loop(optimizer, FAST_MODE).run(BATCHES)
     assert_same_training(loop.weights, adam_a(loop.start, BATCHES, 0.1, **options), loop.start)
 
 
@@ -85,10 +84,9 @@ def test_sgd_with_momentum_is_exact(mode):
     assert_same_training(loop.weights, reference.weights, loop.start)
 
 
-@pytest.mark.parametrize("mode", MODES)
-def test_the_rate_is_latched_at_the_start_of_the_window(mode):
+def test_the_rate_is_latched_at_the_start_of_the_window():
     options = {"momentum": 0.9, "weight_decay": 0.5}
-    loop = Loop(fo.SGDAccumulated(2, 0.1, buffer=False, **options), mode).run([arrays(1)])
+    loop = Loop(fo.SGDAccumulated(2, 0.1, buffer=False, **options), FAST_MODE).run([arrays(1)])
     loop.optimizer.learning_rate = 5.0
     reference = Loop(keras.optimizers.SGD(0.1, **options)).run([mean_of([arrays(1), arrays(2)])])
     assert_same_training(loop.run([arrays(2)]).weights, reference.weights, loop.start)

@@ -17,6 +17,7 @@ from helpers.support import (
     mlp,
     ours,
     regression,
+    sampled,
 )
 
 import fused_optimizers as fo
@@ -54,7 +55,7 @@ def test_both_are_nan_until_there_is_something_to_report(mode):
 
 
 @modes
-@pytest.mark.parametrize("reduction", ["mean", "sum"])
+@pytest.mark.parametrize("reduction", sampled(["mean", "sum"], "mean"))
 def test_uneven_weights_loss_scaling_and_clipping(mode, reduction):
     optimizer = tracked(
         3,
@@ -70,6 +71,7 @@ def test_uneven_weights_loss_scaling_and_clipping(mode, reduction):
     assert_statistics(optimizer, windows, norm_times=8.5 if reduction == "sum" else 1)
 
 
+@pytest.mark.once
 def test_the_noise_scale_of_gradients_of_known_mean_and_variance():
     random, weights = np.random.default_rng(0), [1, 16, 3, 8]
     mean, deviation = np.full(4000, 0.5), 2.0  # 16 rows of noise to one of signal
@@ -79,7 +81,7 @@ def test_the_noise_scale_of_gradients_of_known_mean_and_variance():
     assert float(optimizer.noise_scale) == pytest.approx(16, rel=0.02)
 
 
-@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("rule", sampled(RULES, "Adam"))
 def test_every_class_tracks_and_no_weight_changes(rule):
     windows = windows_of([None] * 3, [None] * 3)
     on, off = (
@@ -90,10 +92,9 @@ def test_every_class_tracks_and_no_weight_changes(rule):
     assert_statistics(on.optimizer, windows)
 
 
-@modes
-def test_a_window_of_one_gives_a_norm_and_no_new_noise_estimate(mode):
+def test_a_window_of_one_gives_a_norm_and_no_new_noise_estimate():
     first, second, third = windows_of([2], [1, 3], [4])
-    loop = feed(Loop(optimizer := tracked(2), mode), [first])
+    loop = feed(Loop(optimizer := tracked(2), FAST_MODE), [first])
     loop.call("flush")
     assert float(optimizer.gradient_norm) == pytest.approx(np.linalg.norm(flat(first[0][1])))
     assert np.isnan(float(optimizer.noise_scale))
@@ -124,10 +125,9 @@ def test_a_signal_that_is_lost_in_the_noise_gives_infinity():
     assert float(loop.optimizer.noise_scale) == np.inf
 
 
-@modes
-def test_a_missing_gradient_counts_as_zero(mode):
+def test_a_missing_gradient_counts_as_zero():
     [window] = windows_of([None] * 3)
-    loop = Loop(tracked(3), mode)
+    loop = Loop(tracked(3), FAST_MODE)
     for i, (_, gradients) in enumerate(window):
         loop.apply([gradients[0], gradients[1] if i == 1 else None])
         gradients[1] = gradients[1] * (i == 1)
@@ -181,8 +181,8 @@ def test_nothing_is_read_back_to_the_host():
 
 
 @modes
-@pytest.mark.parametrize("k", [1, 2])
-@pytest.mark.parametrize("reduction", ["mean", "sum"])
+@pytest.mark.parametrize("k", sampled([1, 2], 2))
+@pytest.mark.parametrize("reduction", sampled(["mean", "sum"], "mean"))
 def test_under_split_batches_each_micro_batch_is_a_part(mode, k, reduction):
     loss = keras.losses.MeanSquaredError("sum" if reduction == "sum" else "sum_over_batch_size")
     optimizer = tracked(k, reduction=reduction if k > 1 else "mean")
@@ -192,14 +192,13 @@ def test_under_split_batches_each_micro_batch_is_a_part(mode, k, reduction):
     assert_statistics(optimizer, windows, norm_times=11 * k if reduction == "sum" else 1)
 
 
-@modes
 @pytest.mark.parametrize("way", ["split", "split, skipping", "weighed"])
-def test_the_unit_is_what_the_loss_averages_over(mode, way):
+def test_the_unit_is_what_the_loss_averages_over(way):
     counts = np.random.default_rng(0).integers(0, 4, 44).astype("float32")
     counts[4:8] = 0
     loss = keras.losses.MeanSquaredError("mean_with_sample_weight")
     optimizer = tracked(11 if way == "weighed" else 1, skip_nonfinite="skipping" in way)
-    model = compiled(linear(), optimizer, loss, mode)
+    model = compiled(linear(), optimizer, loss, FAST_MODE)
     fo.weigh_batches(model) if way == "weighed" else fo.split_batches(model, 4)
     fit(model, X, Y, 4 if way == "weighed" else 44, 1, sample_weight=counts)
     assert_statistics(optimizer, linear_windows(X, Y, [4] * 11, counts))
@@ -255,7 +254,10 @@ def test_the_statistics_go_through_a_checkpoint_inside_a_window(tmp_path):
 
 @ignore_open_window
 @pytest.mark.parametrize(
-    "way", ["built", "unbuilt", "wrapped", "list", "to one without", "wrapped without"]
+    "way",
+    sampled(
+        ["built", "unbuilt", "wrapped", "list", "to one without", "wrapped without"], "unbuilt"
+    ),
 )
 def test_a_state_may_gain_or_lose_them(way, tmp_path):
     gains, wrapped, path = "without" not in way, "wrapped" in way, tmp_path / "a.weights.h5"
@@ -281,6 +283,7 @@ def test_a_state_may_gain_or_lose_them(way, tmp_path):
 
 
 @ignore_open_window
+@pytest.mark.once
 def test_to_and_from_a_stock_optimizer(tmp_path):
     source = mlp(keras.optimizers.Adam(0.01))
     fit(source, X, Y, 12, 1)

@@ -5,7 +5,7 @@ from unittest.mock import patch
 import keras
 import numpy as np
 import pytest
-from helpers.support import MODES, Loop, arrays, flat, values
+from helpers.support import BACKEND, MODES, Loop, arrays, flat, values
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -123,7 +123,7 @@ class Machine(RuleBasedStateMachine):
 @pytest.mark.filterwarnings("ignore:Gradients do not exist", "ignore:invalid value")
 @pytest.mark.parametrize("mode", MODES)
 def test_the_window_follows_its_numpy_model(mode):
-    examples, steps = (40, 25) if mode == "eager" else (6, 60)
+    examples, steps = (40 if BACKEND == "torch" else 8, 25) if mode == "eager" else (3, 60)
     machine = type("Machine", (Machine,), {"mode": mode})
     run_state_machine_as_test(
         machine, settings=settings(max_examples=examples, stateful_step_count=steps)

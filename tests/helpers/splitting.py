@@ -98,6 +98,8 @@ def assert_as_unsplit(
     """The same `fit` gives the same weights, updates, callback calls and logs."""
     small = make(optimizer or keras.optimizers.SGD(**SETTINGS))
     large = make(stock or keras.optimizers.SGD(**SETTINGS))
+    if not large.built:
+        large(keras.tree.map_structure(lambda column: column[:batch_size], x))
     start, calls = large.get_weights(), (Calls(), Calls())
     vars(small)["split"] = fo.split_batches(small, size, count=count, **split or {})
     for model, record in zip((small, large), calls, strict=True):
@@ -105,9 +107,7 @@ def assert_as_unsplit(
             options = {"epochs": 2, "shuffle": False, "verbose": 0, "callbacks": [record]}
             Probe.rows.clear()
             model.fit(x, y, batch_size, **options, **fit)
-            assert model is large or most_rows is None or max(Probe.rows, default=0) <= most_rows
-    if len(start) < len(large.weights):  # built by the first batch
-        start = [0 * weight for weight in large.get_weights()]
+            assert model is large or most_rows is None or max(Probe.rows) <= most_rows
     assert_same_training(small.get_weights(), large.get_weights(), start)
     assert int(small.optimizer.iterations.numpy()) == int(large.optimizer.iterations.numpy())
     assert calls[0].logs == pytest.approx(calls[1].logs, rel=1e-4, abs=1e-6)

@@ -45,6 +45,11 @@ SHAPES = [(4, 3), (3,)]
 ignore_open_window = pytest.mark.filterwarnings("ignore::fused_optimizers.OpenWindowWarning")
 
 
+def sampled(cases, *everywhere):
+    """Parameters that differ in nothing that a back end sees. Only some run on each back end."""
+    return [c if c in everywhere else pytest.param(c, marks=pytest.mark.once) for c in cases]
+
+
 class SnapshotScheduleFree(getattr(keras.optimizers, "ScheduleFreeAdamW", object)):
     """The stock rule as it runs on JAX, where reading z gives a snapshot, on any back end."""
 

@@ -22,6 +22,7 @@ from helpers.support import (
     mean_of,
     ours,
     regression,
+    sampled,
     stock,
 )
 from keras import ops
@@ -29,6 +30,7 @@ from keras import ops
 import fused_optimizers as fo
 
 START = exact_in_16_bits(0)
+PAIRS = [("bfloat16", "float32"), ("float16", "float16")]
 
 
 def trained(make, reference, mode, dtypes, steps=6, gradients=small_gradients, **options):
@@ -83,7 +85,7 @@ def test_steps_far_below_the_rounding_add_up(dtype, mode):
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("dtypes", [("bfloat16", "float32"), ("float16", "float16")], ids=str)
+@pytest.mark.parametrize("dtypes", sampled(PAIRS, PAIRS[0]), ids=str)
 def test_constraints_clipping_exclusions_and_missing_gradients(dtypes, mode):
     def gradients(seed):  # the kernel has none in the second and the last window
         kernel, bias = small_gradients(seed)

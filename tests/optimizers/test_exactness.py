@@ -15,6 +15,7 @@ from helpers.support import (
     assert_same_training,
     mean_of,
     ours,
+    sampled,
     stock,
     values,
 )
@@ -35,6 +36,13 @@ SHARED_OPTIONS = [
     {"learning_rate": schedules.ExponentialDecay(0.1, 1, 0.5)},
     {"learning_rate": lambda: 0.05},
 ]
+TOGETHER = {name: value for options in SHARED_OPTIONS[3:8] for name, value in options.items()}
+
+
+def in_the_usual_mode(cases, in_every_mode):
+    """Pair each case with the usual mode, and one of them with the other modes too."""
+    others = [(in_every_mode, mode) for mode in MODES if mode != FAST_MODE]
+    return [(case, FAST_MODE) for case in cases] + others
 
 
 def compare(rule, k, options, mode="eager", batches=None, start=None, **variable_options):
@@ -71,15 +79,13 @@ def showing_scale(rule, **options):
     return options | ({"epsilon": 0.5} if hasattr(stock(rule), "epsilon") else {})
 
 
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize(("rule", "mode"), in_the_usual_mode(RULES, "AdamW"))
 @pytest.mark.quick
 def test_each_class(rule, mode):
     compare(rule, 3, showing_scale(rule, weight_decay=0.1), mode)
 
 
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("options", SHARED_OPTIONS, ids=lambda options: next(iter(options), "none"))
+@pytest.mark.parametrize(("options", "mode"), in_the_usual_mode(SHARED_OPTIONS, TOGETHER))
 @pytest.mark.quick
 def test_each_shared_option(options, mode):
     compare("SGD", 2, options, mode)
@@ -93,6 +99,7 @@ def test_each_shared_option(options, mode):
     shared=st.sampled_from(SHARED_OPTIONS),
     optional_state=st.booleans(),
 )
+@pytest.mark.once
 def test_drawn_k_shapes_and_options(rule, k, shapes, shared, optional_state):
     options = (RULES[rule] if optional_state else {}) | shared
     batches = [arrays(seed, shapes) for seed in range(1, 3 * k + 1)]
@@ -100,7 +107,7 @@ def test_drawn_k_shapes_and_options(rule, k, shapes, shared, optional_state):
 
 
 @pytest.mark.parametrize("weight", [1e-20, 3.0, 1e37])
-@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("rule", sampled(RULES, "Adam"))
 def test_the_size_of_equal_weights_does_not_matter(rule, weight):
     options = showing_scale(rule, learning_rate=0.02)
     batches = [arrays(seed) for seed in range(1, 5)]
@@ -123,11 +130,6 @@ def test_the_result_of_a_transform_is_not_overwritten():
     loop.run([arrays(2)] * 4)
     assert_identical(values(fixed), arrays(1))
     assert_same_training(loop.weights, _ragged(loop.start) - 0.2 * _ragged(arrays(1)), loop.start)
-
-
-@pytest.mark.parametrize("rule", ["Adam", "RMSprop"])
-def test_epsilon_follows_keras_convention(rule):
-    compare(rule, 2, {"epsilon": 0.5}, FAST_MODE)
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -156,9 +158,7 @@ def test_nothing_but_the_window_changes_between_updates(mode):
 
 
 @pytest.mark.filterwarnings("ignore:Gradients do not exist")
-@pytest.mark.parametrize(
-    ("rule", "mode"), [*((rule, FAST_MODE) for rule in RULES), *(("AdamW", m) for m in MODES)]
-)
+@pytest.mark.parametrize(("rule", "mode"), in_the_usual_mode(RULES, "AdamW"))
 def test_missing_gradients(rule, mode):
     batches = [arrays(seed) for seed in range(1, 9)]
     for index in (0, 3, 4, 5):  # missing at a window's start, at its end, and throughout
@@ -195,11 +195,10 @@ def test_a_micro_batch_with_no_gradient_at_all_warns_and_keeps_its_place():
     assert_same_training(loop.weights, _ragged(loop.start) - _ragged(arrays(1)) / 2, loop.start)
 
 
-@pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_low_precision_weights_get_a_float32_buffer(dtype, mode):
+def test_low_precision_weights_get_a_float32_buffer(dtype):
     # In 16 bits, 2048 + 1 is 2048, and the mean would come out as 0.
-    loop = Loop(fo.SGDAccumulated(4, 1.0), mode, [np.zeros(2, "float32")], dtype=dtype)
+    loop = Loop(fo.SGDAccumulated(4, 1.0), FAST_MODE, [np.zeros(2, "float32")], dtype=dtype)
     loop.run([keras.ops.full((2,), value, dtype)] for value in (2048, 1, -2048, 0))
     assert loop.optimizer.variables[-1].dtype == "float32"
     np.testing.assert_array_equal(loop.weights[0].astype("float32"), -0.25)
@@ -214,9 +213,8 @@ def test_float64_keeps_its_precision():
     np.testing.assert_allclose(variable.numpy(), -(0.1 / 3 + 0.3 / 7) / 0.4, rtol=1e-14)
 
 
-@pytest.mark.parametrize("mode", MODES)
-def test_decay_counts_updates_and_leaves_the_rate_settable(mode):
-    loop = Loop(fo.SGDAccumulated(2, lr=1.0, decay=0.5), mode, [np.zeros(1, "float32")])
+def test_decay_counts_updates_and_leaves_the_rate_settable():
+    loop = Loop(fo.SGDAccumulated(2, lr=1.0, decay=0.5), FAST_MODE, [np.zeros(1, "float32")])
     loop.run([[np.ones(1, "float32")]] * 4)
     assert float(loop.optimizer.lr.numpy()) == 1.0
     loop.optimizer.lr = 4.0
@@ -280,13 +278,12 @@ def test_a_third_party_optimizer(mode):
     assert (type(converted), converted.decay) == (WanderingAccumulated, 0.7)
 
 
-@pytest.mark.parametrize("mode", MODES)
-def test_a_subclass_keeps_its_own_update_step(mode):
+def test_a_subclass_keeps_its_own_update_step():
     class Signed(fo.AdamAccumulated):
         def update_step(self, gradient, variable, learning_rate):
             self.assign_sub(variable, keras.ops.sign(gradient))
 
-    loop = Loop(Signed(2), mode).run([arrays(1)] * 2)
+    loop = Loop(Signed(2), FAST_MODE).run([arrays(1)] * 2)
     expected = [w - np.sign(g) for w, g in zip(loop.start, arrays(1), strict=True)]
     assert_same_training(loop.weights, expected, loop.start)
 

@@ -30,21 +30,21 @@ import fused_optimizers as fo
 X, Y = regression(44)
 
 
-def interrupt(folder, every_format):
-    """Save each case after 8 micro-batches. Returns its state then, and after 12."""
-    states = {}
+@pytest.fixture(scope="module")
+def interrupted(tmp_path_factory):
+    """A folder with each case after 8 micro-batches, and its state then and after 12."""
+    folder, states = tmp_path_factory.mktemp("interrupted"), {}
     for case in CASES:
         model = advance(fresh(case), range(8))
         model.save(folder / f"{case}.keras")
         model.save_weights(folder / f"{case}.weights.h5")
-        if every_format:
-            (folder / f"{case}.pickle").write_bytes(pickle.dumps(model))
-        if every_format and BACKEND == "tensorflow":
+        (folder / f"{case}.pickle").write_bytes(pickle.dumps(model))
+        if BACKEND == "tensorflow":
             import tensorflow as tf
 
             tf.train.Checkpoint(model).write(str(folder / case))
         states[case] = state_of(model), state_of(advance(model, range(8, 12)))
-    return states
+    return folder, states
 
 
 def resumed(folder, case, route):
@@ -52,13 +52,13 @@ def resumed(folder, case, route):
 
 
 @pytest.mark.slow
-def test_every_class_continues_bit_for_bit_in_a_new_process(tmp_path):
-    states = interrupt(tmp_path, every_format=True)
+def test_every_class_continues_bit_for_bit_in_a_new_process(interrupted):
+    folder, states = interrupted
     routes = ["keras", "h5", "pickle"] + ["tf"] * (BACKEND == "tensorflow")
-    python(ROOT / "tests/scripts/resume.py", tmp_path, *routes)
+    python(ROOT / "tests/scripts/resume.py", folder, *routes)
     for case, (_, expected) in states.items():
         for route in routes:
-            assert_identical(resumed(tmp_path, case, route), expected)
+            assert_identical(resumed(folder, case, route), expected)
 
 
 # The files are alike on all back ends, so a ring has each one write and each one read.
@@ -69,16 +69,16 @@ ELSEWHERE += [{"stack": os.environ["OTHER_STACK"]}] if os.environ.get("OTHER_STA
 
 @pytest.mark.parametrize("where", ELSEWHERE, ids=lambda where: next(iter(where)))
 @pytest.mark.slow
-def test_every_class_continues_elsewhere(where, tmp_path):
-    states, routes = interrupt(tmp_path, every_format=False), ["keras", "h5", "refill"]
+def test_every_class_continues_elsewhere(where, interrupted):
+    (folder, states), routes = interrupted, ["keras", "h5", "refill"]
     if "stack" in where:
         states = {case: state for case, state in states.items() if case not in SINCE}
         if KERAS > (3, 10):  # the oldest Keras refuses the newest one's layer configs
             routes.remove("keras")
-    python(ROOT / "tests/scripts/resume.py", tmp_path, *routes, **where)
+    python(ROOT / "tests/scripts/resume.py", folder, *routes, **where)
     for case, (start, expected) in states.items():
         for route in routes:
-            assert_same_training(resumed(tmp_path, case, route)[:4], expected[:4], start[:4])
+            assert_same_training(resumed(folder, case, route)[:4], expected[:4], start[:4])
 
 
 @ignore_open_window
@@ -142,7 +142,7 @@ def test_a_saved_model_with_a_training_function(jit_compile, tmp_path):
 
         return train
 
-    for case in CASES if not jit_compile else ["Adam"]:
+    for case in ["Adam"] if jit_compile else CASES.keys() & {"Nadam", "ScheduleFreeAdamW", "AdamA"}:
         module = tf.Module()
         module.model = model = fresh(case)
         model.optimizer.build(model.trainable_variables)
@@ -214,6 +214,7 @@ def newer(state):
         (lambda: newer(state_from(fo.AdamAccumulated(2))), "version 2; found the newer.* 3"),
     ],
 )
+@pytest.mark.once
 def test_state_that_does_not_fit_changes_nothing(make, message):
     optimizer = Loop(fo.AdamAccumulated(2)).run([arrays(9)]).optimizer
     before, state = optimizer.get_weights(), make()

@@ -17,6 +17,7 @@ from helpers.support import (
     mlp,
     ours,
     python,
+    sampled,
     stock,
     values,
 )
@@ -42,7 +43,7 @@ def excluding_biases(optimizer):
 
 
 @pytest.mark.parametrize("route", ["instance", "file", "built and file"])
-@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("rule", sampled(RULES, "Adam", "ScheduleFreeAdamW"))
 def test_stock_to_ours(rule, route, tmp_path):
     source = excluding_biases(getattr(keras.optimizers, rule)(**settings_of(rule)))
     model = in_windows(mlp(source), (0, 2))
@@ -94,6 +95,7 @@ def test_a_schedule_that_counted_micro_batches_is_pointed_out():
         (keras.optimizers.Adamax, "state of Adam; found that of Adamax"),
     ],
 )
+@pytest.mark.once
 def test_a_stock_file_that_cannot_be_ours_is_refused(source, message, tmp_path):
     advance(mlp(source()), range(4)).save_weights(tmp_path / "stock.weights.h5")
     model = advance(mlp(fo.AdamAccumulated(2)), [0])
@@ -104,6 +106,7 @@ def test_a_stock_file_that_cannot_be_ours_is_refused(source, message, tmp_path):
 
 
 @pytest.mark.parametrize("is_built", [False, True])
+@pytest.mark.once
 def test_a_momentum_is_not_taken_for_an_open_window(is_built, tmp_path):
     advance(mlp(keras.optimizers.SGD(0.1, 0.9)), range(4)).save_weights(tmp_path / "a.weights.h5")
     model = advance(mlp(fo.SGDAccumulated(3)), range(is_built))
@@ -113,7 +116,7 @@ def test_a_momentum_is_not_taken_for_an_open_window(is_built, tmp_path):
     assert (model.optimizer.iterations.numpy(), int(model.optimizer.pending_steps)) == (0, is_built)
 
 
-@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("rule", sampled(RULES, "Adam", "ScheduleFreeAdamW"))
 def test_ours_to_stock(rule):
     model = advance(mlp(excluding_biases(ours(rule, 2, **settings_of(rule)))), range(4))
     result = model.optimizer.to_stock()

@@ -119,8 +119,7 @@ def test_split_batches_under_model_parallel():
         assert_as_unsplit(mlp, X, Y, 22, 4, split={"whole_batch_loss": True})
 
 
-@pytest.mark.parametrize("axes", [("batch", None), ("batch", "model")])
-@pytest.mark.parametrize("whole", [None, True])
+@pytest.mark.parametrize(("whole", "axes"), [(None, ("batch", "model")), (True, ("batch", None))])
 def test_an_activation_s_layout_on_the_batch_axis(whole, axes):
     mesh = distribution.DeviceMesh((2, 2), ["batch", "model"], distribution.list_devices())
     layouts = distribution.LayoutMap(mesh)

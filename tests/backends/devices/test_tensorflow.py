@@ -15,6 +15,9 @@ from helpers.support import RULES, Loop, arrays, assert_identical, assert_same_t
 
 import fused_optimizers as fo
 
+# To a replica, these rules are as Adam is: they go element by element, with no state but moments.
+LIKE_ADAM = ("AdamW", "RMSprop", "Adagrad", "Adadelta", "Adamax", "Lion", "Ftrl")
+
 
 class Counting(tf.distribute.ReductionToOneDevice):
     """Records the size of each reduction when it runs, not when it is traced."""
@@ -76,7 +79,7 @@ def weighted_mean(shares):
     return [sum(g[i] * weight for g, weight in shares if g[i] is not None) / total for i in (0, 1)]
 
 
-@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("rule", [rule for rule in RULES if rule not in LIKE_ADAM])
 def test_every_class_with_weights_that_differ_by_replica(rule):
     options = {"learning_rate": 0.1, "clipvalue": 0.5, "weight_decay": 0.1, **RULES[rule]}
     options |= {"use_ema": True, "ema_momentum": 0.5, "ema_overwrite_frequency": 2}
@@ -119,9 +122,8 @@ def test_gradients_cross_replicas_once_per_update(weight):
         assert step % 4 == 0 or operations.sizes == []
 
 
-@pytest.mark.parametrize("count", [1, 4])
 @pytest.mark.parametrize("weights", [[None] * 6, [1, 7, 2, 0, 3, 5]])
-@pytest.mark.parametrize("route", ["weights", "tf.train.Checkpoint"])
+@pytest.mark.parametrize(("count", "route"), [(1, "weights"), (4, "tf.train.Checkpoint")])
 def test_an_open_window_continues_on_other_replicas(count, weights, route, tmp_path):
     first, second = (Replicated(lambda: fo.SGDAccumulated(2, 1.0), n) for n in (2, count))
     shares = [(arrays(seed), weight) for seed, weight in enumerate(weights)]

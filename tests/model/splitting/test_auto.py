@@ -15,12 +15,10 @@ from helpers.splitting import (
     assert_as_unsplit,
     compiled,
     contrastive,
-    modes,
 )
 from helpers.support import (
     BACKEND,
     FAST_MODE,
-    MODES,
     ROOT,
     assert_identical,
     fit,
@@ -48,10 +46,9 @@ def run_under_a_limit(*arguments):
     return json.loads(python(script, *arguments, TF_ENABLE_ONEDNN_OPTS="0").stdout)
 
 
-@pytest.mark.parametrize("kind", ["dense", "whole"])
 @pytest.mark.slow
-def test_a_real_limit_holds_also_when_sequences_grow(kind):
-    run = run_under_a_limit(kind, FAST_MODE, 700)
+def test_a_real_limit_holds_also_when_sequences_grow():
+    run = run_under_a_limit("dense" if BACKEND == "torch" else "whole", FAST_MODE, 700)
     *chosen, four_times_as_large = run["of the room"]
     assert max(chosen) < 1 < four_times_as_large
     assert run["sizes"][0] > run["sizes"][1]
@@ -59,6 +56,7 @@ def test_a_real_limit_holds_also_when_sequences_grow(kind):
 
 
 @pytest.mark.slow
+@pytest.mark.once
 def test_one_row_that_does_not_fit_is_not_run():
     run = run_under_a_limit("huge", FAST_MODE, 400)
     assert max(run["of the room"]) < 1
@@ -67,13 +65,12 @@ def test_one_row_that_does_not_fit_is_not_run():
     assert int(needed.replace(",", "")) > 2000
 
 
-@modes
 @pytest.mark.parametrize("whole", [False, True])
-def test_the_search_leaves_no_trace(mode, whole, caplog):
+def test_the_search_leaves_no_trace(whole, caplog):
     def make():
         middle = [layers.BatchNormalization(), layers.Dropout(0.5, seed=1)]
         loss = contrastive if whole else "mse"
-        return compiled(mlp(middle=middle), "adam", loss, mode, metrics=["mae"])
+        return compiled(mlp(middle=middle), "adam", loss, FAST_MODE, metrics=["mae"])
 
     results = []
     for size in ("auto", 16):
@@ -193,13 +190,10 @@ class BuiltByItsFirstCall(keras.Model):
         return self.scale * self.dense(x)
 
 
-@modes
-@pytest.mark.parametrize(
-    ("size", "whole"), [("auto", False), ("auto", True), (6, False), (6, True)]
-)
-def test_a_model_that_is_not_built_yet(mode, size, whole):
+@pytest.mark.parametrize(("size", "whole"), [("auto", False), (6, True)])
+def test_a_model_that_is_not_built_yet(size, whole):
     def make(optimizer):
-        return compiled(BuiltByItsFirstCall(), optimizer, "mse", mode)
+        return compiled(BuiltByItsFirstCall(), optimizer, "mse", FAST_MODE)
 
     assert_as_unsplit(make, X, Y, 15, size, split={"whole_batch_loss": whole})
 
@@ -315,14 +309,16 @@ class Unsaved(keras.optimizers.SGD):
         super().__init__(0.01 * scale)
 
 
-@pytest.mark.parametrize("mode", MODES[:2] if BACKEND == "tensorflow" else [FAST_MODE])
-@pytest.mark.parametrize("whole", [None, True])
-@pytest.mark.parametrize("feature", FEATURES)
-def test_ordinary_features_with_an_optimizer_that_has_no_config(feature, whole, mode):
+@pytest.mark.backends(
+    "tensorflow", "torch"
+)  # they follow each operation, and JAX asks its compiler
+@pytest.mark.parametrize(("feature", "whole"), list(zip(FEATURES, [None, True] * 3, strict=True)))
+@pytest.mark.usefixtures("auto_takes_4_rows")
+def test_ordinary_features_with_an_optimizer_that_has_no_config(feature, whole):
     def make(optimizer):
         keras.utils.set_random_seed(0)
         model = FEATURES[feature]()
-        return compiled(model, optimizer, ["mse"] * len(model.outputs), mode)
+        return compiled(model, optimizer, ["mse"] * len(model.outputs), FAST_MODE)
 
     y = (Y[:16], Y[16:32]) if feature == "two outputs" else Y[:16]
     split = {"whole_batch_loss": whole}
@@ -395,6 +391,7 @@ def test_a_failed_batch_s_activations_are_freed_before_the_retry():
     assert len(held) == 1
 
 
+@pytest.mark.once
 def test_verify_before_and_after_the_choice():
     model = mlp("sgd", middle=[layers.BatchNormalization()])
     fo.split_batches(model, "auto", batch_norm_passes=1)

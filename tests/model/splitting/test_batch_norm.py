@@ -6,7 +6,7 @@ import pytest
 from gradients import input_gradient
 from helpers.splitting import Probe, assert_as_unsplit, compiled, contrastive, some_modes
 from helpers.steps import VAE, Script, network
-from helpers.support import BACKEND, FAST_MODE, flat, mlp, padded_text, regression
+from helpers.support import BACKEND, FAST_MODE, flat, mlp, padded_text, regression, sampled
 from keras import layers, ops
 
 import fused_optimizers as fo
@@ -69,6 +69,7 @@ def test_masks_with_a_micro_batch_of_padding():
     assert_exact(make, tokens, tags, keras.losses.SparseCategoricalCrossentropy(True))
 
 
+@pytest.mark.once
 def test_the_sub_models_of_a_step():
     class Normalized(VAE):
         def setup(self):
@@ -81,6 +82,7 @@ def test_the_sub_models_of_a_step():
     assert_exact(Normalized, loss=None)
 
 
+@pytest.mark.usefixtures("auto_takes_4_rows")
 def test_auto_keeps_it():
     assert_exact(lambda: deep(1), size="auto")
 
@@ -93,6 +95,7 @@ def gradient(passes, size=2, depth=3):
     return start - flat([v.numpy() for v in model.trainable_weights])
 
 
+@pytest.mark.once
 def test_each_pass_comes_nearer_and_one_more_than_the_layers_arrive():
     found, wanted = [gradient(passes) for passes in (1, 3, 4, 5)], gradient(1, None)
     errors = [np.linalg.norm(each - wanted) / np.linalg.norm(wanted) for each in found]
@@ -115,13 +118,16 @@ def test_how_often_the_rows_run(passes, runs):
 @pytest.mark.slow
 def test_more_passes_are_traced_no_more_often():
     traces = []
-    for passes in (3, 4):
+    for passes in (4, 5):
         Probe.traces = 0
-        gradient(passes)
+        found = gradient(passes)
         traces.append(Probe.traces)
-    assert traces[0] == traces[1]
+    assert traces[0] == traces[1] > 0
+    wanted = gradient(1, None)
+    assert np.linalg.norm(found - wanted) < 1e-4 * np.linalg.norm(wanted)
 
 
+@pytest.mark.once
 def test_a_large_mean_leaves_the_variance_accurate():
     x = (X[:16] + 3000).astype("float32")
     model = keras.Sequential([keras.Input((5,)), layers.BatchNormalization(momentum=0.0)])
@@ -130,7 +136,7 @@ def test_a_large_mean_leaves_the_variance_accurate():
     np.testing.assert_allclose(model.get_weights()[3], x.astype("float64").var(0), rtol=1e-3)
 
 
-@pytest.mark.parametrize("seed", [None, 1])
+@pytest.mark.parametrize("seed", sampled([None, 1], None))
 def test_dropout_draws_the_same_masks_in_every_pass(seed):
     """Only then are the outputs, which the last pass gives, normalised by their own statistics."""
 
@@ -159,6 +165,7 @@ def gradient_in_float16(passes, size):
     return start - flat(model.get_weights())
 
 
+@pytest.mark.once
 def test_verify_knows_of_it():
     model = compiled(deep(), "sgd", "mse", FAST_MODE)
     fo.split_batches(model, 2)
@@ -168,9 +175,8 @@ def test_verify_knows_of_it():
     assert "batch_norm_passes=2" in cause
 
 
-@some_modes
 @pytest.mark.quick
-def test_a_gradient_of_a_gradient(mode):
+def test_a_gradient_of_a_gradient():
     class Penalized(Script):
         def setup(self):
             self.critic = network(1, 5, [norm(), layers.Dense(3, "tanh"), norm()])
@@ -186,10 +192,11 @@ def test_a_gradient_of_a_gradient(mode):
             slopes = input_gradient(lambda x: ops.sin(self.score(x)) + self.net(x)[:, :1], x)
             return ops.mean(slopes**2)
 
-    assert_exact(Penalized, loss=None, mode=mode, most_rows=3)
+    assert_exact(Penalized, loss=None, most_rows=3)
 
 
 @pytest.mark.keras_since(3, 14)
+@pytest.mark.once
 def test_a_layer_with_renorm_sees_the_whole_batch_and_the_others_take_passes():
     def make():
         return mlp(middle=[Probe(), norm(), layers.Dense(4, "tanh"), norm(renorm=True), Probe()])
@@ -205,6 +212,7 @@ def test_one_warning_gives_the_passes_that_were_taken():
     assert sum(w.category is fo.AccumulationWarning for w in caught) == 1
 
 
+@pytest.mark.once
 def test_a_deep_network_stops_long_before_it_has_had_a_pass_for_each_layer():
     def make(optimizer):
         keras.utils.set_random_seed(0)

@@ -13,9 +13,8 @@ from helpers.splitting import (
     compiled,
     contrastive,
     ignore_little_saving,
-    modes,
 )
-from helpers.support import BACKEND, FAST_MODE, assert_identical, mlp, regression, values
+from helpers.support import BACKEND, FAST_MODE, assert_identical, mlp, regression, sampled, values
 from helpers.unclean import Centring, SameShape
 from keras import layers, ops
 
@@ -46,7 +45,7 @@ class Rematerialised(keras.Model):
         return self.head(keras.remat(lambda x: self.block(x))(x))
 
 
-@pytest.mark.parametrize("loss", ["mse", contrastive])
+@pytest.mark.parametrize("loss", sampled(["mse", contrastive], contrastive))
 def test_a_remat_function_that_the_model_keeps(loss):
     """Stock Keras on JAX keeps the first weights in it, so the reference makes it at each call."""
 
@@ -62,13 +61,12 @@ def test_a_remat_function_that_the_model_keeps(loss):
     assert_exact(lambda: next(kinds)(), loss, most_rows=4)
 
 
-@modes
 @pytest.mark.parametrize("middle", [[], [Centring]], ids=["clean", "unclean"])
-def test_a_block_inside_remat(middle, mode):
-    assert_exact(lambda: Rematerialised(*(kind() for kind in middle)), mode=mode, most_rows=4)
+def test_a_block_inside_remat(middle):
+    assert_exact(lambda: Rematerialised(*(kind() for kind in middle)), most_rows=4)
 
 
-@pytest.mark.parametrize("loss", ["mse", contrastive])
+@pytest.mark.parametrize("loss", sampled(["mse", contrastive], contrastive))
 def test_a_model_that_was_made_inside_a_remat_scope(loss):
     def make():
         with keras.RematScope("full"):

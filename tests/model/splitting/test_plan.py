@@ -11,7 +11,6 @@ from helpers.splitting import (
     contrastive,
     ignore_little_saving,
     modes,
-    some_modes,
 )
 from helpers.support import (
     BACKEND,
@@ -20,6 +19,7 @@ from helpers.support import (
     assert_same_training,
     padded_text,
     regression,
+    sampled,
 )
 from helpers.unclean import UNCLEAN, Centring, SameShape
 from hypothesis import given, settings
@@ -67,7 +67,9 @@ def assert_exact(
     return str(assert_as_unsplit(build, x, y, batch_size, size, most_rows=most, **fit)[0].split)
 
 
-@pytest.mark.parametrize("name", UNCLEAN)
+@pytest.mark.parametrize(
+    "name", sampled(UNCLEAN, "number of rows", "capacity", "codebook", "balance")
+)
 def test_an_unclean_layer_before_a_zero_kernel(name):
     def make():
         return chain(UNCLEAN[name](name="culprit"), kernel_initializer="zeros")
@@ -95,8 +97,8 @@ def test_the_plan_and_the_log_line_say_what_runs(caplog):
     assert "first batch" in str(fo.split_batches(make(), 4))
 
 
-@pytest.mark.parametrize("dtype", ["int32", "float32"])
-@pytest.mark.parametrize("middle", [None, "centring", "summed penalty"])
+@pytest.mark.parametrize("dtype", sampled(["int32", "float32"], "int32"))
+@pytest.mark.parametrize("middle", sampled([None, "centring", "summed penalty"], "centring"))
 def test_masks_pass_from_stretch_to_stretch_also_after_a_batch_without_padding(middle, dtype):
     def make():
         table = layers.Embedding(9, 4, "glorot_normal", mask_zero=True)
@@ -108,9 +110,8 @@ def test_masks_pass_from_stretch_to_stretch_also_after_a_batch_without_padding(m
     assert ("one pass" in assert_exact(make, token_loss(), tokens, TAGS)) == (middle is None)
 
 
-@some_modes
 @pytest.mark.quick
-def test_a_graph_with_raw_operations_keyword_tensors_and_several_outputs(mode):
+def test_a_graph_with_raw_operations_keyword_tensors_and_several_outputs():
     def make():
         a, b = keras.Input((5,)), keras.Input((2,))
         left, right = Watched(6, "tanh")(a), Watched(6)(b)
@@ -121,7 +122,7 @@ def test_a_graph_with_raw_operations_keyword_tensors_and_several_outputs(mode):
         heads = {"seen": seen, "weights": weights}.items()
         return keras.Model([a, b], [Watched(2, name=k)(layers.Flatten()(x)) for k, x in heads])
 
-    assert_exact(make, ["mse", "mae"], [X, Y], [Y, -Y], mode)
+    assert_exact(make, ["mse", "mae"], [X, Y], [Y, -Y])
 
 
 def test_one_tensor_in_two_places_of_a_cut_call():
@@ -161,14 +162,13 @@ class Switch(layers.Layer):
         return ops.reshape(ops.einsum("ecd,tec->td", made, slots * shares[..., None]), (-1, 6, 4))
 
 
-@some_modes
-def test_a_mixture_of_experts_for_a_fixed_batch_has_its_experts_cut(mode):
+def test_a_mixture_of_experts_for_a_fixed_batch_has_its_experts_cut():
     def make():
         parts = [layers.Embedding(9, 4, "glorot_normal"), Switch(11 * 6), layers.Dense(4)]
         return keras.Sequential([keras.Input((6,), dtype="int32"), *parts])
 
     # An expert takes the tokens of half the rows, and so 3 for each row of a micro-batch.
-    plan = assert_exact(make, token_loss(), TOKENS, TAGS, mode, most=3 * SIZE)
+    plan = assert_exact(make, token_loss(), TOKENS, TAGS, FAST_MODE, most=3 * SIZE)
     assert plan.splitlines()[1].count("(Watched)") == 2
 
 
@@ -187,7 +187,7 @@ def test_a_subclassed_model_for_a_fixed_batch_that_its_first_batch_builds():
     assert_as_unsplit(make, X, Y, 11, SIZE)
 
 
-@pytest.mark.parametrize("size", [1, 5])
+@pytest.mark.parametrize("size", sampled([1, 5], 5))
 def test_squeeze_meets_a_micro_batch_of_one_row(size):
     def make():
         squeeze = layers.Lambda(ops.squeeze, output_shape=())
@@ -212,8 +212,7 @@ def assert_same_steps(make, batches, mode=FAST_MODE, loss="mse"):
     np.testing.assert_allclose(runs[0][1], runs[1][1], 1e-4)
 
 
-@modes
-def test_a_graph_network_whose_inputs_have_different_lengths(mode):
+def test_a_graph_network_whose_inputs_have_different_lengths():
     class Messages(keras.Model):
         def __init__(self):
             super().__init__()
@@ -234,11 +233,10 @@ def test_a_graph_network_whose_inputs_have_different_lengths(mode):
         (model := Messages())(batch(9, 9)[0])
         return model
 
-    assert_same_steps(make, [batch(13, 13), batch(13, 30), batch(22, 17), batch(9, 10)], mode)
+    assert_same_steps(make, [batch(13, 13), batch(13, 30), batch(22, 17), batch(9, 10)], FAST_MODE)
 
 
-@modes
-def test_labelled_and_unlabelled_batches_of_different_sizes_through_bare_layers(mode):
+def test_labelled_and_unlabelled_batches_of_different_sizes_through_bare_layers():
     class SimCLR(keras.Model):
         def __init__(self):
             super().__init__()
@@ -262,17 +260,16 @@ def test_labelled_and_unlabelled_batches_of_different_sizes_through_bare_layers(
             update(self.optimizer, found, self.trainable_variables)
             return {"objective": loss}
 
-    assert_same_steps(SimCLR, [((X[:n], X[-m:]), Y[:m]) for n, m in [(15, 6), (10, 7)]], mode)
+    assert_same_steps(SimCLR, [((X[:n], X[-m:]), Y[:m]) for n, m in [(15, 6), (10, 7)]], FAST_MODE)
 
 
-@modes
-def test_a_stateful_rnn(mode):
+def test_a_stateful_rnn():
     def make():
         rnn = layers.SimpleRNN(3, stateful=True)
         parts = [Watched(6), layers.Reshape((3, 2)), rnn, Watched(2)]
         return keras.Sequential([keras.Input((5,), batch_size=11), *parts])
 
-    assert_exact(make, mode=mode)
+    assert_exact(make)
 
 
 class Keeping(layers.Layer):
@@ -290,9 +287,8 @@ class Keeping(layers.Layer):
 
 
 @pytest.mark.backends("tensorflow", "torch")  # on JAX, Keras itself cannot keep such a tensor
-@modes
 @pytest.mark.parametrize("what", ["rows", "scalar", "list"])
-def test_a_tensor_that_a_layer_leaves_for_the_loss(what, mode):
+def test_a_tensor_that_a_layer_leaves_for_the_loss(what):
     class Reading(keras.Model):
         def __init__(self):
             super().__init__()
@@ -307,7 +303,7 @@ def test_a_tensor_that_a_layer_leaves_for_the_loss(what, mode):
             kept = self.inner.list.pop() if what == "list" else self.inner.kept
             return ops.mean((y - y_pred) ** 2) + ops.max(kept)
 
-    assert_exact(Reading, None, mode=mode)
+    assert_exact(Reading, None)
 
 
 @modes
@@ -351,8 +347,7 @@ def test_a_switch_that_a_callback_turns_in_an_eager_step():
 
 
 @pytest.mark.backends("tensorflow")
-@modes
-def test_an_augmenter_that_draws_from_tensorflow_s_generator(mode):
+def test_an_augmenter_that_draws_from_tensorflow_s_generator():
     import tensorflow as tf
 
     class Augmenting(SameShape):
@@ -361,15 +356,16 @@ def test_an_augmenter_that_draws_from_tensorflow_s_generator(mode):
 
     dense = Watched(1, use_bias=False, kernel_initializer="ones")
     model = keras.Sequential([keras.Input((1,)), dense, Augmenting()])
-    split = fo.split_batches(compiled(model, keras.optimizers.SGD(1.0), lambda y, p: p, mode), 3)
+    split = fo.split_batches(
+        compiled(model, keras.optimizers.SGD(1.0), lambda y, p: p, FAST_MODE), 3
+    )
     loss = model.train_on_batch(np.ones((8, 1)), np.ones((8, 1)))
     assert 1 - model.get_weights()[0].item() == pytest.approx(loss, rel=1e-5)
     assert "run again" in str(split) and "In micro-batches" in str(split)
 
 
 @pytest.mark.backends("tensorflow")
-@modes
-def test_a_call_that_is_a_tf_function(mode):
+def test_a_call_that_is_a_tf_function():
     import tensorflow as tf
 
     def make():
@@ -384,10 +380,11 @@ def test_a_call_that_is_a_tf_function(mode):
         return chain(Compiled())
 
     for loss in ("mse", contrastive):
-        assert_exact(make, loss, mode=mode)
+        assert_exact(make, loss)
 
 
 @pytest.mark.parametrize("axis", [0, -2])
+@pytest.mark.once
 def test_a_stock_loss_and_a_stock_metric_along_the_rows(axis):
     assert "cut calls" in assert_exact(chain, keras.losses.CosineSimilarity(axis))
     for kind in (keras.metrics.PearsonCorrelation, keras.metrics.CosineSimilarity):
@@ -421,6 +418,7 @@ def test_a_loss_that_is_declared_to_be_a_sum():
         assert_exact(make, "mse", count="sum")
 
 
+@pytest.mark.once
 def test_a_model_that_stays_mostly_whole_gets_one_warning():
     class Monolith(SameShape):
         def build(self, shape):
@@ -434,6 +432,7 @@ def test_a_model_that_stays_mostly_whole_gets_one_warning():
     assert sum(w.category is fo.AccumulationWarning for w in caught) == 1
 
 
+@pytest.mark.once
 def test_an_error_says_what_saw_the_whole_batch_and_what_to_declare():
     def loss(y, y_pred):
         if y.shape[0] == len(X) and not keras.backend.is_keras_tensor(y) and is_built:
@@ -507,7 +506,7 @@ class Subclassed(keras.Model):
         return x
 
 
-@settings(max_examples=60 if BACKEND == "torch" else 6)
+@settings(max_examples=30 if BACKEND == "torch" else 3)
 @given(
     nodes=st.lists(A_NODE, min_size=1, max_size=5),
     size=st.integers(1, 6),

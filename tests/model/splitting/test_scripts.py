@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 from gradients import input_gradient, update, value_and_gradients
-from helpers.splitting import assert_as_unsplit, compiled, contrastive, modes, some_modes
+from helpers.splitting import Probe, assert_as_unsplit, compiled, contrastive, some_modes
 from helpers.steps import (
     GAN,
     SAM,
@@ -24,7 +24,7 @@ from helpers.steps import (
     Y,
     network,
 )
-from helpers.support import BACKEND, FAST_MODE, MODES, mlp
+from helpers.support import FAST_MODE, MODES, mlp, sampled
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from keras import layers, ops
@@ -86,7 +86,7 @@ LOSSES = {
 }
 
 
-@pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.parametrize("name", sampled(LOSSES, "dice"))
 def test_a_loss_of_the_whole_batch(name):
     y = np.abs(Y) if "Dice" in name else Y
 
@@ -100,9 +100,8 @@ def test_a_loss_of_the_whole_batch(name):
 @pytest.mark.backends("tensorflow")
 @pytest.mark.parametrize("source", ["keras", "tensorflow"])
 @pytest.mark.parametrize("activation", ["sigmoid", "softmax"])
-@some_modes
 @pytest.mark.quick
-def test_a_cross_entropy_reads_the_logits_of_a_saturated_output(source, activation, mode):
+def test_a_cross_entropy_reads_the_logits_of_a_saturated_output(source, activation):
     import tensorflow as tf
 
     def make():
@@ -116,7 +115,7 @@ def test_a_cross_entropy_reads_the_logits_of_a_saturated_output(source, activati
         parts[-1].kernel.regularizer = keras.regularizers.L2(0.1)
         return model, lambda y, out: loss(y, out)
 
-    assert_exact(make, mode, y=np.eye(2, dtype="float32")[(Y[:, 0] > 0) * 1])
+    assert_exact(make, FAST_MODE, y=np.eye(2, dtype="float32")[(Y[:, 0] > 0) * 1])
 
 
 @pytest.mark.parametrize("cuts", [False, True])
@@ -132,6 +131,7 @@ def test_a_script_that_has_drawn_random_numbers_without_a_seed(cuts):
 
 
 @pytest.mark.parametrize("reduction", ["sum_over_batch_size", "sum"])
+@pytest.mark.once
 def test_a_flat_output(reduction):
     def make():
         model = keras.Sequential([keras.Input((5,)), network(), layers.Lambda(lambda x: x[:, 0])])
@@ -168,7 +168,9 @@ TERMS = {
 
 
 @pytest.mark.parametrize("terms", [list(TERMS), ["rows"]], ids=["all", "rows"])
-@pytest.mark.parametrize("reduction", ["sum_over_batch_size", "sum"])
+@pytest.mark.parametrize(
+    "reduction", sampled(["sum_over_batch_size", "sum"], "sum_over_batch_size")
+)
 def test_added_losses_of_every_kind(reduction, terms):
     def make():
         middle = [Adding(TERMS[name]) for name in terms]
@@ -177,6 +179,7 @@ def test_added_losses_of_every_kind(reduction, terms):
     assert_exact(make, cuts=terms != ["rows"])
 
 
+@pytest.mark.once
 def test_an_added_sum_that_is_zero_at_first():
     class Growing(layers.Layer):
         def build(self, shape):
@@ -189,6 +192,7 @@ def test_an_added_sum_that_is_zero_at_first():
     assert_exact(lambda: (network(middle=[Growing()]), "mse"))
 
 
+@pytest.mark.once
 def test_ctc_added_for_each_row():
     class CTC(layers.Layer):
         def call(self, labels, logits):
@@ -227,7 +231,7 @@ class TowersWithLoss(Towers):
         return ops.mean(contrastive(*y_pred))
 
 
-@pytest.mark.parametrize("where", ["compute_loss", "call", "add_loss"])
+@pytest.mark.parametrize("where", sampled(["compute_loss", "call", "add_loss"], "add_loss"))
 def test_two_towers(where):
     kind = Towers if where == "add_loss" else TowersWithLoss
     assert_exact(lambda: (kind(where), None), x=(X, Y), y=None, validation_data=None)
@@ -239,10 +243,11 @@ def test_two_towers(where):
 SCRIPTS = [VAE, Diffusion, SimCLR, Siamese, Mixup, SAM, MeanTeacher, Adversarial, Tied, Bank]
 
 
-@pytest.mark.parametrize("script", [*SCRIPTS, Context, Logging])
-@modes
-def test_a_step_of_its_own(script, mode):
-    assert_exact(lambda: (script(), "mse" if script is Logging else None), mode)
+@pytest.mark.parametrize(
+    "script", sampled([*SCRIPTS, Context, Logging], VAE, SAM, Adversarial, Tied, Bank, Context)
+)
+def test_a_step_of_its_own(script):
+    assert_exact(lambda: (script(), "mse" if script is Logging else None))
 
 
 @some_modes
@@ -251,7 +256,8 @@ def test_two_optimizers_and_a_gradient_of_a_gradient(mode):
     assert_exact(lambda: (GAN(), None), mode)
 
 
-@pytest.mark.parametrize("script", [SAM, GAN])
+@pytest.mark.parametrize("script", sampled([SAM, GAN], GAN))
+@pytest.mark.usefixtures("auto_takes_4_rows")
 def test_auto(script):
     def make(optimizer):
         keras.utils.set_random_seed(0)
@@ -365,7 +371,7 @@ A_TERM = st.tuples(
 )
 
 
-@settings(max_examples=40 if BACKEND == "torch" else 4)
+@settings(max_examples=20)
 @given(
     updates=st.lists(st.lists(A_TERM, min_size=1, max_size=2), min_size=1, max_size=2),
     added=st.sampled_from([None, *TERMS.values()]),
@@ -373,6 +379,7 @@ A_TERM = st.tuples(
     size=st.integers(1, 12),
 )
 @pytest.mark.slow
+@pytest.mark.once
 def test_any_step(updates, added, batch_size, size):
     class Generated(Script):
         def setup(self):
@@ -407,6 +414,6 @@ def test_any_step(updates, added, batch_size, size):
 
 @pytest.mark.quick
 def test_an_ordinary_model_keeps_one_pass_and_says_so(caplog):
-    assert_exact(lambda: (mlp(middle=[layers.LayerNormalization()]), "mse"), cuts=False)
+    assert_exact(lambda: (mlp(middle=[layers.LayerNormalization(), Probe()]), "mse"), cuts=False)
     [line] = [record.message for record in caplog.records if record.name == "fused_optimizers"]
     assert "batch 11 = 2 x 4 + 3 rows, one pass, since the step is Keras's own" in line

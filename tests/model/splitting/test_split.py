@@ -12,12 +12,12 @@ from helpers.splitting import (
     assert_as_unsplit,
     compiled,
     modes,
-    some_modes,
 )
 from helpers.support import (
     BACKEND,
     FAST_MODE,
     KERAS,
+    MODES,
     arrays,
     assert_same_training,
     fit,
@@ -25,6 +25,7 @@ from helpers.support import (
     padded_text,
     regression,
     require_of_keras,
+    sampled,
     tagger,
 )
 from hypothesis import given, settings
@@ -37,8 +38,7 @@ X, Y = regression(45)
 TOKENS, TAGS = padded_text(23)
 
 
-@some_modes
-@pytest.mark.parametrize("ours", [False, True])
+@pytest.mark.parametrize(("mode", "ours"), [(FAST_MODE, False), *((m, True) for m in MODES)])
 @pytest.mark.quick
 def test_the_same_call_gives_the_same_run(mode, ours):
     def make(optimizer):
@@ -59,7 +59,10 @@ def test_the_same_call_gives_the_same_run(mode, ours):
 
 
 @modes
-@pytest.mark.parametrize("reduction", ["sum_over_batch_size", "mean_with_sample_weight", "sum"])
+@pytest.mark.parametrize(
+    "reduction",
+    sampled(["sum_over_batch_size", "mean_with_sample_weight", "sum"], "mean_with_sample_weight"),
+)
 def test_tokens_and_regularizers_with_whole_micro_batches_of_padding(mode, reduction):
     tokens, weights = TOKENS.copy(), np.abs(arrays(0, [TOKENS.shape])[0])
     # A micro-batch, and a whole batch. On torch, older Keras itself makes NaN of the second.
@@ -75,7 +78,7 @@ def test_tokens_and_regularizers_with_whole_micro_batches_of_padding(mode, reduc
     assert_as_unsplit(make, tokens, TAGS, batch_size=8, size=3, sample_weight=weights)
 
 
-@settings(max_examples=5 if BACKEND != "torch" else 60)
+@settings(max_examples=30)
 @given(
     rows=st.integers(1, 23),
     batch_size=st.integers(1, 23),
@@ -85,6 +88,7 @@ def test_tokens_and_regularizers_with_whole_micro_batches_of_padding(mode, reduc
     weights=st.none() | st.lists(st.sampled_from([0, 0.1, 1, 3]), min_size=23, max_size=23),
 )
 @pytest.mark.slow
+@pytest.mark.once
 def test_any_sizes_masks_and_weights(rows, batch_size, size, masked, reduction, weights):
     def make(optimizer):
         model = tagger(optimizer, masked, reduction=reduction)
@@ -129,6 +133,7 @@ def classifier(optimizer, **options):
 LABELS = (Y[:, 0] > 0).astype("int32")
 
 
+@pytest.mark.once
 def test_class_weights():
     assert_as_unsplit(classifier, X, LABELS, 15, 4, class_weight={0: 0.2, 1: 3.0})
 
@@ -224,6 +229,7 @@ def test_a_model_and_a_metric_that_are_built_by_the_first_batch():
 
 
 @pytest.mark.parametrize("reduction", ["sum_over_batch_size", "sum"])
+@pytest.mark.once
 def test_an_activity_regularizer(reduction):
     def make(optimizer):
         loss = keras.losses.MeanSquaredError(reduction)
@@ -234,7 +240,7 @@ def test_an_activity_regularizer(reduction):
 
 
 @pytest.mark.quick
-@pytest.mark.parametrize("has_failed", [False, True])
+@pytest.mark.parametrize("has_failed", sampled([False, True], True))
 def test_an_activity_regularizer_beside_a_padded_loss(has_failed):
     def make(optimizer):
         model = tagger(optimizer)
@@ -250,6 +256,7 @@ def test_an_activity_regularizer_beside_a_padded_loss(has_failed):
     assert_as_unsplit(make, TOKENS, TAGS, 23, 4)
 
 
+@pytest.mark.once
 def test_evaluate_with_a_loss_that_is_not_reduced():
     small, large = (mlp("sgd", keras.losses.MeanSquaredError(None)) for _ in range(2))
     fo.split_batches(small, 7)
@@ -297,7 +304,7 @@ def test_a_count_for_a_loss_and_a_metric_that_do_their_own_averaging():
     assert_as_unsplit(make, TOKENS, tags, 12, 4, count=lambda x, y, *_: ops.sum(y > 0))
 
 
-@pytest.mark.parametrize("weighed", [False, True])
+@pytest.mark.parametrize("weighed", sampled([False, True], False))
 @pytest.mark.parametrize("reduction", ["mean", "sum"])
 def test_k_split_batches_make_one_update(reduction, weighed):
     def make(optimizer):
@@ -323,6 +330,7 @@ def test_k_split_batches_make_one_update(reduction, weighed):
     assert runs[0].history["loss"] == pytest.approx(runs[1].history["loss"], 1e-4)
 
 
+@pytest.mark.once
 def test_the_options_of_our_optimizers():
     def halved(gradients, variables):
         return [gradient / 2 for gradient in gradients]
@@ -343,11 +351,10 @@ def test_the_options_of_our_optimizers():
     assert int(small.optimizer.skipped_steps) == 2
 
 
-@modes
-def test_an_overflow_skips_the_batches_that_it_skips_unsplit(mode):
+def test_an_overflow_skips_the_batches_that_it_skips_unsplit():
     keras.config.set_dtype_policy("mixed_float16")
     small, large = (
-        compiled(mlp(), keras.optimizers.SGD(0.02), "mse", mode, auto_scale_loss=True)
+        compiled(mlp(), keras.optimizers.SGD(0.02), "mse", FAST_MODE, auto_scale_loss=True)
         for _ in range(2)
     )
     start, y = large.get_weights(), np.tile(Y[:32] + 3, (8, 1))
@@ -385,6 +392,7 @@ def test_each_micro_batch_draws_its_own_mask_and_passes_its_state_on(mode):
     assert masks.any(axis=1).all()
 
 
+@pytest.mark.once
 def test_it_lasts_through_compile_until_none_and_is_in_no_file(tmp_path):
     model = mlp(middle=[Probe()])
     assert fo.split_batches(model, np.int64(4)).micro_batch_size == 4
@@ -452,6 +460,7 @@ def test_torch_compile():
     assert_as_unsplit(lambda optimizer: mlp(optimizer, jit_compile=True), X[:16], Y[:16], 8, 4)
 
 
+@pytest.mark.once
 def test_verify_cuts_to_the_split_s_size():
     model = tagger("sgd")
     fo.split_batches(model, 3)

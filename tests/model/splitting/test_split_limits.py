@@ -16,6 +16,7 @@ from helpers.support import (
     mlp,
     padded_text,
     regression,
+    sampled,
 )
 from keras import layers, ops
 
@@ -96,12 +97,13 @@ def distiller(optimizer, mode=FAST_MODE, **options):
 
 
 @modes
-@pytest.mark.parametrize("ours", [False, True])
+@pytest.mark.parametrize("ours", sampled([False, True], True))
 def test_a_step_of_the_model_s_own_updates_once_and_logs_the_whole_batch(mode, ours):
     optimizer = fo.SGDAccumulated(1, **SETTINGS) if ours else None
     assert_as_unsplit(lambda o: distiller(o, mode), X, Y, 19, 4, optimizer, count=rows)
 
 
+@pytest.mark.once
 def test_a_step_that_adds_to_the_stock_one():
     class Logging(keras.Sequential):
         def train_step(self, *arguments):
@@ -137,6 +139,7 @@ def test_steps_that_one_pass_cannot_serve_change_nothing(options, count, message
     assert_identical(model.get_weights(), before)
 
 
+@pytest.mark.once
 def test_one_pass_needs_one_optimizer():
     gan = distiller("rmsprop")
     gan.critic, gan.maker = (fo.AdamAccumulated(1, name=name) for name in ("critic", "maker"))
@@ -147,7 +150,7 @@ def test_one_pass_needs_one_optimizer():
 
 @pytest.mark.backends("tensorflow", "torch")
 @pytest.mark.parametrize("mode", sorted({"eager", FAST_MODE}))
-@pytest.mark.parametrize("k", [None, 1, 3])
+@pytest.mark.parametrize("k", sampled([None, 1, 3], 1, 3))
 def test_a_batch_that_fails_changes_nothing_and_can_be_tried_again(k, mode):
     optimizer = fo.SGDAccumulated(k, **SETTINGS) if k else keras.optimizers.SGD(**SETTINGS)
     small, large = (
@@ -186,6 +189,7 @@ def test_an_eager_failure_puts_moving_statistics_back():
 
 
 @pytest.mark.parametrize("state", ["training", "frozen", "held in inference"])
+@pytest.mark.once
 def test_a_declared_pass_names_batch_norm_once_if_it_trains(state):
     norm, x = layers.BatchNormalization(name="norm", trainable=state != "frozen"), keras.Input((5,))
     hidden = Held(norm)(x) if state == "held in inference" else norm(x)
@@ -209,6 +213,7 @@ class Held(layers.Layer):
         return self.layer(x, training=False)
 
 
+@pytest.mark.once
 def test_match_batch_norm_keeps_the_large_batch_s_pace():
     small, large = (
         mlp(keras.optimizers.SGD(0.0), middle=[layers.BatchNormalization(momentum=0.5)])
@@ -244,6 +249,7 @@ def test_first_dimensions_that_disagree(mode):
         assert_identical(model.get_weights(), before)
 
 
+@pytest.mark.once
 def test_the_errors_of_weighing_name_this_call():
     tokens, tags = padded_text(8)
     x = keras.Input((6,), dtype="int32")

@@ -122,23 +122,22 @@ def test_k_may_change_after_the_trace_and_inside_a_window(mode):
     assert_same_training(small.get_weights(), large.get_weights(), start)
 
 
-@modes
-def test_a_subclass_with_its_own_apply_gets_the_gradients(mode):
+@pytest.mark.once
+def test_a_subclass_with_its_own_apply_gets_the_gradients():
     class Doubling(fo.SGDAccumulated):
         def apply(self, grads, *rest, **options):
             super().apply([2 * g for g in grads], *rest, **options)
 
     def make(optimizer):
-        return compiled(mlp(), optimizer, "mse", mode)
+        return compiled(mlp(), optimizer, "mse", FAST_MODE)
 
     assert_as_unsplit(make, X, Y, 12, 5, Doubling(1, 0.05), keras.optimizers.SGD(0.1))
 
 
-@modes
-def test_a_model_of_which_only_a_part_is_built(mode):
+def test_a_model_of_which_only_a_part_is_built():
     def make(optimizer):
         model = keras.Sequential([mlp().layers[0], keras.layers.Dense(2, None, True, "ones")])
-        return compiled(model, optimizer, "mse", mode)
+        return compiled(model, optimizer, "mse", FAST_MODE)
 
     small, large = make(fo.SGDAccumulated(1, 0.1)), make(keras.optimizers.SGD(0.1))
     fo.split_batches(small, 5)

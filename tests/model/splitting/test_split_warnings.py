@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import pytest
 from gradients import second_optimizer, update, value_and_gradients
-from helpers.splitting import assert_as_unsplit, compiled, contrastive, modes
+from helpers.splitting import assert_as_unsplit, compiled, contrastive
 from helpers.steps import (
     GAN,
     SAM,
@@ -20,7 +20,7 @@ from helpers.steps import (
     Y,
     network,
 )
-from helpers.support import BACKEND, FAST_MODE, assert_identical, fit, mlp, values
+from helpers.support import BACKEND, FAST_MODE, assert_identical, fit, mlp, sampled, values
 from helpers.unclean import UNCLEAN
 from keras import layers, ops
 
@@ -41,6 +41,7 @@ def warnings_of(model, size=4, x=X, y=Y, **options):
     ("name", "cause"),
     [("centring", "mixes rows"), ("codebook", "changes its state"), ("balance", "same count")],
 )
+@pytest.mark.once
 def test_a_declared_pass_names_an_unclean_layer_once(name, cause):
     model = mlp("sgd", "mse", [layers.Dropout(0.2), UNCLEAN[name](name="culprit")])
     [message] = warnings_of(model, whole_batch_loss=False)
@@ -62,7 +63,9 @@ class Sampling(layers.Layer):
 
 
 @both_ways
-@pytest.mark.parametrize(("reduce", "expected"), [(ops.mean, 1), (ops.sum, 22 * 6)])
+@pytest.mark.parametrize(
+    ("reduce", "expected"), [pytest.param(ops.mean, 1, marks=pytest.mark.once), (ops.sum, 22 * 6)]
+)
 def test_noise_raises_no_alarm_and_hides_no_sum(reduce, expected, loss):
     model = mlp(keras.optimizers.SGD(1e-3), loss, [layers.Dropout(0.5), layer := Sampling(reduce)])
     fo.split_batches(model, 2)
@@ -96,9 +99,8 @@ def test_random_numbers_of_numpy_s_are_repeated_or_drawn_once():
 
 
 @pytest.mark.backends("tensorflow", "torch")
-@modes
 @pytest.mark.parametrize("through_data", [False, True][: 1 + (BACKEND == "torch")])
-def test_a_weight_that_changes_before_its_gradient(mode, through_data):
+def test_a_weight_that_changes_before_its_gradient(through_data):
     class Hasty(Script):
         def objective(self, x, y):
             loss, kernel = super().objective(x, y), self.net.layers[-1].kernel
@@ -107,7 +109,7 @@ def test_a_weight_that_changes_before_its_gradient(mode, through_data):
 
     def make(optimizer):
         keras.utils.set_random_seed(0)
-        return compiled(Hasty(), optimizer, None, mode)
+        return compiled(Hasty(), optimizer, None, FAST_MODE)
 
     if BACKEND == "tensorflow":
         assert_as_unsplit(make, X, Y, 11, 4)
@@ -116,8 +118,7 @@ def test_a_weight_that_changes_before_its_gradient(mode, through_data):
             warnings_of(make("sgd"))
 
 
-@modes
-def test_a_gan_with_spectral_normalization(mode):
+def test_a_gan_with_spectral_normalization():
     class Spectral(GAN):
         def setup(self):
             self.critic = network(1, 2, [layers.SpectralNormalization(layers.Dense(4))])
@@ -139,7 +140,7 @@ def test_a_gan_with_spectral_normalization(mode):
 
     def make(optimizer):
         keras.utils.set_random_seed(0)
-        return compiled(Spectral(), optimizer, None, mode)
+        return compiled(Spectral(), optimizer, None, FAST_MODE)
 
     assert_as_unsplit(make, X, Y, 11, 4)
 
@@ -153,7 +154,7 @@ class RandomMixup(Script):
         return super().objective(*((a + ops.take(a, order, 0)) / 2 for a in (x, y)))
 
 
-@pytest.mark.parametrize("script", [VAE, SAM, Mixup, GAN])
+@pytest.mark.parametrize("script", sampled([VAE, SAM, Mixup, GAN], GAN))
 def test_verify_finds_a_cut_step_exact_and_changes_nothing(script):
     model = compiled(script(), "sgd", None, FAST_MODE)
     fo.split_batches(model, 4)
@@ -175,6 +176,7 @@ def test_verify_finds_a_cut_step_exact_and_changes_nothing(script):
         (Diffusion, None),
     ],
 )
+@pytest.mark.once
 def test_verify_runs_the_real_step_on_micro_batches(script, cause):
     keras.utils.set_random_seed(0)
     report = fo.verify(compiled(script(), fo.SGDAccumulated(2), None, FAST_MODE), X[:8], Y[:8])

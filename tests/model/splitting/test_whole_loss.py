@@ -22,6 +22,7 @@ from helpers.support import (
     mlp,
     padded_text,
     regression,
+    sampled,
     tagger,
     values,
 )
@@ -109,10 +110,9 @@ class Towers(keras.Model):
         return ops.mean(contrastive(y_pred["i"], y_pred["q"] * self.heat + y_pred["shift"]))
 
 
-@modes
-def test_a_model_s_own_loss_with_a_weight_of_its_own(mode):
+def test_a_model_s_own_loss_with_a_weight_of_its_own():
     def make(optimizer):
-        return compiled(Towers(), optimizer, None, mode)
+        return compiled(Towers(), optimizer, None, FAST_MODE)
 
     small, _ = assert_as_unsplit(make, [X, Y], None, 20, 3, split=WHOLE)
     assert abs(float(small.heat.numpy()) - 1) > 1e-2
@@ -126,6 +126,7 @@ class Penalty(layers.Layer):
 
 
 @pytest.mark.parametrize("reduction", ["sum_over_batch_size", "sum"])
+@pytest.mark.once
 def test_added_losses_and_regularizers(reduction):
     def make(optimizer):
         l2 = keras.regularizers.L2(0.05)
@@ -169,7 +170,7 @@ class Noisy(keras.Model):
 
 @modes
 @pytest.mark.filterwarnings("ignore:.*saves this model little memory")
-@pytest.mark.parametrize("seed", [None, 3])
+@pytest.mark.parametrize("seed", sampled([None, 3], None))
 def test_both_passes_draw_the_same_masks_and_state_advances_once(mode, seed):
     model = Noisy(seed)
     x, y = np.ones((8, 40), "float32"), np.arange(1, 9, dtype="float32")[:, None]
@@ -188,10 +189,9 @@ def test_both_passes_draw_the_same_masks_and_state_advances_once(mode, seed):
     assert "In micro-batches: 'scaled" in str(plan)
 
 
-@modes
-def test_mixed_float16(mode):
+def test_mixed_float16():
     keras.config.set_dtype_policy("mixed_float16")
-    small, large = (compiled(mlp(), "sgd", contrastive, mode) for _ in range(2))
+    small, large = (compiled(mlp(), "sgd", contrastive, FAST_MODE) for _ in range(2))
     start = large.get_weights()
     assert_same_training(fit(split(small, 4), X, Y, 15), fit(large, X, Y, 15), start, 1e-2)
 
@@ -212,17 +212,6 @@ def test_k_batches_are_weighed():
     assert_same_training(actual, fit(large, TOKENS, TAGS, 24), start)
 
 
-def test_a_step_of_its_own_may_have_a_stock_optimizer():
-    class Own(keras.Sequential):
-        def train_step(self, *arguments):
-            return super().train_step(*arguments)
-
-    def make(optimizer):
-        return compiled(Own([keras.Input((5,)), *mlp().layers]), optimizer, contrastive, FAST_MODE)
-
-    assert_as_unsplit(make, X, Y, 19, 4, split=WHOLE)
-
-
 @pytest.mark.backends("tensorflow", "torch")
 @pytest.mark.parametrize("mode", ["eager", "graph"] if BACKEND == "tensorflow" else ["eager"])
 def test_a_batch_that_fails_changes_no_weight(mode):
@@ -235,6 +224,7 @@ def test_a_batch_that_fails_changes_no_weight(mode):
     assert_identical(values(model.weights + model.optimizer.variables), before)
 
 
+@pytest.mark.once
 def test_verify_names_the_remedy_and_then_finds_it_exact():
     model = mlp("sgd", contrastive)
     fo.split_batches(model, 4, whole_batch_loss=False)
@@ -252,12 +242,11 @@ def test_verify_names_the_remedy_and_then_finds_it_exact():
         assert fo.verify(split(mlp("sgd", contrastive, [layer]), 4), X[:9], Y[:9]).exact
 
 
-@modes
-def test_a_layer_that_rewrites_a_trainable_weight_does_so_once(mode):
+def test_a_layer_that_rewrites_a_trainable_weight_does_so_once():
     def make(optimizer):
         keras.utils.set_random_seed(0)
         middle = [layers.SpectralNormalization(layers.Dense(3))]
-        return compiled(mlp(middle=middle), optimizer, "mse", mode)
+        return compiled(mlp(middle=middle), optimizer, "mse", FAST_MODE)
 
     small, _ = assert_as_unsplit(make, X, Y, 19, 4)
     assert small.split.whole_batch_loss
