@@ -1,6 +1,7 @@
 """The names that `fused_optimizers` exports."""
 
 from . import callbacks as callbacks
+from .model import compiling as _compiling
 from .model.batch_norm import match_batch_norm as match_batch_norm
 from .model.legacy import load_legacy_model as load_legacy_model
 from .model.planning import Plan as Plan
@@ -16,3 +17,5 @@ from .optimizers.conversion import accumulated as accumulated
 from .optimizers.conversion import unwrap as unwrap
 from .warnings import AccumulationWarning as AccumulationWarning
 from .warnings import OpenWindowWarning as OpenWindowWarning
+
+_compiling.install()

@@ -160,8 +160,8 @@ def _imported(feature: str, module: str, name: str) -> Any:
 
 
 _OPTIMIZING, _SAVING = "every optimizer", "saving and converting an optimizer"
-_WEIGHING, _VERIFYING = "`weigh_batches`, `split_batches` or `verify`", "`verify` or the command"
-_SPLITTING = "`split_batches`"
+_WEIGHING, _VERIFYING = "weighing or splitting batches", "`verify` or the command"
+_SPLITTING, _FITTING = "`split_batches`", "`fit` with an accumulating optimizer"
 
 # The innermost `StatelessScope`, or `None`.
 stateless_scope = _imported(_OPTIMIZING, "backend.common.stateless_scope", "get_stateless_scope")
@@ -439,36 +439,6 @@ def global_seed_states() -> list[Variable]:
     return [generator.state] if generator else []
 
 
-# Callers, of which Keras tells nothing
-
-
-def locals_of_caller(function: str, depth: int) -> dict[str, Any]:
-    """The variables of the nearest of `depth` callers whose name ends in `function`, if any."""
-    frame = inspect.currentframe()
-    while frame and (depth := depth - 1) > 0:
-        if frame.f_code.co_name.endswith(function):
-            return frame.f_locals
-        frame = frame.f_back
-    return {}
-
-
-def training_model() -> Any:
-    """The model whose `train_step` is calling, or `None`."""
-    model = locals_of_caller("train_step", 60).get("self")
-    return model if isinstance(model, keras.Model) else None
-
-
-@_needed_by("`FlushAtEpochEnd`")
-def dispatch_in_order(callbacks: Any) -> Callable[[], None]:
-    """Make a `CallbackList` end its batches in the main thread. Returns what undoes that."""
-    was_async = callbacks._async_train
-    if was_async:
-        renamed = hasattr(callbacks, "_flush_futures")
-        (callbacks._flush_futures if renamed else callbacks._clear_futures)()
-    callbacks._async_train = False
-    return partial(setattr, callbacks, "_async_train", was_async)
-
-
 # Models
 
 
@@ -490,17 +460,6 @@ def unpurge(model: Any, state: Any) -> None:
         for variable, value in zip(variables, values, strict=False):
             if is_purged(variable) and not value.is_deleted():
                 variable.assign(value)
-
-
-def recover_from_failed_fit() -> bool:
-    """For an optimizer, which JAX's `fit` ends even as it raises. Returns whether it does so."""
-    traceback = getattr(sys.exception(), "__traceback__", None)
-    if traceback is None or traceback.tb_frame.f_code.co_name != "fit":
-        return False
-    fit = traceback.tb_frame.f_locals
-    if keras.backend.backend() == "jax" and "state" in fit:
-        unpurge(fit["self"], fit["state"])
-    return True
 
 
 def forget_losses(model: Any) -> None:
@@ -841,11 +800,6 @@ def present_scopes() -> Callable[[], AbstractContextManager[None]]:
     return again
 
 
-def training_call(model: Model, x: Any) -> Any:
-    """The forward pass, as the stock `train_step` runs it."""
-    return model(x, training=True) if takes_training(model) else model(x)
-
-
 @_needed_by(_VERIFYING)
 def training_loss(model: Any, x: Any, y: Any, y_pred: Any, sample_weight: Any) -> Tensor:
     return model._compute_loss(x, y, y_pred, own_copy_of_weights(sample_weight), training=True)
@@ -871,6 +825,58 @@ def draws_noise(layer: Any) -> bool:
 @_needed_by(_VERIFYING)
 def takes_training(layer: Any) -> bool:
     return bool(layer._call_has_training_arg)
+
+
+# `fit`
+
+# The base of `keras.Model` that defines `compile`. `load_model` compiles only a model whose
+# `compile` is this class's, so a wrapper cannot go on `keras.Model` itself.
+Trainer: Any = next(base for base in keras.Model.__mro__ if "compile" in vars(base))
+
+
+class EpochData:
+    """Tells where `fit` stands in its data. It counts steps from where the data began."""
+
+    def __init__(self, iterator: Any) -> None:
+        names = ("_num_batches", "_steps_seen", "_current_iterator")
+        _require_use(_FITTING, iterator.__class__, *names)
+        self.iterator = iterator
+
+    def is_at_the_last_batch(self) -> bool:
+        """Whether the running step takes it. A length that is not known gives `False`."""
+        return bool(0 < (self.iterator._num_batches or 0) <= self.iterator._steps_seen)
+
+    def has_ended(self) -> bool:
+        """After an epoch's steps. Keras has then begun the data anew, or found them empty."""
+        epochs = self.iterator
+        is_anew = epochs._steps_seen == 0 or epochs._current_iterator is None
+        return self.is_at_the_last_batch() or bool(epochs._num_batches and is_anew)
+
+    def least_length(self) -> int:
+        """Once they have ended. A length that Keras has learned counts the step that failed."""
+        epochs = self.iterator
+        learned = epochs._num_batches - epochs.steps_per_execution
+        return int(epochs.data_adapter.num_batches or learned)
+
+
+def watching_data(model: Any, note: Callable[[EpochData], None]) -> AbstractContextManager[None]:
+    """Report the data of `fit` and `evaluate`, from the call in which they build the model."""
+
+    def build(stock: Callable[..., None], iterator: Any = None, data_batch: Any = None) -> None:
+        if iterator is not None:
+            note(EpochData(iterator))
+        stock(iterator=iterator, data_batch=data_batch)
+
+    # TensorFlow's `fit`, and since 3.16 JAX's, first asks whether to build at all.
+    name = "_maybe_symbolic_build" if hasattr(model, "_maybe_symbolic_build") else "_symbolic_build"
+    _require_use(_FITTING, keras.Model, name)
+    return wrapped(model, name, build)
+
+
+def wrap_end_of_steps(model: Model, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Wrap the call that follows the steps of an epoch, or of `evaluate`, before any callback."""
+    _require_use(_FITTING, keras.Model, "_get_metrics_result_or_logs")
+    return wrapped(model, "_get_metrics_result_or_logs", wrapper)
 
 
 # The command
@@ -904,21 +910,14 @@ class FitLoop(ExitStack):
         self._model, self._callbacks = model, callbacks
         self._epochs: Any = None
         self._logs: Any = None
-        # TensorFlow's `fit`, and since 3.16 JAX's, first asks whether to build at all.
-        is_optional = hasattr(model, "_maybe_symbolic_build")
-        self._build = "_maybe_symbolic_build" if is_optional else "_symbolic_build"
-        _require_use(_COMMANDING, keras.Model, self._build)
-        self.enter_context(wrapped(model, self._build, self._note_epochs))
+        self.enter_context(watching_data(model, self._note_epochs))
         self.enter_context(wrapped(callbacks, "on_train_batch_end", self._note_logs))
 
-    def _note_epochs(
-        self, stock: Callable[..., None], iterator: Any = None, data_batch: Any = None
-    ) -> None:
-        if self._epochs is None and iterator is not None:  # a later one is the validation's
-            _require_use(_COMMANDING, iterator.__class__, "_enumerate_iterator")
-            self._epochs = iterator
-            self.epoch: Callable[[], Iterator[Any]] = iterator._enumerate_iterator
-        stock(iterator=iterator, data_batch=data_batch)
+    def _note_epochs(self, data: EpochData) -> None:
+        if self._epochs is None:  # a later one is the validation's
+            _require_use(_COMMANDING, data.iterator.__class__, "_enumerate_iterator")
+            self._epochs = data.iterator
+            self.epoch: Callable[[], Iterator[Any]] = data.iterator._enumerate_iterator
 
     def _note_logs(self, stock: Callable[..., None], batch: int, logs: Any = None) -> None:
         self._logs = logs
@@ -926,7 +925,7 @@ class FitLoop(ExitStack):
 
     def run_instead(self, epoch: Callable[[], Iterator[Any]]) -> None:
         if self._epochs is None:
-            raise_missing(_COMMANDING, self._build)
+            raise_missing(_COMMANDING, "_symbolic_build")
         self._epochs._enumerate_iterator = epoch
 
     def ending_with_the_data(self) -> AbstractContextManager[None]:
@@ -939,9 +938,11 @@ class FitLoop(ExitStack):
             return next_execution(self._model, batches)[0]
         return list(islice(batches, self._model.steps_per_execution))
 
+    @_needed_by(_COMMANDING)
     def settled_logs(self) -> Any:
         """The last step's logs, once every callback has had them."""
-        dispatch_in_order(self._callbacks)()
+        for future in self._callbacks._futures:
+            future.result()
         return self._logs
 
     @contextmanager

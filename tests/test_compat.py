@@ -135,7 +135,7 @@ def test_no_other_module_reaches_into_keras_or_reads_its_version():
     text = (SOURCE / "compat.py").read_text()
     names = set(re.findall(r"(?:optimizer|model|variable|layer|compiled)\.(_[a-z]\w+)", text))
     pattern = re.compile(
-        rf"keras\.src|keras\.__version__|\.VERSION|(?<!self)\.({'|'.join(names)})\b"
+        rf"keras\.src|keras\.__version__|\.VERSION|(?<!self)(?<!super\(\))\.({'|'.join(names)})\b"
     )
     assert [p.name for p in SOURCE.rglob("*.py") if pattern.search(p.read_text())] == ["compat.py"]
 

@@ -76,6 +76,7 @@ SNIPPETS = [
 
 
 @ignore_open_window
+@pytest.mark.filterwarnings("ignore:An epoch is shorter")  # the reader's data are longer
 @pytest.mark.parametrize(("page", "code"), SNIPPETS)
 def test_a_snippet_runs(page, code, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -8,6 +8,7 @@ from typing import Any
 
 import keras
 
+from ..model.update_logger import surrounded
 from ..warnings import AccumulationWarning
 from . import data, loggers, preflight, sources
 from .errors import ConfigError, WriteError
@@ -80,7 +81,7 @@ def _run_epochs(prepared: Prepared, checkpointer: Checkpointer) -> None:
     first = fit.epochs if checkpointer.stopped else len(checkpointer.history)
     verbose = (1 if sys.stdout.isatty() else 2) if fit.verbose is None else fit.verbose
     callbacks = keras.callbacks.CallbackList(
-        [*prepared.callbacks, checkpointer],
+        [*surrounded(prepared.callbacks), checkpointer],
         add_history=True,
         add_progbar=verbose != 0,
         model=prepared.model,

@@ -11,6 +11,7 @@ import keras
 from .. import compat
 from ..core.arguments import resolve_steps
 from ..model.callbacks import AccumulationScheduler, FlushAtEpochEnd
+from ..model.hooks import hooks_of
 from ..model.planning import plan
 from ..model.splitting import split_batches
 from ..model.update_logger import UpdateLogger
@@ -76,7 +77,7 @@ def prepare(run: Run, folder: Path, machine: Machine) -> Prepared:
         model.optimizer.build(model.trainable_variables)
     if not model.trainable_variables:
         raise ConfigError("model", "it has no trainable weights.")
-    _weigh_and_split(run, model, _has_windows(optimizer, callbacks))
+    _weigh_and_split(run, model)
     return Prepared(run, model, optimizer, batches, callbacks, named, machine)
 
 
@@ -91,9 +92,11 @@ def _is_mirrored(run: Run) -> bool:
     return run.distribute is not None and run.distribute.strategy == "mirrored"
 
 
-def _weigh_and_split(run: Run, model: Model, has_windows: bool) -> None:
-    fit = run.fit
-    if fit.weigh_batches and (has_windows or _is_mirrored(run) or not fit.micro_batch_size):
+def _weigh_and_split(run: Run, model: Model) -> None:
+    fit, is_split = run.fit, bool(run.fit.micro_batch_size)
+    if fit.weigh_batches is False and (hooks := hooks_of(model)):
+        hooks.weighs_unasked = False
+    elif fit.weigh_batches or (_is_mirrored(run) if is_split else fit.count):
         with blaming("fit.weigh_batches"):
             weigh_batches(model, fit.count)
     if fit.micro_batch_size:
@@ -167,9 +170,10 @@ def _callbacks(run: Run, callbacks: list[Any], optimizer: Accumulating) -> list[
             "fit.micro_batch_size",
             "with buffer: false, fit.batch_size must be the whole fit.effective_batch_size.",
         )
-    fit.weigh_batches = has_buffer if fit.weigh_batches is None else fit.weigh_batches
-    if fit.flush_at_epoch_end is None:
-        fit.flush_at_epoch_end = has_buffer
+    if not has_buffer:
+        fit.weigh_batches = bool(fit.weigh_batches)
+        fit.flush_at_epoch_end = bool(fit.flush_at_epoch_end)
+    optimizer.carry_over |= fit.flush_at_epoch_end is False
     if not has_buffer and fit.flush_at_epoch_end:
         raise ConfigError(
             "fit.flush_at_epoch_end", "with buffer: false, no short window can be applied."
@@ -178,7 +182,7 @@ def _callbacks(run: Run, callbacks: list[Any], optimizer: Accumulating) -> list[
         raise ConfigError("fit.callbacks", "with buffer: false, k cannot change inside a window.")
     if optimizer.track_statistics and not any(isinstance(c, UpdateLogger) for c in callbacks):
         callbacks = [*callbacks, UpdateLogger()]
-    return [FlushAtEpochEnd()] * fit.flush_at_epoch_end + callbacks
+    return [FlushAtEpochEnd()] * bool(fit.flush_at_epoch_end) + callbacks
 
 
 def _model(run: Run, folder: Path) -> Model:

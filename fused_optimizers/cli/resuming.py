@@ -143,6 +143,12 @@ class Checkpointer(keras.callbacks.Callback):
         changes, fit = _changes(before, self._settings), self._prepared.run.fit
         if version < 3 and not (fit.whole_batch_loss or before["fit"].get("whole_batch_loss")):
             changes.pop("fit.whole_batch_loss", None)  # its default was `false`
+        # Earlier releases filled these keys in. Unset, they do the same except in these cases.
+        has_own_step = type(self._prepared.model).train_step is not keras.Model.train_step
+        carries_over = fit.steps_per_epoch or self._prepared.optimizer.carry_over
+        for key, differs in (("weigh_batches", has_own_step), ("flush_at_epoch_end", carries_over)):
+            if before["fit"].get(key) and getattr(fit, key) is None and not differs:
+                del changes[f"fit.{key}"]
         harmful = [text for key, text in changes.items() if key not in _MAY_CHANGE]
         was_split = "micro_batch_size" in before["fit"]
         if self._prepared.replicas > 1 and was_split != bool(fit.micro_batch_size):

@@ -213,9 +213,9 @@ class Fit(Section):
     callbacks: list[Named] = []
     verbose: Annotated[int, Field(ge=0, le=2)] | None = None
     weigh_batches: bool | None = None
-    """Weigh micro-batches by their rows or tokens. On, unless the optimizer has no buffer."""
+    """True calls `weigh_batches`, and false counts micro-batches equally. Unset, `fit` weighs."""
     flush_at_epoch_end: bool | None = None
-    """Apply each epoch's last, short window. On, unless the optimizer has no buffer."""
+    """True also flushes where `steps_per_epoch` ends an epoch. False sets `carry_over`."""
 
     @pydantic.model_validator(mode="after")
     def _keys_agree(self) -> Self:

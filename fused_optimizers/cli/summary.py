@@ -5,20 +5,27 @@ import math
 import keras
 
 from ..model.callbacks import AccumulationScheduler
+from ..model.hooks import hooks_of
 from .data import ArrayBatches
 from .preparation import Prepared
+
+
+def _flushes(prepared: Prepared) -> bool:
+    """Whether each epoch's last window is applied, as it is where the data end."""
+    fit = prepared.run.fit
+    return fit.flush_at_epoch_end or not (prepared.optimizer.carry_over or fit.steps_per_epoch)
 
 
 def _updates(prepared: Prepared, steps: int) -> list[int]:
     """The number of updates in each epoch, for epochs of `steps` micro-batches."""
     fit, k = prepared.run.fit, prepared.optimizer.accumulation_steps
     schedulers = [c for c in prepared.callbacks if isinstance(c, AccumulationScheduler)]
-    counts, pending = [], 0
+    counts, pending, flushes = [], 0, _flushes(prepared)
     for epoch in range(fit.epochs):
         for scheduler in schedulers:
             k = scheduler._steps_at(epoch) or k
         count, pending = divmod(min(pending, k - 1) + steps, k)
-        if fit.flush_at_epoch_end and pending:
+        if flushes and pending:
             count, pending = count + 1, 0
         counts.append(count)
     return counts
@@ -70,8 +77,9 @@ def describe(prepared: Prepared) -> str:
             f"Per epoch: {rows}{data.steps} {unit}, {each} updates. "
             f"In all: {fit.epochs} epoch{'s' * (fit.epochs > 1)}, {sum(counts)} updates."
         )
-    weighing = "are weighed by their size" if fit.weigh_batches else "count equally"
-    ending = "is flushed" if fit.flush_at_epoch_end else "carries over into the next"
+    hooks = hooks_of(prepared.model)
+    weighing = "are weighed by their size" if hooks and hooks.is_weighing else "count equally"
+    ending = "is flushed" if _flushes(prepared) else "carries over into the next"
     reason = (
         "" if optimizer._window.has_buffer else "With buffer: false, there is no gradient buffer. "
     )

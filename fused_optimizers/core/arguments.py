@@ -23,6 +23,7 @@ class OptionsBesideWeightDecay(TypedDict, total=False):
     track_statistics: bool
     gradient_transform: GradientTransform | None
     buffer: bool
+    carry_over: bool
     lr: LearningRate
     decay: float | None
     gradient_accumulation_steps: int | None
@@ -113,7 +114,7 @@ _RANGES_OF_RULE = {
 }
 _NEVER_NONE = ("beta_1", "beta_2", "adam_beta_1", "adam_beta_2", "rho", "momentum")
 _FLAGS: tuple[str, ...] = ("amsgrad", "nesterov", "centered", "use_ema")
-_FLAGS += ("skip_nonfinite", "track_statistics", "buffer")
+_FLAGS += ("skip_nonfinite", "track_statistics", "buffer", "carry_over")
 
 
 def check_values(arguments: dict[str, Any], rule: str = "") -> None:

@@ -13,11 +13,15 @@ from ..backends import backend
 from ..compat import is_overwritten
 from ..protocols import Optimizer, Tensor, Variable
 from .arguments import GradientTransform
+from .micro_batch import IN_BUFFER
 from .pending import Fault, PendingCount, mark
 from .statistics import Statistics
 
 xp = backend.xp
 CLIPPING = ("clipnorm", "clipvalue", "global_clipnorm")
+# What a micro-batch that its model has weighed adds to `seen`, where any other adds 1. So the
+# state tells the two kinds of window apart, also in a file of a release that weighed none.
+_WEIGHED_MARK = 2.0**-40
 
 
 # Guarded variables, each with its guard and its value from before a stage.
@@ -56,10 +60,11 @@ class Update:
 class Owner(Optimizer, Protocol):
     """The optimizer, as its window sees it."""
 
-    reduction: str
     skip_nonfinite: bool
     gradient_transform: GradientTransform | None
 
+    @property
+    def reduction(self) -> str: ...
     def _decayed_rate(self) -> Any: ...
     def _run_update(self, update: Update) -> None: ...
 
@@ -89,8 +94,8 @@ class Window:
         self.skipped = self.add_counter("skipped_steps", 0)
         self.pending_count = PendingCount(self.pending, optimizer.name)
         self.targets: list[Variable] = []
-        # Whether a model weighs the micro-batches.
-        self.is_weighed = False
+        # Whether `skip_if` is in use, for which the gate must test the weight.
+        self.may_skip = False
         self._weight_sources: dict[int, Callable[[], Any]] = {}
         self._positive_sources: set[int] = set()
 
@@ -138,7 +143,7 @@ class Window:
         self.targets = list(variables)
         self.dtype = "float64" if any(v.dtype == "float64" for v in variables) else "float32"
         self.weight = self.add_counter("window_weight", 0, self.dtype, **self.share)
-        # For each variable, how many micro-batches of positive weight gave it a gradient.
+        # For each variable, positive once a micro-batch of positive weight gave it a gradient.
         self.seen = self.add_counter(
             "gradient_counts", np.zeros(len(variables)), "float32", **self.share
         )
@@ -173,6 +178,19 @@ class Window:
 
     def discard(self) -> None:
         self.pending.assign(0)
+
+    def skip_if(self, condition: Tensor) -> None:
+        """If so, count a micro-batch that never came, and let its window end without an update.
+
+        An infinite weight marks such a window.
+        """
+        if not self.targets:
+            return
+        pending = backend.read(self.pending)
+        skips = (backend.cast(condition, "float32") > 0) & (pending >= 0)
+        count = xp.where(pending + 1 >= backend.read(self.steps), 0, pending + 1)
+        backend.write(self.weight, xp.where(skips, np.inf, backend.read(self.weight)))
+        self.pending_count.record(xp.where(skips, count, pending))
 
     def resize(self, steps: int) -> None:
         self.steps.assign(steps)
@@ -233,15 +251,28 @@ class Window:
         with self.pending_count.holding(self.if_partly_written(pending), others):
             seen = xp.where(first, 0.0, backend.read(self.seen))
             is_weighed = weight is not None
+            is_by_model = is_weighed and self.weight_source() is not None
+            if is_by_model and not any(gradient is IN_BUFFER for gradient in gradients):
+                weight = self._on_its_scale(weight, pending, seen)
             weight, scale = self._weigh(gradients, weight, pending)
             if self.statistics:
                 self.statistics.fold(gradients, weight, scale, is_weighed, first)
             self._fold_gradients(gradients, scale, first, seen)
             counted = backend.cast(present, "float32") * backend.cast(weight > 0, "float32")
-            backend.write(self.seen, seen + counted)
+            backend.write(self.seen, seen + (counted * _WEIGHED_MARK if is_by_model else counted))
             backend.write(self.weight, xp.where(first, 0.0, backend.read(self.weight)) + weight)
         sure = {i for i, given in enumerate(present) if given and surely_counts}
         return xp.where(pending < 0, pending, pending + 1), sure
+
+    def _on_its_scale(self, weight: Any, pending: Tensor, seen: Tensor) -> Any:
+        """`weight`, or an equal share if the window was opened by micro-batches without one."""
+        shares = self.replicas.count
+        lack = backend.cast(pending, self.dtype) - backend.read(self.weight) * shares
+        is_equal = (lack > -1e-3) & ((lack < 1e-3) | self.optimizer.skip_nonfinite)
+        is_equal &= xp.any(seen > 1e-3)
+        if (known := backend.known(is_equal)) is not None:
+            return 1 / shares if known else weight
+        return xp.where(is_equal, 1 / shares, backend.cast(weight, self.dtype))
 
     def if_partly_written(self, pending: Tensor) -> Tensor:
         """The entry of `pending_count` while a micro-batch is being added."""
@@ -273,7 +304,7 @@ class Window:
         def update_if(condition: Tensor) -> None:
             backend.when(condition, update, writes)
 
-        if sure:
+        if sure and not self.may_skip:
             update_if(due)
         elif self.replicas.count == 1:
             update_if(due & self._has_gradient())
@@ -282,7 +313,8 @@ class Window:
         self.pending_count.record(xp.where(due, 0, count))
 
     def _has_gradient(self) -> Tensor:
-        return xp.any(backend.read(self.seen) > 0)
+        found = xp.any(backend.read(self.seen) > 0)
+        return found & xp.isfinite(backend.read(self.weight)) if self.may_skip else found
 
     def _hand_over(self, update: Update) -> None:
         """Have the optimizer make this update."""

@@ -2,9 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
-from .. import compat
 from ..backends import backend
 from ..compat import name_of
 from ..protocols import Tensor, Variable
@@ -17,19 +15,17 @@ def _warn(message: str, category: type[Warning] = AccumulationWarning) -> None:
 
 
 class WindowWarnings:
-    def __init__(self, window: Window, was_weighed: bool) -> None:
+    def __init__(self, window: Window, is_counted: bool) -> None:
         self._window = window
-        # Whether the config came from an optimizer whose model weighed its micro-batches.
-        self._was_weighed = was_weighed
+        # Whether a model, perhaps before it was saved, weighed the micro-batches by a `count`.
+        self.is_counted = is_counted
+        # Whether a caller has passed `weight=` itself.
+        self.was_given_weights = False
         self._checked_regularizers = False
         # By position: the variables that were given a gradient or named, and those given `None`.
         self._settled: set[int] = set()
         self._cut_off: set[int] = set()
         self._last_updates = 0
-
-    @property
-    def expects_weights(self) -> bool:
-        return self._was_weighed or self._window.is_weighed
 
     def on_micro_batch(self, given: dict[int, Tensor | None], has_weight: bool, steps: int) -> None:
         window = self._window
@@ -43,20 +39,14 @@ class WindowWarnings:
             )
         if window.weight_source():
             return
-        if self._was_weighed and not (has_weight or window.is_weighed):
-            self._was_weighed = False
-            _warn(
-                "This optimizer was saved from a model that weighed its micro-batches, and they "
-                "now count equally. Call `fused_optimizers.weigh_batches(model)` again."
-            )
+        self.was_given_weights |= has_weight
         if window.optimizer.reduction == "sum" and steps > 1 and not self._checked_regularizers:
             self._checked_regularizers = True
             self._check_regularizers(window.targets, steps)
-        self._listen_for_the_end()
 
     def _check_regularizers(self, variables: Sequence[Variable], steps: int) -> None:
         if names := [name_of(v) for v in variables if getattr(v, "regularizer", None)]:
-            remedy = "In `fit`, `fused_optimizers.weigh_batches(model)` counts it once. "
+            remedy = "For a `train_step` of your own, `weigh_batches(model)` counts it once. "
             _warn(
                 f'With `reduction="sum"`, the regularizer of {names[0]} counts in each of {steps} '
                 f"micro-batches, and once in the large batch. {remedy * self._window.has_buffer}"
@@ -77,22 +67,6 @@ class WindowWarnings:
 
     def count_updates_from(self, updates: int) -> None:
         self._last_updates = updates
-
-    def _listen_for_the_end(self) -> None:
-        """`fit` tells only `model.optimizer` of its end, and a model may keep others."""
-        compiled = getattr(compat.training_model(), "optimizer", None)
-        if compiled is None or self._window.optimizer in compat.inner_optimizers(compiled):
-            return
-        if "end_listeners" not in vars(compiled):
-            stock, listeners = compiled.finalize_variable_values, set[WindowWarnings]()
-
-            def finalize(*arguments: Any) -> None:
-                stock(*arguments)
-                for listener in listeners:
-                    listener.on_end_of_fit(is_secondary=True)
-
-            vars(compiled).update(end_listeners=listeners, finalize_variable_values=finalize)
-        vars(compiled)["end_listeners"].add(self)
 
     def on_end_of_fit(self, is_secondary: bool = False) -> None:
         window, optimizer = self._window, self._window.optimizer
@@ -118,7 +92,7 @@ class WindowWarnings:
 
     def _remedy(self, is_secondary: bool) -> str:
         if not self._window.has_buffer:
-            return "With `buffer=False`, `flush()` and `FlushAtEpochEnd` cannot apply them."
+            return "With `buffer=False`, `flush()` cannot apply them."
         ours = f"fused_optimizers.unwrap({'optimizer' if is_secondary else 'model.optimizer'})"
         return (
             f"Apply them with `{ours}.flush()` or "

@@ -11,12 +11,10 @@ from keras import ops
 from .. import compat
 from ..protocols import Model
 from ..warnings import AccumulationWarning
+from .doubts import WHOLE_BATCH, Doubts, goes_by_row
 from .loss_terms import Term, added_losses, rows_of
 
 Count = Callable[[Any, Any, Any, Any], Any] | Literal["sum"]
-WHOLE_BATCH = (
-    "Or give `fit` the whole large batch, with `split_batches(model, size)` and no other option."
-)
 
 
 class CannotCombine(ValueError):
@@ -62,7 +60,7 @@ class Counter:
         self.remedy = f"`{call}, count=...)`"
         self.sums = reductions == {"sum"}
         self._proportions: list[float] | None = None
-        self._has_warned = False
+        self._has_warned = self.has_seen_added_losses = False
 
     def weight(self, terms: list[Term], x: Any, y: Any, y_pred: Any, sample_weight: Any) -> Any:
         """The weight, or `None` for a sum. Raises if no single weight is right."""
@@ -80,14 +78,15 @@ class Counter:
             doubtful = ["The model's own loss"]
         if doubtful and not (self.count or self.sums or self._has_warned):
             self._has_warned = True
-            warnings.warn(
+            self._warn(
                 f"{doubtful[0]} returns one number, so its micro-batches are weighed by their "
                 "rows, which is right only for a mean over rows. Give its divisor as "
                 f"{self.remedy}, with a function of (x, y, y_pred, sample_weight), or make it "
-                f"return one value per position. {WHOLE_BATCH}",
-                AccumulationWarning,
-                stacklevel=2,
+                f"return one value per position. {WHOLE_BATCH}"
             )
+
+    def _warn(self, message: str) -> None:
+        warnings.warn(message, AccumulationWarning, stacklevel=3)
 
     def _check_single_weight(self, terms: list[Term], y_pred: Any) -> None:
         shown = [term for term in terms if term.values is not None]
@@ -146,6 +145,47 @@ class Counter:
         )
         error.reason = reason
         return error
+
+
+class UnaskedCounter(Counter):
+    """Counts for a model of which the user has declared nothing. It warns, and never raises."""
+
+    def __init__(self, model: Model, reductions: set[str], is_sum: bool, doubts: Doubts) -> None:
+        super().__init__(model, "sum" if is_sum else None, reductions, "weigh_batches(model")
+        self._doubts = doubts
+        self._has_tried = False
+
+    def weight(self, terms: list[Term], x: Any, y: Any, y_pred: Any, sample_weight: Any) -> Any:
+        try:
+            return super().weight(terms, x, y, y_pred, sample_weight)
+        except CannotCombine as error:
+            message = str(error)
+            if self.sums and not any(term.is_summed for term in terms):
+                message = (
+                    'The loss averages over the batch, and the optimizer has `reduction="sum"`.'
+                )
+            self._doubts.note(message if WHOLE_BATCH in message else f"{message} {WHOLE_BATCH}")
+        if self.sums:
+            return None
+        return terms[0].count() if terms else rows_of(y_pred if x is None else x)
+
+    def warn_of_one_number(self, terms: list[Term], x: Any, y: Any, y_pred: Any) -> None:
+        if self._has_tried:
+            return
+        self._has_tried = True
+        if not terms:
+            super().warn_of_one_number(terms, x, y, y_pred)
+        for term in terms:
+            if (term.is_elementwise or not self.sums) and not goes_by_row(term):
+                self._warn(
+                    f"The loss '{term.loss.name}' is taken over the batch as a whole, so its "
+                    "micro-batches do not add up to the large batch. If it only divides by "
+                    f'something else than rows, give that number, or "sum", as {self.remedy}. '
+                    + WHOLE_BATCH
+                )
+
+    def _warn(self, message: str) -> None:
+        self._doubts.note(message)
 
 
 def _leaves(structure: Any) -> list[Any]:

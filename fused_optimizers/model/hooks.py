@@ -4,13 +4,14 @@ They are attributes of the instance, so they precede the methods of any subclass
 
 - `train_step`, and under a split `test_step` and `predict_step` too, run the step weighed or split.
 - `make_train_function` and its two siblings compile those steps, and give a split its say.
+- `fit` applies the open window where the data end: see `fitting`.
 - `_symbolic_build`, under a split, builds the loss and the metrics from a micro-batch's shapes.
 
 All other hooks last for one step, and end with a `with` block: see `shadowing`.
 """
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import Any, Protocol
 
@@ -21,16 +22,20 @@ from ..backends import Runner, backend, devices
 from ..backends.base.loop import map_rows
 from ..core.moments import FOR_WEIGHTS, with_buffer
 from ..core.window import Window
+from ..optimizers.accumulating import Accumulating
 from ..optimizers.conversion import find_all
 from ..protocols import Model
-from . import members, window_step
-from .counting import Count, Counter
+from . import fitting, loss_terms, members, overflow, window_step
+from .counting import Count, Counter, UnaskedCounter
+from .doubts import LOST_COUNT, OWN_STEP, Doubts
 from .step import WeighedStep
 
 STEPS = ("train_step", "test_step", "predict_step")
 
 
 class Splitter(Protocol):
+    options: Any
+
     @property
     def size(self) -> int | None: ...
     def compiled(self, name: str, make: Callable[[], Any]) -> Any: ...
@@ -47,7 +52,7 @@ def hooks_of(model: Model) -> "StepHooks | None":
 
 
 class StepHooks:
-    """`weigh_batches` and `split_batches` share them. They go when neither is in force."""
+    """They stay while the optimizer is ours, or `weigh_batches` or `split_batches` is in force."""
 
     def __init__(self, model: Model) -> None:
         if compat.uses_nnx():
@@ -56,7 +61,13 @@ class StepHooks:
         # Whether `weigh_batches` was called, and with which function.
         self.weighs = False
         self.count: Count | None = None
+        # Whether Keras's own step is weighed without that call. Only a config file turns it off.
+        self.weighs_unasked = True
         self.splitter: Splitter | None = None
+        self.doubts = Doubts(model)
+        # Whether a step has shown that the whole loss is terms from `add_loss` that Keras sums.
+        self._added_losses_sum = False
+        self._scaled: overflow.Scaled = []
         # The steps as they are without the hooks, and those of them that are not Keras's.
         self.steps: dict[str, Callable[..., Any]] = {}
         self.own_steps: set[str] = set()
@@ -64,20 +75,33 @@ class StepHooks:
         self._hooks: dict[str, tuple[Any, Any]] = {}
         self._counter: tuple[tuple[Any, ...], Counter] | None = None
 
+    def after_compile(self) -> None:
+        self.doubts, self._added_losses_sum = Doubts(self._model), False
+        if self.splitter or self.weighs or self._ours():
+            self._tell_optimizers()
+        else:
+            self.split_by(None)
+
     def weigh_by(self, count: Count | None) -> None:
         self.weighs, self.count = True, count
         self.split_by(self.splitter)
         self.windows()
+        for optimizer in self._ours():
+            optimizer._warnings.is_counted = count is not None
 
     def split_by(self, splitter: Splitter | None) -> None:
         model, self.splitter, self._counter = self._model, splitter, None
         self._remove()
+        self.doubts = Doubts(model)
         self.own_steps = {name for name in STEPS if members.is_own(model, name)}
-        for name in STEPS if splitter else STEPS[: self.weighs]:
+        for name in STEPS if splitter else STEPS[: self.weighs or bool(self._ours())]:
             self.steps[name], maker = getattr(model, name), f"make_{function_of(name)}"
             self._hook_step(name)
             self._put(maker, partial(self._make_function, name, getattr(model, maker)))
             vars(vars(model)[maker])["hooks"] = self
+        if self._hooks:
+            self._put("fit", fitting.hook_for(model, model.fit))
+        self._tell_optimizers()
         if splitter:
             for name, hook in compat.building_from(model, partial(_for_building, splitter)).items():
                 self._put(name, hook)
@@ -102,14 +126,20 @@ class StepHooks:
         self._hooks = {}
 
     def _hook_step(self, name: str) -> None:
-        stock = self.steps[name]
+        stock, hooks = self.steps[name], self._hooks
 
-        def step(*arguments: Any) -> Any:
+        def run(*arguments: Any) -> Any:
             if self.splitter:
                 return self.splitter.run(name, stock, arguments)
-            weighs = self.weighs and name == "train_step"
-            with self.weighing(arguments) if weighs else nullcontext():
+            with self._unsplit(arguments):
                 return stock(*arguments)
+
+        def step(*arguments: Any) -> Any:
+            if hooks is not self._hooks:  # it was taken off, and lives on in a user's wrapper
+                return stock(*arguments)
+            if name == "train_step" and self._scaled:
+                return overflow.run(self._model, self._scaled, run, arguments)
+            return run(*arguments)
 
         self._put(name, step)
 
@@ -128,35 +158,85 @@ class StepHooks:
                 self._hook_step(name)  # JAX keeps a function's traces for as long as that lives
             return Runner.compile(model, name, compile_step) if self.splitter else compile_step()
 
+        if name == "train_step":
+            self._tell_optimizers()  # which another model may have used since
         if force or getattr(model, attribute, None) is None:
             if name == "train_step":
                 self.prepare_logs()
+                if not (self._holds(name) or self.weighs or self.splitter) and self._can_weigh():
+                    self.doubts.note(OWN_STEP)  # it was assigned after `compile`
             function = self.splitter.compiled(name, make) if self.splitter else make()
+            if name == "train_step" and self._ours():
+                function = self._between_steps(function)
             setattr(model, attribute, Runner.keeping_state(model, function))
         return getattr(model, attribute)
 
+    def _between_steps(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        @backend.untraced
+        def call(*arguments: Any) -> Any:
+            self.doubts.say()  # k may have risen since the step was traced
+            return fitting.after_step(self._model, function(*arguments))
+
+        return call
+
     # Weighing
 
+    def _ours(self) -> list[Accumulating]:
+        return find_all(getattr(self._model, "optimizer", None))
+
+    def _can_weigh(self) -> bool:
+        ours = self._ours()
+        return bool(ours) and all(optimizer._window.has_buffer for optimizer in ours)
+
+    def _is_own(self) -> bool:
+        """Whether the user's code decides what the optimizer gets."""
+        is_replaced = "train_step" in self.own_steps or not self._holds("train_step")
+        stock = getattr(keras.Model, "compute_loss_and_updates", None)
+        return is_replaced or getattr(type(self._model), "compute_loss_and_updates", None) != stock
+
+    @property
+    def is_weighing(self) -> bool:
+        """Whether the micro-batches of a window get weights."""
+        is_wanted = self.weighs or self.splitter or (self.weighs_unasked and not self._is_own())
+        return bool(is_wanted) and self._can_weigh()
+
+    def _tell_optimizers(self) -> None:
+        """Tell them what only their model knows."""
+        count = (self.splitter and self.splitter.options.count) or self.count
+        sums = count == "sum" or self._added_losses_sum or loss_terms.is_summed(self._model)
+        for optimizer in self._ours():
+            optimizer._loss_sums = sums and self.is_weighing
+        self._scaled = overflow.scaled_windows(self._model)
+        for window in (window for _, windows in self._scaled for window in windows):
+            window.may_skip = True
+
     def prepare_logs(self) -> None:
-        if find_all(self._model.optimizer):
+        if self._ours() and (self.weighs or self.splitter or self.is_weighing):
             with devices.variable_scope(self._model):
                 window_step.prepare_logs(self._model)
 
     def windows(self) -> list[Window]:
-        """Those of the latest `compile`, which are from now on weighed."""
-        windows = [optimizer._window for optimizer in find_all(self._model.optimizer)]
-        for window in windows:
-            with_buffer(window, *FOR_WEIGHTS).is_weighed = True
-        return windows
+        """Those of the latest `compile`. Raises if one cannot be weighed."""
+        return [with_buffer(optimizer._window, *FOR_WEIGHTS) for optimizer in self._ours()]
 
     def counter(self, count: Count | None = None) -> Counter:
         """What weighs a whole step, for the latest `compile`."""
         model, count = self._model, count or self.count
         key = (model.optimizer, compat.loss_trackers(model)[0], count)
         if not self._counter or any(a is not b for a, b in zip(key, self._counter[0], strict=True)):
-            reductions = {optimizer.reduction for optimizer in find_all(model.optimizer)}
-            self._counter = key, Counter(model, count, reductions, "weigh_batches(model")
+            reductions = {optimizer.reduction for optimizer in self._ours()}
+            if self.weighs or self.splitter:
+                counter = Counter(model, count, reductions, "weigh_batches(model")
+            else:
+                is_sum = all(optimizer._reduction == "sum" for optimizer in self._ours())
+                counter = UnaskedCounter(model, reductions, is_sum, self.doubts)
+            self._counter = key, counter
         return self._counter[1]
+
+    def _as_sum(self) -> Counter:
+        self._added_losses_sum, self._counter = True, None
+        self._tell_optimizers()
+        return self.counter()
 
     @backend.untraced
     def weighing(
@@ -164,9 +244,32 @@ class StepHooks:
     ) -> AbstractContextManager[Any]:
         """Around a `train_step` that is one micro-batch of the optimizer's window."""
         if not (windows := self.windows()):
-            return nullcontext()
-        step = WeighedStep(self._model, self.counter(count), windows, arguments)
-        return step.begin("train_step" in self.own_steps)
+            return ExitStack()
+        is_own, counter = "train_step" in self.own_steps, self.counter(count)
+        as_sum = None if is_own else self._as_sum
+        step = WeighedStep(self._model, counter, windows, arguments, self.doubts, as_sum)
+        return step.begin(is_own)
+
+    @backend.untraced
+    def _unsplit(self, arguments: tuple[Any, ...]) -> AbstractContextManager[Any]:
+        """Around a `train_step` that is not split."""
+        with ExitStack() as stack:
+            if self._can_weigh():
+                stack.enter_context(self.doubts.watching_batch_norms())
+            # On JAX, one who calls the step directly has listed its state without the logs'.
+            if self.weighs or (self.is_weighing and window_step.has_logs(self._model)):
+                if not self.weighs and any(o._warnings.is_counted for o in self._ours()):
+                    self.doubts.note(LOST_COUNT)
+                stack.enter_context(self.weighing(arguments))
+            elif self.weighs_unasked and self._can_weigh() and self._is_own():
+                stack.push(self._doubt_own_step)
+            return stack.pop_all()
+
+    @backend.untraced
+    def _doubt_own_step(self, failure: Any, *_: Any) -> None:
+        """After the step, since one that passes `weight=` has vouched for itself."""
+        if not (failure or any(o._warnings.was_given_weights for o in self._ours())):
+            self.doubts.note(OWN_STEP)
 
 
 def _for_building(splitter: Splitter, batch: Any) -> Any:

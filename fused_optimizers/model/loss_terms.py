@@ -13,6 +13,8 @@ from .. import compat
 from ..protocols import Model, Tensor
 from ..shadowing import wrapped
 
+_SUMS = ("sum", "none", None)
+
 
 def size_of(shape: Any) -> Any:
     """The product of a shape: an int, or a tensor if a trace does not know a dimension."""
@@ -39,7 +41,7 @@ class Term:
 
     @property
     def is_summed(self) -> bool:
-        return self.values is not None and self.loss.reduction in ("sum", "none", None)
+        return self.values is not None and self.loss.reduction in _SUMS
 
     @property
     def _masks(self) -> tuple[Tensor | None, Tensor | None]:
@@ -125,6 +127,12 @@ def watching(model: Model, report: Callable[[Term], None]) -> AbstractContextMan
         return value
 
     return compat.watching_losses(model, watch)
+
+
+def is_summed(model: Model) -> bool:
+    """Whether the model was compiled with losses, and Keras sums each of them."""
+    losses = [loss for loss in keras.tree.flatten(model.loss) if loss is not None]
+    return bool(losses) and all(getattr(x, "reduction", "") in _SUMS for x in losses)
 
 
 def added_losses(model: Model) -> list[Tensor]:

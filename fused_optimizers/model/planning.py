@@ -25,7 +25,7 @@ def plan(
 ) -> Plan:
     """Work out k, and the numbers of updates by which a schedule must be sized.
 
-    The counts are those of the large batch, and of a run with `FlushAtEpochEnd`: an epoch's
+    The counts are those of the large batch, and of `fit` without `carry_over`: an epoch's
     last, short window is one update.
 
     ```python

@@ -18,8 +18,12 @@ from ..core.window import Window
 from ..protocols import Model, Tensor
 from ..shadowing import wrapped
 from .counting import CannotCombine, Counter, usable
-from .loss_terms import Term, rows_of, watching
+from .doubts import WHOLE_BATCH, Doubts
+from .loss_terms import Term, added_losses, rows_of, watching
 from .window_step import WindowStep
+
+# Stands for the weight of a batch without rows, by which the update can still divide.
+_LEAST_WEIGHT = 1e-20
 
 
 def times(loss: Any, factor: Any) -> Tensor:
@@ -97,7 +101,9 @@ class Step(ExitStack):
             return stock(*given, **keywords)
         names = ("x", "y", "y_pred", "sample_weight")
         batch = list(map((dict(zip(names, given, strict=False)) | keywords).get, names))
-        count, terms = self._counter.count, []
+        self._before_loss()
+        count, self._terms = self._counter.count, []
+        terms = self._terms
 
         def report(term: Term) -> None:  # each output's tracker is updated next
             terms.append(term)
@@ -110,9 +116,12 @@ class Step(ExitStack):
         if not count:
             self._weight = self._counter.weight(terms, *batch)
         self._check_terms(terms, batch)
-        self._terms, self._batch, self._called_loss = terms, batch, True
+        self._batch, self._called_loss = batch, True
         self._has_weight = not self._is_lazy or isinstance(self._weight, int | float | None)
         return loss
+
+    def _before_loss(self) -> None:
+        """For a subclass that looks at what the forward pass has added to the loss."""
 
     def _check_terms(self, terms: list[Term], batch: list[Any]) -> None:
         """For a subclass that doubts the weight."""
@@ -135,13 +144,22 @@ class Step(ExitStack):
 
 
 class WeighedStep(Step):
-    """A `train_step` that is one micro-batch of the optimizer's window."""
+    """A `train_step` that is one micro-batch of the optimizer's window.
+
+    `as_sum` is called if the loss turns out to be a sum, and gives the counter for that.
+    """
 
     def __init__(
-        self, model: Model, counter: Counter, windows: list[Window], arguments: tuple[Any, ...]
+        self,
+        model: Model,
+        counter: Counter,
+        windows: list[Window],
+        arguments: tuple[Any, ...],
+        doubts: Doubts,
+        as_sum: Callable[[], Counter] | None,
     ) -> None:
         super().__init__(model, counter, arguments)
-        self._windows = windows
+        self._windows, self._doubts, self._as_sum = windows, doubts, as_sum
 
     def _hook(self) -> None:
         super()._hook()
@@ -154,22 +172,66 @@ class WeighedStep(Step):
             if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
                 replica = windows[0].replicas.current
                 self.enter_context(wrapped(optimizer, "check_finite", self._is_finite, replica))
-        if self._counter.sums:  # over micro-batches, and over ranks
-            ranks = devices.replicas(model) / devices.loss_divisor(model)
-            share = self._in_window.share_of_regularizers() / ranks
-            self.enter_context(regularizers_times(model, share))
+        if self._counter.sums:
+            self._count_regularizers_once()
+
+    def _count_regularizers_once(self) -> None:
+        """Over micro-batches, and over ranks."""
+        ranks = devices.replicas(self._model) / devices.loss_divisor(self._model)
+        share = self._in_window.share_of_regularizers() / ranks
+        self.enter_context(regularizers_times(self._model, share))
+
+    def _before_loss(self) -> None:
+        """Keras sums a term from `add_loss` that has a value for each row, as CTC layers give."""
+        model, counter = self._model, self._counter
+        has_own_loss = type(model).compute_loss is not keras.Model.compute_loss
+        if counter.count or counter.has_seen_added_losses or has_own_loss:
+            return
+        counter.has_seen_added_losses = True
+        if not (added := added_losses(model)):
+            return
+        leaves = keras.tree.flatten(self._arguments[-1])
+        rows = next(tuple(x.shape)[:1] for x in leaves if len(getattr(x, "shape", ())))
+        by_row = [tuple(getattr(loss, "shape", ()))[:1] == rows for loss in added]
+        regularizes = any(x.activity_regularizer is not None for x in compat.all_layers(model))
+        if counter.sums:
+            disagree = regularizes and compat.AVERAGES_ACTIVITY
+        elif self._as_sum and model.loss is None and all(by_row):
+            self._counter, disagree = self._as_sum(), False
+            self._count_regularizers_once()
+        else:
+            disagree = any(by_row) or (regularizes and not compat.AVERAGES_ACTIVITY)
+        if disagree:
+            self._doubts.note(
+                "One part of the loss sums over the batch's rows and another averages, so no "
+                "weight per micro-batch suits both. Make each term from `add_loss` or an activity "
+                f"regularizer divide as the main loss does. {WHOLE_BATCH}"
+            )
+
+    def _goes_by_shapes(self) -> bool:
+        """Whether the weight follows from the batch's shapes alone, on the only replica."""
+        has_count = self._counter.count or self._counter.sums
+        has_mask = any(term.basis() for term in self._terms)
+        return not (has_count or has_mask) and devices.replicas(self._model) == 1
 
     def _check_terms(self, terms: list[Term], batch: list[Any]) -> None:
         self._counter.warn_of_one_number(terms, *batch[:3])
+        is_traced = not (self._is_lazy or isinstance(self._weight, int | float))
+        if is_traced and self._goes_by_shapes():
+            # A weight that is surely positive spares the update its guards.
+            self._weight = ops.maximum(ops.cast(self._weight, "float32"), _LEAST_WEIGHT)
+            self.enter_context(self._in_window.weighed_by(self._total_weight, is_positive=True))
 
     @backend.untraced
     def _log(
         self, tracker: Any, update: Callable[..., Any], values: Tensor, sample_weight: Any = None
     ) -> None:
-        model, value = self._model, ops.cast(values, "float32")
-        if len(value.shape) or len(getattr(sample_weight, "shape", ())):
+        # Keras weighs the logged losses by rows, which is right if the window does so too.
+        is_by_rows = sample_weight is not None and self._has_weight and self._goes_by_shapes()
+        if is_by_rows or any(len(getattr(x, "shape", ())) for x in (values, sample_weight)):
             update(values, sample_weight=sample_weight)
             return
+        model, value = self._model, ops.cast(values, "float32")
         if self._counter.sums:
             value, weight = devices.summed(model, [value])[0] / devices.loss_divisor(model), None
         else:

@@ -1,28 +1,26 @@
 """`UpdateLogger`: what the optimizer did, in the logs of `fit`."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import keras
-from keras.callbacks import (
-    Callback,
-    LambdaCallback,
-    LearningRateScheduler,
-    ProgbarLogger,
-    ReduceLROnPlateau,
-)
+from keras.callbacks import Callback, LambdaCallback, ProgbarLogger
 
 from .. import compat
 from ..optimizers.accumulating import Accumulating
-from .callbacks import FlushAtEpochEnd, Logs, as_list, calling_list
+from .callbacks import Logs, as_list
 
 
 class UpdateLogger(Callback):
-    """Adds `updates` and `learning_rate` to the logs, wherever it is listed.
+    """Adds `updates` and `learning_rate` to the logs.
 
     With `track_statistics` it adds `gradient_norm`, `noise_scale` and `skipped_steps` too; with
     `skip_nonfinite`, the last of these. They are in each epoch's logs, and in each batch's if
     another callback reads those. With several optimizers, a key ends in the optimizer's name.
+
+    Its place among the callbacks does not matter if the model has an accumulating optimizer or is
+    split. For any other model it logs only epochs, and only the callbacks after it see the keys.
 
     ```python
     model.compile(AdamAccumulated(8, track_statistics=True), loss="mse")
@@ -37,47 +35,29 @@ class UpdateLogger(Callback):
     def __init__(self, optimizers: Sequence[Any] | None = None) -> None:
         super().__init__()
         self._given = as_list(optimizers)
-        self._list: Any = None
         self._values: dict[str, Any] = {}
-        self._logs_batches = True
-        # A batch is logged only for a reader, which has turned asynchronous dispatch off.
-        self.async_safe = type(self) is UpdateLogger
+        self._has_read_this_epoch = False
 
-    def set_model(self, model: keras.Model) -> None:
-        super().set_model(model)
-        if (callbacks := calling_list(self)) not in (None, self._list):
-            self._list = callbacks
-            self._logs_batches = any(map(_reads_batches, callbacks.callbacks))
-            callbacks.callbacks = self._arranged([c for c in callbacks.callbacks if c is not self])
+    def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
+        self._has_read_this_epoch = False
 
-    def _arranged(self, others: list[Callback]) -> list[Callback]:
-        """A callback sees only what those before it have added."""
-        lead = [c for c in others[:1] if isinstance(c, FlushAtEpochEnd)]
-        arranged = [*lead, self]
-        for callback in others[len(lead) :]:
-            if isinstance(callback, ProgbarLogger):  # which would average them over the batches
-                arranged.append(LambdaCallback(on_train_batch_end=self._withdraw))
-            arranged.append(callback)
-            if isinstance(callback, LearningRateScheduler | ReduceLROnPlateau):  # without `decay`
-                arranged.append(LambdaCallback(on_epoch_end=self._restate))
-        return arranged
-
-    def _withdraw(self, _: int, logs: dict[str, Any]) -> None:
-        for key in self._values:
-            logs.pop(key, None)
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        if not self._has_read_this_epoch:
+            self._has_read_this_epoch = True
+            self._read()
+        self._restate(epoch, logs)
 
     def _restate(self, _: int, logs: Logs) -> None:
         if logs is not None:
             logs.update(self._values)
 
-    def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
-        if self._logs_batches:
-            self._read()
-            self._restate(batch, logs)
-
-    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+    def _add(self, number: int, logs: Logs) -> None:
         self._read()
-        self._restate(epoch, logs)
+        self._restate(number, logs)
+
+    def _withdraw(self, _: int, logs: Logs) -> None:
+        for key in self._values:
+            (logs or {}).pop(key, None)
 
     def _read(self) -> None:
         model = self.model  # on JAX, this brings the state back from the compiled step
@@ -92,6 +72,22 @@ class UpdateLogger(Callback):
             for optimizer in optimizers
             for key, value in logs_of(optimizer).items()
         }
+
+
+def surrounded(callbacks: list[Callback]) -> list[Callback]:
+    """Put a callback that adds each logger's keys before these, since each sees only earlier keys.
+
+    A second one follows them. It restores the rate, which Keras's schedulers log without `decay`,
+    and removes a batch's keys, which the progress bar would average.
+    """
+    has_reader = any(map(_reads_batches, callbacks))  # each step then waits for the device
+    for logger in [c for c in callbacks if isinstance(c, UpdateLogger)]:
+        first: dict[str, Any] = {"on_epoch_end": partial(UpdateLogger.on_epoch_end, logger)}
+        last: dict[str, Any] = {"on_epoch_end": logger._restate}
+        if has_reader:
+            first["on_train_batch_end"], last["on_train_batch_end"] = logger._add, logger._withdraw
+        callbacks = [LambdaCallback(**first), *callbacks, LambdaCallback(**last)]
+    return callbacks
 
 
 def logs_of(optimizer: Any) -> dict[str, Any]:

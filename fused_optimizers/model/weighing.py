@@ -1,4 +1,4 @@
-"""`weigh_batches`: make `fit` tell the optimizer how much each micro-batch counts."""
+"""`weigh_batches`: declare how much each micro-batch counts."""
 
 from ..optimizers.conversion import find_all
 from ..protocols import Model
@@ -7,25 +7,24 @@ from .hooks import StepHooks, hooks_of
 
 
 def weigh_batches(model: Model, count: Count | None = None) -> None:
-    """Make `fit` and `train_on_batch` weigh each micro-batch by the size of its loss.
+    """Declare what the model's loss divides by, or vouch for a `train_step` of your own.
 
-    Without this all micro-batches count equally, which is wrong for a short last batch and for
-    padded sequences. The logged training loss becomes the large batch's too. The weighing
-    continues after a new `compile`. After `load_model`, call this again; a warning says so.
+    `fit` and `train_on_batch` weigh the micro-batches of Keras's own step without this call. With
+    it they weigh those of any step, and raise where they would otherwise warn that no single
+    weight is right. It lasts through a new `compile`, but is not saved with the model.
 
     ```python
-    model.compile(AdamAccumulated(4), loss="sparse_categorical_crossentropy")
-    weigh_batches(model)
+    model.compile(AdamAccumulated(4), loss=mean_over_labelled_positions)
+    weigh_batches(model, count=lambda x, y, y_pred, sample_weight: keras.ops.sum(y > 0))
     ```
 
     Args:
         model: A compiled model whose optimizer is, or wraps, an accumulating one.
-        count: A function of `(x, y, y_pred, sample_weight)` that gives the weight. By default
-            it is the number of terms that the loss averages over: rows, unmasked positions, or
-            the weights' sum for `mean_with_sample_weight`. If the loss has parts that average
-            over different things, no single weight is right, and the first step raises. A
-            `train_step` of your own need not call `compute_loss` if `count` is given; `y_pred`
-            is then `None`.
+        count: A function of `(x, y, y_pred, sample_weight)` that gives the weight, or `"sum"`
+            for a loss that divides by nothing. By default it is the number of terms that the loss
+            averages over: rows, unmasked positions, or the weights' sum for
+            `mean_with_sample_weight`. A `train_step` of your own need not call `compute_loss` if
+            a function is given; `y_pred` is then `None`.
     """
     optimizer = getattr(model, "optimizer", None)
     if not find_all(optimizer):

@@ -1,6 +1,6 @@
 """A training step as one micro-batch of the optimizer's window.
 
-`weigh_batches` and a split batch both go through this: it gives the optimizer the step's weight,
+A weighed step and a split batch both go through this: it gives the optimizer the step's weight,
 counts the regularizers of a summed loss once, and makes the logged loss that of the whole window.
 """
 
@@ -23,6 +23,11 @@ def prepare_logs(model: Model) -> None:
     for tracker in compat.loss_trackers(model):
         _window_totals(tracker)
     compat.note_new_state(model)
+
+
+def has_logs(model: Model) -> bool:
+    """Whether `prepare_logs` has run since the latest `compile`."""
+    return WINDOW_TOTALS in vars(compat.loss_trackers(model)[0])
 
 
 def _window_totals(tracker: Any) -> Variable:

@@ -57,7 +57,8 @@ class Accumulating(Updating):
     Args:
         accumulation_steps: k, the number of micro-batches in a window. An integer >= 1.
         *args: The optimizer's own arguments, with its own defaults. So are `**kwargs`.
-        reduction: `"mean"`, or `"sum"` for a loss that sums over its rows.
+        reduction: `"mean"`, or `"sum"` for a loss that sums over its rows. In `fit`, a summed
+            loss is summed with either.
         skip_nonfinite: Give weight zero to a micro-batch with NaN or inf in any gradient, and
             count it in `skipped_steps`.
         track_statistics: Keep `gradient_norm` and `noise_scale`. It changes no weight.
@@ -66,12 +67,15 @@ class Accumulating(Updating):
         buffer: If `False`, add to the optimizer's moments and keep no gradient buffer. That
             is exact for SGD with momentum. For Adam and AdamW it is another rule: see
             `AdamAccumulated`. Other optimizers refuse it.
+        carry_over: If `True`, `fit` leaves the last window open where the data end, and the next
+            epoch fills it. By default, `fit` applies it there.
         lr: Older spelling of `learning_rate`.
         gradient_accumulation_steps: Keras's spelling of `accumulation_steps`.
         decay: Divide the rate by `1 + decay * updates`, as Keras 2 did.
     """
 
     built: bool
+    _loss_sums = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -90,6 +94,7 @@ class Accumulating(Updating):
         track_statistics: bool = False,
         gradient_transform: arguments.GradientTransform | None = None,
         buffer: bool = True,
+        carry_over: bool = False,
         gradient_accumulation_steps: int | None = None,
         **kwargs: Any,
     ) -> None:
@@ -101,7 +106,7 @@ class Accumulating(Updating):
         steps = arguments.resolve_steps(accumulation_steps, gradient_accumulation_steps)
         # Two keys that only `get_config` writes.
         saved_exclusions = kwargs.pop("weight_decay_exclusions", None)
-        was_weighed = kwargs.pop("weighed", False)
+        was_counted = kwargs.pop("weighed", False) == "count"
         # A third-party rule keeps an `lr` or `decay` that is its own.
         parameters = inspect.signature(rule).parameters
         decay = None if "decay" in parameters else kwargs.pop("decay", None)
@@ -112,17 +117,18 @@ class Accumulating(Updating):
                 kwargs["epsilon"] = keras.config.epsilon()
             arguments.check_values(kwargs, rule.__name__)
         arguments.check_values({"decay": decay, "skip_nonfinite": skip_nonfinite, "buffer": buffer})
-        arguments.check_values({"track_statistics": track_statistics})
+        arguments.check_values({"track_statistics": track_statistics, "carry_over": carry_over})
         arguments.check_window_options(reduction, gradient_transform)
 
         super().__init__(*args, **kwargs)
         self.reduction = reduction
+        self.carry_over = bool(carry_over)
         self.skip_nonfinite = bool(skip_nonfinite)
         self.gradient_transform = gradient_transform
         self._rate_decay = float(decay or 0)
         self._exclusions = exclusions.Exclusions(self, saved_exclusions)
         self._window = (BufferWindow if buffer else MomentWindow)(self, steps)
-        self._warnings = WindowWarnings(self._window, was_weighed)
+        self._warnings = WindowWarnings(self._window, was_counted)
         compat.require_hooks(self, self._window.replicas.count)
         self._state = State(self, self._window, steps, bool(track_statistics))
 
@@ -251,6 +257,15 @@ class Accumulating(Updating):
         if steps != self.accumulation_steps:
             self._window.resize(steps)
         self._state.chosen_steps = steps
+
+    @property
+    def reduction(self) -> str:
+        """The argument, or `"sum"` once this is the optimizer of a model whose loss is a sum."""
+        return "sum" if self._loss_sums else self._reduction
+
+    @reduction.setter
+    def reduction(self, reduction: str) -> None:
+        self._reduction = reduction
 
     @property
     def gradient_accumulation_steps(self) -> int | None:
@@ -389,15 +404,12 @@ class Accumulating(Updating):
 
     @_call
     def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
-        """Put the EMA, if any, into the weights, and warn of micro-batches not applied."""
-        has_failed = compat.recover_from_failed_fit()
+        """Put the EMA, if any, into the weights."""
         finalize = partial(super().finalize_variable_values, var_list)
         if not self.use_ema:
             finalize()
         elif self.built:  # before the first update there is no average
             backend.when(backend.snapshot(self.iterations) > 0, finalize, var_list)
-        if not has_failed:
-            self._warnings.on_end_of_fit()
 
     # Saving
 
@@ -435,7 +447,7 @@ class Accumulating(Updating):
         config.pop("gradient_accumulation_steps", None)
         config.update(
             accumulation_steps=self.accumulation_steps,
-            reduction=self.reduction,
+            reduction=self._reduction,
             skip_nonfinite=self.skip_nonfinite,
             gradient_transform=keras.saving.serialize_keras_object(self.gradient_transform),
             buffer=self._window.has_buffer,
@@ -444,7 +456,8 @@ class Accumulating(Updating):
             "decay": self._rate_decay,
             "track_statistics": self.track_statistics,
             "weight_decay_exclusions": self._exclusions.get_config(),
-            "weighed": self._warnings.expects_weights,
+            "carry_over": self.carry_over,
+            "weighed": self._warnings.is_counted and "count",
         }
         return config | {key: value for key, value in optional.items() if value}
 

@@ -152,10 +152,10 @@ def unwrap(optimizer: Any) -> Accumulating:
     """The accumulating optimizer that `optimizer` is or wraps.
 
     Under `mixed_float16`, `model.optimizer` is Keras's `LossScaleOptimizer`, which has no
-    `flush`, and where assigning `accumulation_steps` silently does nothing:
+    `flush` and no `pending_steps`:
 
     ```python
-    unwrap(model.optimizer).accumulation_steps = 16
+    unwrap(model.optimizer).flush()
     ```
     """
     found = find_all(optimizer)

@@ -55,7 +55,7 @@ def test_a_run_cannot_be_resumed_in_one_pass(tmp_path, capsys):
 def test_check_verifies_a_step_of_the_model_s_own(tmp_path, capsys):
     assert run(write_project(tmp_path), "model=test_splitting_keys:mixing", command="check") == 0
     printed = capsys.readouterr()
-    assert "mixes rows" in printed.out + printed.err
+    assert "own `train_step`" in printed.out + printed.err
 
 
 def test_a_no_break_space_after_a_key_is_named_with_its_line(tmp_path, capsys):

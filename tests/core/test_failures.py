@@ -144,8 +144,6 @@ def test_no_mode_trains_on_from_a_failure(mode):
         with pytest.raises(Exception, match="only some of them"):
             loop.run(BATCHES)
     assert_identical(loop.weights, loop.start)
-    with pytest.warns(fo.AccumulationWarning, match="no update after a failure"):
-        loop.optimizer.finalize_variable_values(loop.variables)
 
 
 @pytest.mark.backends("tensorflow", "torch")

@@ -231,7 +231,7 @@ def test_each_of_several_optimizers_tracks_its_own_variables():
 
 
 def trained(tracks, wrapped=False, rows=20):
-    optimizer = fo.AdamAccumulated(3, 0.01, track_statistics=tracks)
+    optimizer = fo.AdamAccumulated(3, 0.01, track_statistics=tracks, carry_over=True)
     model = mlp(keras.optimizers.LossScaleOptimizer(optimizer) if wrapped else optimizer)
     if rows:
         fit(model, X[:rows], Y[:rows], 4, 1)

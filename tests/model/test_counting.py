@@ -1,11 +1,9 @@
 """No weight is guessed in silence, and the logs and the loss scale follow the weights."""
 
-import re
-
 import keras
 import numpy as np
 import pytest
-from helpers.support import BACKEND, assert_same_training, fit, mlp, padded_text, regression, tagger
+from helpers.support import BACKEND, assert_same_training, fit, padded_text, regression, tagger
 from helpers.weighing import Subclassed, compare
 from keras import layers, losses, ops
 
@@ -87,9 +85,10 @@ def test_a_summed_loss_counts_regularizers_once_and_logs_the_large_batch():
     np.testing.assert_allclose(*(m.history.history["loss"] for m in (small, large)), rtol=1e-5)
 
 
-def test_a_summed_loss_that_is_not_weighed_warns_of_regularizers():
+def test_a_summed_loss_without_a_buffer_warns_of_regularizers():
+    optimizer = fo.SGDAccumulated(3, momentum=0.5, reduction="sum", buffer=False)
     with pytest.warns(fo.AccumulationWarning, match="regularizer of .*kernel"):
-        fit(summed(fo.SGDAccumulated(3, reduction="sum")), X, Y, 4)
+        fit(summed(optimizer), X, Y, 4)
 
 
 @pytest.mark.backends("tensorflow", "torch")
@@ -169,21 +168,3 @@ class ExtendedStep(Subclassed):
 
 def test_a_step_that_calls_the_loss_gives_the_count_its_prediction():
     compare(ExtendedStep, X[:22], Y[:22], lambda x, y, y_pred, _: ops.shape(y_pred)[0])
-
-
-@pytest.mark.parametrize(
-    ("make", "x", "y", "cause"),
-    [
-        (with_loss(masked_mean(0)), TOKENS, np.where(TOKENS, TAGS + 1, 0) % 4, "count="),
-        (
-            lambda o: mlp(o, middle=[layers.SpectralNormalization(layers.Dense(6))]),
-            X,
-            Y,
-            "change their own weights.*SpectralNormalization",
-        ),
-    ],
-)
-def test_verify_blames_no_coupled_rows_for_these(make, x, y, cause):
-    [found] = fo.verify(make(fo.SGDAccumulated(3)), x, y).causes
-    assert re.search(cause, found)
-    assert "couple" not in found

@@ -10,7 +10,7 @@ from helpers.noise import estimates, linear, linear_windows
 from helpers.support import assert_identical, fit, ignore_open_window, mlp, regression
 
 import fused_optimizers as fo
-from fused_optimizers.callbacks import FlushAtEpochEnd, UpdateLogger
+from fused_optimizers.callbacks import UpdateLogger
 
 X, Y = regression(40)
 
@@ -28,7 +28,7 @@ def test_history_and_a_logger_listed_before_it_see_all_keys(wrapped, tmp_path):
     windows = linear_windows(X, Y, [4] * 5)
     norms, scales = zip(estimates(windows), estimates(windows * 2), strict=True)
     assert logs["gradient_norm"] == pytest.approx(norms, rel=1e-4)
-    assert logs["noise_scale"] == pytest.approx(np.divide(scales, 4), rel=1e-4)
+    assert logs["noise_scale"] == pytest.approx(scales, rel=1e-4)
     assert (logs["updates"], logs["skipped_steps"]) == ([2, 4], [0, 0])
     rows = list(csv.DictReader((tmp_path / "log.csv").read_text().splitlines()))
     assert {key: [float(row[key]) for row in rows] for key in logs} == logs
@@ -63,7 +63,7 @@ def test_the_flush_of_an_epoch_of_unknown_length_counts():
     def batches():
         yield from zip(np.split(X, 10), np.split(Y, 10), strict=True)
 
-    callbacks = [UpdateLogger(), FlushAtEpochEnd()]
+    callbacks = [UpdateLogger()]
     logs = mlp(fo.SGDAccumulated(4)).fit(batches(), shuffle=False, verbose=0, callbacks=callbacks)
     assert logs.history["updates"] == [3]
 
@@ -74,7 +74,9 @@ def test_a_reader_of_batches_sees_each_update_and_training_is_unchanged(capsys):
     reader = keras.callbacks.LambdaCallback(
         on_train_batch_end=lambda _, logs: seen.append({**logs})
     )
-    model, plain = (mlp(fo.SGDAccumulated(3, track_statistics=on)) for on in (True, False))
+    model, plain = (
+        mlp(fo.SGDAccumulated(3, track_statistics=on, carry_over=True)) for on in (True, False)
+    )
     history(model, reader, UpdateLogger(), verbose=1)
     assert [logs["updates"] for logs in seen] == [step // 3 for step in range(1, 21)]
     assert [np.isnan(logs["gradient_norm"]) for logs in seen] == [True] * 2 + [False] * 18

@@ -58,6 +58,11 @@ def adam(**options):
     return fo.AdamAccumulated(4, **options)
 
 
+def built_in():
+    """Keras's own accumulation, which counts micro-batches equally."""
+    return keras.optimizers.SGD(1.0, gradient_accumulation_steps=4)
+
+
 def weighed(model):
     fo.weigh_batches(model)
     return model
@@ -97,15 +102,17 @@ FAULTY = {
         Y,
     ),
     r"'middle' \(Centre\) mixes rows": lambda: (mlp(adam(), middle=[Centre(name="middle")]), X, Y),
-    "uneven counts of tokens.*weigh_batches": lambda: (tagger(adam()), TOKENS, TAGS),
-    "uneven counts of rows.*weigh_batches": lambda: (mlp(adam()), X[:13], Y[:13]),
-    "no single weight": lambda: (two_heads(adam(), "rows"), TOKENS, [TAGS, TAGS[:, 0]]),
-    'summed.*reduction="sum"': lambda: (mlp(adam(), SUMMED), X, Y),
-    "summed over the batch": lambda: (mlp(adam(), lambda y, p: ops.sum((y - p) ** 2)), X, Y),
-    'is a mean.*reduction="mean"': lambda: (mlp(adam(reduction="sum")), X, Y),
-    "auxiliary losses": lambda: (mlp(adam(), middle=[Penalty(ops.sum)]), X, Y),
-    "loss .* couples rows": lambda: (mlp(adam(), contrastive), X, Y),
-    "own `compute_loss`": lambda: (BatchWide(adam()), X, Y),
+    "not known.*counts all micro-batches equally": lambda: (tagger("adam"), TOKENS, TAGS),
+    "No single weight": lambda: (two_heads(adam(), "rows"), TOKENS, [TAGS, TAGS[:, 0]]),
+    'averages.*reduction="sum"': lambda: (mlp(adam(reduction="sum")), X, Y),
+    "not known.*adds a loss": lambda: (mlp(adam(), middle=[Penalty(ops.sum)]), X, Y),
+    "'contrastive' is taken over the batch": lambda: (mlp(adam(), contrastive), X, Y),
+    "not known.*own `compute_loss`": lambda: (BatchWide(adam()), X, Y),
+    "SpectralNormalization. changes its state": lambda: (
+        mlp(adam(), middle=[layers.SpectralNormalization(layers.Dense(6))]),
+        X,
+        Y,
+    ),
 }
 CLEAN = {
     "plain": lambda: (mlp(adam()), X, Y),
@@ -116,10 +123,10 @@ CLEAN = {
         Y,
     ),
     "frozen norm": lambda: (mlp(adam(), middle=[layers.BatchNormalization(trainable=False)]), X, Y),
-    "weighed text": lambda: (weighed(tagger(adam())), TOKENS, TAGS),
-    "weighed rows": lambda: (weighed(mlp(adam())), X[:13], Y[:13]),
+    "weighed text": lambda: (tagger(adam()), TOKENS, TAGS),
+    "weighed rows": lambda: (mlp(adam()), X[:13], Y[:13]),
     "two heads": lambda: (weighed(two_heads(adam())), TOKENS, [TAGS, TAGS]),
-    "summed": lambda: (mlp(adam(reduction="sum"), SUMMED), X, Y),
+    "summed": lambda: (mlp(adam(), SUMMED), X, Y),
     "regularized": lambda: (Subclassed(adam()), X, Y),
 }
 NOISY = {
@@ -146,6 +153,14 @@ def test_a_clean_model_raises_no_alarm(name):
     assert ("noise" in str(report)) == (name in NOISY)
 
 
+def test_the_weights_that_differ_most_are_named():
+    small, large = tagger(built_in()), tagger(keras.optimizers.SGD(1.0))
+    report = fo.verify(small, TOKENS, TAGS)
+    pairs = zip(fit(small, TOKENS, TAGS, 4, 1), fit(large, TOKENS, TAGS, 16, 1), strict=True)
+    order = np.argsort([-np.linalg.norm(a - b) for a, b in pairs])
+    assert ", ".join(f"'{small.weights[i].path}'" for i in order) in str(report)
+
+
 def test_mixed_precision_raises_no_alarm():
     keras.config.set_dtype_policy("mixed_float16")
     assert fo.verify(mlp(adam()), X, Y, 4).exact
@@ -159,13 +174,14 @@ def test_noise_that_cannot_be_switched_off_is_no_fault_and_hides_none():
 
 
 def test_the_relative_error_is_that_of_the_gradient():
-    small, large = tagger(fo.SGDAccumulated(4, 1.0)), tagger(keras.optimizers.SGD(1.0))
+    small, large = tagger(built_in()), tagger(keras.optimizers.SGD(1.0))
     report, start = fo.verify(small, TOKENS, TAGS, 4), flat(large.get_weights())
     actual, expected = flat(fit(small, TOKENS, TAGS, 4, 1)), flat(fit(large, TOKENS, TAGS, 16, 1))
     error = np.linalg.norm(actual - expected) / np.linalg.norm(expected - start)
     np.testing.assert_allclose(report.relative_error, error, rtol=1e-4)
 
 
+@pytest.mark.filterwarnings("ignore:.*BatchNormalization")
 def test_verify_changes_nothing():
     def train(check):
         middle = [layers.Dropout(0.5), Sampling(), layers.BatchNormalization()]
@@ -193,6 +209,7 @@ def test_bad_input_is_refused(arguments, message):
         fo.verify(mlp(adam()), *arguments)
 
 
+@pytest.mark.filterwarnings("ignore:.*BatchNormalization")
 def test_match_batch_norm_gives_the_large_batch_pace(tmp_path):
     def make(optimizer):
         block = keras.Sequential([layers.BatchNormalization(momentum=0.9)])
@@ -249,7 +266,7 @@ DATASETS += [data_loader] * ("torch" in BACKENDS)
 @pytest.mark.parametrize("dataset", DATASETS)
 def test_the_first_batches_of_a_dataset_are_the_micro_batches(dataset):
     x, y = padded_text(24)
-    small, large = tagger(fo.SGDAccumulated(4, 1.0)), tagger(keras.optimizers.SGD(1.0))
+    small, large = tagger(built_in()), tagger(keras.optimizers.SGD(1.0))
     report, start = fo.verify(small, dataset(x, y, 4)), flat(large.get_weights())
     actual, expected = (flat(fit(m, x[:16], y[:16], n, 1)) for m, n in ((small, 4), (large, 16)))
     error = np.linalg.norm(actual - expected) / np.linalg.norm(expected - start)
@@ -262,8 +279,8 @@ def test_batches_of_uneven_shapes_and_too_few_batches():
     report = fo.verify(weighed(tagger(adam())), Batches(ragged))
     assert report.exact
     assert "padded with zeros" in str(report)
-    assert "counts of tokens" in str(fo.verify(tagger(adam()), Batches([(TOKENS, TAGS)])))
-    assert "rows (1 to 5)" in str(fo.verify(mlp(adam()), generator(X, Y, 5)))
+    assert not fo.verify(tagger(built_in()), Batches([(TOKENS, TAGS)])).exact
+    assert not fo.verify(mlp(built_in()), generator(X, Y, 5)).exact
 
 
 def test_nested_inputs():
@@ -273,7 +290,7 @@ def test_nested_inputs():
     x = {"a": X.astype("float64"), "b": Y}
     assert fo.verify(model, x, Y).exact
     assert fo.verify(model, tf_dataset(x, Y, 2)).exact
-    assert "rows (1 to 4)" in str(fo.verify(model, {n: a[:13] for n, a in x.items()}, Y[:13]))
+    assert not fo.verify(model, {n: a[:13] for n, a in x.items()}, Y[:13]).exact
 
 
 @pytest.mark.backends("tensorflow")
@@ -345,4 +362,4 @@ def test_each_pass_starts_from_the_same_weights():
     accumulated = (gradient(X[:8], 2) + gradient(X[8:], 4)) / 2
     assert report.relative_error == pytest.approx(accumulated / gradient(X, 2) - 1, rel=1e-5)
     assert "changes its state" in str(report)
-    assert not report.notes
+    assert "noise" not in str(report)

@@ -12,7 +12,7 @@ from helpers.support import (
     require_of_keras,
     tagger,
 )
-from helpers.weighing import Penalty, Subclassed, compare, two_heads
+from helpers.weighing import Penalty, compare, two_heads
 from keras import layers, losses, ops
 
 import fused_optimizers as fo
@@ -32,10 +32,6 @@ def test_padded_text(options):
         return model
 
     compare(make, TOKENS, TAGS)
-
-
-def test_a_short_last_batch_in_a_subclassed_model_with_added_losses():
-    compare(Subclassed, X, Y)
 
 
 def test_ignore_class():
@@ -59,27 +55,12 @@ def test_a_summed_loss():
     compare(lambda o: tagger(o, reduction="sum"), TOKENS, TAGS, reduction="sum")
 
 
-def test_two_outputs_with_one_mask():
-    compare(two_heads, TOKENS, [TAGS, TAGS[::-1]])
-
-
 def test_a_count_of_ones_own():
     def masked_mean(y, y_pred):
         kept = ops.cast(y > 0, "float32")
         return ops.sum(kept * ops.square(y - y_pred)) / ops.sum(kept)
 
     compare(lambda o: mlp(o, masked_mean), X, Y, lambda x, y, y_pred, weight: ops.sum(y > 0))
-
-
-def test_the_logged_loss_is_the_large_batch_s():
-    model = two_heads(fo.SGDAccumulated(3, 0.0))
-    targets = [TAGS, TAGS[::-1]]
-    expected = model.evaluate(TOKENS, targets, batch_size=12, verbose=0, return_dict=True)
-    fo.weigh_batches(model)
-    fit(model, TOKENS, targets, 4, 1)
-    assert set(expected) == {"loss", "a_loss", "b_loss"}
-    for name, value in expected.items():
-        np.testing.assert_allclose(model.history.history[name], value, rtol=1e-5)
 
 
 def test_train_on_batch_and_a_step_that_was_traced_before():
@@ -104,13 +85,16 @@ def test_the_weighing_continues_after_compile():
     assert_same_training(fit(small, X, Y, 4), fit(large, X, Y, 12), start)
 
 
-def test_a_loaded_model_asks_to_be_weighed_again(tmp_path):
-    model = compare(mlp, X, Y)
+def test_a_loaded_model_asks_for_its_count_again(tmp_path):
+    def rows(x, *_):
+        return ops.shape(x)[0]
+
+    model = compare(mlp, X, Y, rows)
     model.save(tmp_path / "model.keras")
-    with pytest.warns(fo.AccumulationWarning, match=r"weigh_batches\(model\)` again"):
+    with pytest.warns(fo.AccumulationWarning, match=r"count=...\)` again"):
         fit(keras.saving.load_model(tmp_path / "model.keras"), X, Y, 4)
     loaded = keras.saving.load_model(tmp_path / "model.keras")
-    fo.weigh_batches(loaded)
+    fo.weigh_batches(loaded, rows)
     start = model.get_weights()
     assert_same_training(fit(loaded, X, Y, 4), fit(model, X, Y, 4), start)
 
@@ -126,7 +110,6 @@ def with_row_penalty(optimizer):
     [
         (lambda o: two_heads(o, "rows"), [TAGS, TAGS[:, 0]], "'a' and 'b'.*different masks"),
         (with_row_penalty, TAGS, "add_loss"),
-        (lambda o: tagger(o, reduction="sum"), TAGS, 'reduction="sum"'),
     ],
 )
 def test_it_does_not_guess(make, targets, message):

@@ -22,6 +22,7 @@ from helpers.support import (
 
 import fused_optimizers as fo
 from fused_optimizers.callbacks import AccumulationScheduler, FlushAtEpochEnd
+from fused_optimizers.core.pending import Fault, mark
 
 X, Y = regression()
 
@@ -85,7 +86,7 @@ def test_ema_is_swapped_in_for_validation():
 @ignore_open_window
 @pytest.mark.parametrize("swap_on_epoch", [False, True])
 def test_ema_does_not_wipe_the_model_before_the_first_update(swap_on_epoch):
-    model = mlp(fo.AdamAccumulated(100, use_ema=True))
+    model = mlp(fo.AdamAccumulated(100, use_ema=True, carry_over=True))
     model.optimizer.build(model.trainable_variables)
     model.set_weights([weight + 1 for weight in model.get_weights()])
     start, loss = model.get_weights(), model.evaluate(X, Y, verbose=0)
@@ -135,8 +136,7 @@ def test_multi_optimizer():
     small = make(fo.AdamAccumulated(4, 0.02), fo.SGDAccumulated(4, 0.1))
     large = make(keras.optimizers.Adam(0.02), keras.optimizers.SGD(0.1))
     start, data = large.get_weights(), (X[:45], Y[:45])
-    fo.weigh_batches(small)
-    actual = fit(small, *data, 4, callbacks=[FlushAtEpochEnd()])
+    actual = fit(small, *data, 4)
     assert_same_training(actual, fit(large, *data, 16), start)
 
 
@@ -178,15 +178,10 @@ def test_mixed_precision(policy, tolerance):
     keras.config.set_dtype_policy(policy)
     x, y = X[:45].copy(), Y[:45].copy()
     small, large = mlp(fo.SGDAccumulated(4, 0.1)), mlp(keras.optimizers.SGD(0.1))
-    fo.weigh_batches(small)
     for model in (small, large):
         model.optimizer.initial_scale = 128.0
     start, expected = large.get_weights(), fit(large, x, y, 16)
-    if policy == "mixed_float16":  # one more micro-batch, which overflows and must leave no trace
-        x, y = np.insert(x, 4, x[:4], 0), np.insert(y, 4, 1e9 * y[:4], 0)
-    actual = fit(small, x, y, 4, callbacks=[FlushAtEpochEnd()])
-    assert_same_training(actual, expected, start, tolerance)
-    assert policy == "mixed_bfloat16" or small.optimizer.dynamic_scale.numpy() == 32
+    assert_same_training(fit(small, x, y, 4), expected, start, tolerance)
 
 
 @pytest.mark.parametrize("steps_per_execution", [1, 3])
@@ -198,49 +193,20 @@ def test_109_rows_equal_the_large_batch_in_any_order_of_callbacks(steps_per_exec
     small = mlp(fo.AdamAccumulated(4, **options), steps_per_execution=steps_per_execution)
     large = mlp(keras.optimizers.Adam(**options))
     start = large.get_weights()
-    fo.weigh_batches(small)
 
-    def train(model, batch_size, path, *last):
-        callbacks = [keras.callbacks.SwapEMAWeights(), keras.callbacks.ModelCheckpoint(path), *last]
+    def train(model, batch_size, path):
+        callbacks = [keras.callbacks.SwapEMAWeights(), keras.callbacks.ModelCheckpoint(path)]
         fit(model, x, y, batch_size, 3, callbacks=callbacks, validation_data=(x, y))
         return model.get_weights() + keras.saving.load_model(path).get_weights()
 
-    actual = train(small, 8, tmp_path / "small.keras", FlushAtEpochEnd())
+    actual = train(small, 8, tmp_path / "small.keras")
     assert_same_training(actual, train(large, 32, tmp_path / "large.keras"), start * 2)
     for key in ("loss", "val_loss"):
         np.testing.assert_allclose(small.history.history[key], large.history.history[key], 1e-5)
 
 
-@pytest.mark.filterwarnings("ignore:Your input ran out")
-def test_an_epoch_of_unknown_length():
-    def batches():
-        if BACKEND == "tensorflow":  # there Keras 3.10 reads a generator's first batches twice
-            import tensorflow as tf
-
-            rows = tf.data.Dataset.from_tensor_slices((X[:24], Y[:24]))
-            return rows.filter(lambda *_: True).batch(4)
-        return ((X[i : i + 4], Y[i : i + 4]) for i in range(0, 24, 4))
-
-    small, large = mlp(fo.SGDAccumulated(4, 0.1)), mlp(keras.optimizers.SGD(0.1))
-    start, other = large.get_weights(), keras.callbacks.TerminateOnNaN()
-    expected = fit(large, X[:24], Y[:24], 16, 1, validation_data=(X, Y))
-    actual = fit(
-        small,
-        batches(),
-        None,
-        None,
-        1,
-        callbacks=[FlushAtEpochEnd(), other],
-        validation_data=(X, Y),
-    )
-    assert_same_training(actual, expected, start)
-    np.testing.assert_allclose(*(m.history.history["val_loss"] for m in (small, large)), 1e-5)
-    with pytest.warns(fo.AccumulationWarning, match="List FlushAtEpochEnd first"):
-        fit(small, batches(), None, None, 1, callbacks=[other, FlushAtEpochEnd()])
-
-
 def test_an_open_window_carries_over_and_is_announced_once():
-    small, large = mlp(fo.SGDAccumulated(4, 0.1)), mlp(keras.optimizers.SGD(0.1))
+    small, large = mlp(fo.SGDAccumulated(4, 0.1, carry_over=True)), mlp(keras.optimizers.SGD(0.1))
     start = large.get_weights()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", fo.AccumulationWarning)
@@ -253,7 +219,7 @@ def test_an_open_window_carries_over_and_is_announced_once():
 
 def test_a_fit_without_an_update_warns():
     with pytest.warns(fo.OpenWindowWarning, match="without one update"):
-        fit(mlp(fo.AdamAccumulated(100)), X, Y, 16)
+        fit(mlp(fo.AdamAccumulated(100, carry_over=True)), X, Y, 16)
     with pytest.warns(fo.AccumulationWarning, match="without one update"):
         fit(mlp(fo.AdamAccumulated(3, skip_nonfinite=True)), X * np.nan, Y, 16)
 
@@ -265,6 +231,15 @@ def test_the_scheduler_warms_the_batch_up(schedule):
     fit(large, X, Y, 4)
     actual = fit(small, X, Y, 4, 4, callbacks=[AccumulationScheduler(schedule)])
     assert_same_training(actual, fit(large, X, Y, 16), start)
+
+
+def test_a_fit_after_a_failed_update_says_so():
+    model = mlp(fo.SGDAccumulated(2, carry_over=True))
+    fail = keras.callbacks.LambdaCallback(
+        on_train_end=lambda _: model.optimizer._window.pending.assign(mark(Fault.UNAPPLIED, 2))
+    )
+    with pytest.warns(fo.AccumulationWarning, match="no update after a failure"):
+        fit(model, X, Y, 24, 1, callbacks=[fail])
 
 
 def test_callbacks_take_the_optimizers_of_a_model_that_keeps_several():

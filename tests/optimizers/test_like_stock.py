@@ -122,7 +122,7 @@ def test_what_a_transform_assigns_is_kept_or_refused(own):
 
 
 def test_the_remedies_for_an_open_window_work_under_loss_scaling():
-    model = mlp(keras.optimizers.LossScaleOptimizer(fo.SGDAccumulated(4)))
+    model = mlp(keras.optimizers.LossScaleOptimizer(fo.SGDAccumulated(4, carry_over=True)))
     for remedy, updates in (("discard", 0), ("flush", 1)):
         with pytest.warns(fo.OpenWindowWarning) as caught:
             fit(model, X, Y, 12, 1)
@@ -138,12 +138,12 @@ def test_a_model_with_its_own_optimizer_hears_of_its_open_window(tmp_path):
     class Owner(keras.Sequential):
         def train_step(self, data):
             variables = self.trainable_variables
-            self.own.apply([ops.ones(v.shape) for v in variables], variables)
+            self.own.apply([ops.ones(v.shape) for v in variables], variables, weight=1)
             return {"loss": ops.zeros(())}
 
     model = Owner([keras.Input((5,)), layers.Dense(2)])
     model.compile(loss="mse")
-    model.own = fo.SGDAccumulated(4, name="own")
+    model.own = fo.SGDAccumulated(4, name="own", carry_over=True)
     with pytest.warns(fo.OpenWindowWarning, match="2 of 4.*'own'"):
         fit(model, X, Y, 4, 1)
     fit(model, X, Y, 4, 1)

@@ -1,6 +1,5 @@
 """`verify`: find out whether a model's micro-batches give the large batch's gradient."""
 
-from .comparison import verify
-from .report import Report
+from .comparison import Report, verify
 
 __all__ = ["Report", "verify"]

@@ -1,8 +1,9 @@
 """Compare a model's step on one large batch with that step as it is split or accumulated."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
 from itertools import count
 from typing import Any
@@ -20,22 +21,49 @@ from ...shadowing import shadowed
 from ...warnings import AccumulationWarning
 from .. import members, noise, rollback
 from ..counting import CannotCombine
+from ..doubts import WHOLE_BATCH, Doubts
 from ..hooks import hooks_of
 from ..splitting import batch_norm, choice
 from ..splitting.judge import Judge, Verdicts
-from ..splitting.plan import listed
+from ..splitting.plan import SplitOptions, listed
 from ..splitting.splitter import Splitter
 from ..splitting.verdict import Cause, Verdict
 from . import runs
-from .causes import LossComparison, norm, ratio, relative_error
-from .report import Report
 from .runs import Batch, Update
 from .sample import Sample, take_sample
 
 # Relative errors that rounding explains, by the least precise dtype that the model computes in.
 _TOLERANCES = {"float64": 1e-5, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
 _STEP = "train_step"
-_REMEDY = "Give `fit` the whole large batch, with `split_batches(model, size)` and no other option."
+_REMEDY = WHOLE_BATCH.replace("Or give", "Give")
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """The result of `verify`. Print it to see the causes and their remedies.
+
+    Attributes:
+        exact: Whether the micro-batches give the large batch's gradient, noise aside.
+        relative_error: The norm of the two gradients' difference, over the large batch's norm.
+        causes: Why they differ, as far as that is known, each with its remedy.
+        notes: Which weights differ most, and what is no fault, such as dropout.
+    """
+
+    exact: bool
+    relative_error: float
+    causes: tuple[str, ...]
+    notes: tuple[str, ...]
+    # The error, if any, with which `weigh_batches` or `split_batches` would stop the first step.
+    _weighing_error: str | None = None
+
+    def __repr__(self) -> str:
+        verdict = "Exact" if self.exact else "Not exact"
+        lines = [
+            f"{verdict}: the accumulated gradient's relative error is {self.relative_error:.1e}."
+        ]
+        lines += [f"- {cause}" for cause in self.causes]
+        lines += [f"Note: {note}" for note in self.notes]
+        return "\n".join(lines)
 
 
 def verify(
@@ -48,7 +76,7 @@ def verify(
     """Check whether this model's micro-batches give the large batch's gradient.
 
     The model's real `train_step` runs on the large batch, and as it is set up now: split, or
-    accumulated, and weighed if `weigh_batches` was called. Nothing changes: updates are held back,
+    accumulated, and weighed as `fit` would weigh it. Nothing changes: updates are held back,
     and moving statistics, metrics and seeds are put back. Dropout and other noise are switched
     off, and reported.
 
@@ -111,9 +139,21 @@ def _own_steps(model: Model) -> int:
     return found.pop()
 
 
+def _norm(arrays: Iterable[Any]) -> float:
+    """Return the norm of all the arrays as one vector, in float64."""
+    flat = (np.ravel(array) for array in arrays)
+    return float(sum(np.einsum("i,i", x, x, dtype="float64") for x in flat)) ** 0.5
+
+
+def _ratio(difference: float, size: float) -> float:
+    return difference / size if size else (np.inf if difference else 0.0)
+
+
 class _Comparison:
-    """One gradient is kept, and the others are taken from it in place. So a model that can train
-    can be checked."""
+    """Keeps the large batch's gradient, and subtracts each micro-batch's from it in place.
+
+    That needs little more memory than training does.
+    """
 
     def __init__(self, model: Model, sample: Sample, size: int, splitter: Splitter | None) -> None:
         self._model, self._sample, self._size, self._hooks = model, sample, size, hooks_of(model)
@@ -122,10 +162,14 @@ class _Comparison:
         self._is_own = (
             _STEP in self._hooks.own_steps if self._hooks else members.is_own(model, _STEP)
         )
-        total = sample.parts[-1].stop
-        self._batches = [runs.take_rows(sample.batch, rows, total) for rows in sample.parts]
-        # For each update of the step: what the large batch's gradients lack of being matched.
+        self._batches = [
+            keras.tree.map_structure(lambda x, rows=rows: x if x is None else x[rows], sample.batch)
+            for rows in sample.parts
+        ]
+        self._doubts = Doubts(model)
+        # For each update of the step, by the variable's place: what is left of the gradient.
         self._missing: list[dict[int, np.ndarray]] = []
+        self._names: list[list[str]] = []
 
     def report(self) -> Report:
         model = self._model
@@ -136,7 +180,8 @@ class _Comparison:
         with ExitStack() as stack:
             if self._hooks:
                 self._hooks.prepare_logs()
-                stack.enter_context(shadowed(self._hooks, splitter=self._splitter, _counter=None))
+                fresh = {"doubts": self._doubts, "_counter": None}
+                stack.enter_context(shadowed(self._hooks, splitter=self._splitter, **fresh))
             stack.enter_context(
                 warnings.catch_warnings(action="ignore", category=AccumulationWarning)
             )
@@ -147,7 +192,7 @@ class _Comparison:
             return self._compare(noisy)
 
     def _judge_the_model(self) -> Verdict | None:
-        """The row check, before any noise is switched off: a layer may shuffle rows."""
+        """Run the row check of `split_batches`. Noise stays on, since it may shuffle rows."""
         model, execution = self._model, runs.execution_of(self._model, self._sample.batch)
         plan = self._splitter.prepare(_STEP, execution) if self._splitter else None
         self._is_cut = plan is not None and not plan.one_pass and len(self._batches) == 1
@@ -167,20 +212,21 @@ class _Comparison:
         self._model.reset_metrics()
 
     def _run_whole(self) -> tuple[Any, np.ndarray]:
-        """Its logs, and what it does to the weights beside its updates."""
+        """Keep the large batch's gradients. Return its logs, and the weights' norms after it."""
 
         def keep(update: Update) -> None:
             self._missing.append({place: np.array(x) for place, x in update.gradients})
+            self._names.append(update.names)
 
         self._start()
         logs = runs.run(self._model, self._unsplit, self._sample.batch, keep)
         return logs, self._weights()
 
     def _weights(self) -> np.ndarray:
-        return np.array([norm([runs.as_array(weight)]) for weight in self._model.weights])
+        return np.array([_norm([runs.as_array(weight)]) for weight in self._model.weights])
 
     def _noise(self) -> float:
-        """How far the large batch's gradient moves with the next seeds."""
+        """Measure how far the large batch's gradient moves with the next seeds."""
         seeds = [(v, ops.copy(v.value)) for v in members.seeds_in(compat.all_layers(self._model))]
         generators, distances = devices.save_generators(), list[float]()
         self._start()
@@ -190,15 +236,15 @@ class _Comparison:
 
         def compare(update: Update) -> None:
             first = self._missing[min(len(distances), len(self._missing) - 1)]
-            distances.append(norm(x - first[i] for i, x in update.gradients if i in first))
+            distances.append(_norm(x - first[i] for i, x in update.gradients if i in first))
 
         runs.run(self._model, self._unsplit, self._sample.batch, compare)
-        return norm([distances])
+        return _norm([distances])
 
     def _run_parts(
         self, step: Callable[..., Any], receive: Callable[[int, int, Update], None]
     ) -> Any:
-        """`receive` gets each update, after the number of its micro-batch and its own."""
+        """Run each micro-batch. `receive` gets its number, each update's number, and the update."""
         self._start()
         for part, batch in enumerate(self._batches):
 
@@ -218,8 +264,8 @@ class _Comparison:
                     logs = call()
         return logs
 
-    def _accumulate(self, step: Callable[..., Any]) -> tuple[Any, np.ndarray]:
-        """Take the micro-batches' gradients from the large batch's. Returns logs and shares."""
+    def _accumulate(self, step: Callable[..., Any]) -> Any:
+        """Subtract the micro-batches' gradients from the large batch's, and return the logs."""
         shares, sums = np.ones((len(self._missing), len(self._batches))), set()
 
         def weigh(part: int, number: int, update: Update) -> None:
@@ -237,10 +283,10 @@ class _Comparison:
             self._run_parts(step, weigh)
             for number, row in enumerate(shares):
                 row /= 1 if number in sums else row.sum() or 1
-        return self._run_parts(step, subtract), shares[0]
+        return self._run_parts(step, subtract)
 
     def _size_of_missing(self) -> float:
-        return norm(x for update in self._missing for x in update.values())
+        return _norm(x for update in self._missing for x in update.values())
 
     def _compare(self, noisy: list[Any]) -> Report:
         model, refusal = self._model, None
@@ -252,35 +298,40 @@ class _Comparison:
             raise ValueError(
                 "The large batch's own gradient is not finite, so nothing can be compared."
             )
-        self._noise_level = ratio(self._noise(), size)
+        noise_level = _ratio(self._noise(), size)
         try:
-            own_logs, shares = self._accumulate(model.train_step)
+            own_logs = self._accumulate(model.train_step)
         except CannotCombine as error:
             refusal = str(error)
-            own_logs, shares = self._accumulate(self._unsplit)
-        error_size, own_weights = ratio(self._size_of_missing(), size), self._weights()
+            own_logs = self._accumulate(self._unsplit)
+        error_size, own_weights = _ratio(self._size_of_missing(), size), self._weights()
+        is_off = not error_size <= max(self._tolerance, 3 * noise_level)
+        is_quiet = noise_level <= self._tolerance
 
-        causes = [*filter(None, [refusal]), *self._layer_causes()]
-        is_off = not error_size <= self._tolerance
-        if is_off and len(self._batches) > 1 and not self._is_own:
-            causes += self._loss_causes(shares, has_others=len(causes) > bool(refusal))
-        if self._is_own and not self._is_cut:
-            causes += self._step_causes()
-        is_quiet = self._noise_level <= self._tolerance
-        if is_off and not causes:
-            causes += self._passes_causes()
+        causes = [*filter(None, [refusal]), *self._sure_causes()]
         if is_quiet and not causes:
             causes += self._state_causes(start, weights, own_weights)
-        if is_off and not causes and not error_size <= 3 * self._noise_level:
-            causes.append(self._other_cause())
+        if is_off and not causes:
+            causes.append(self._likely_cause())
+        if not (is_quiet or causes) and self._doubts.message:
+            causes.append(f"Noise hides whether the gradients agree. {self._doubts.message}")
         if is_quiet and not causes and len(self._batches) == 1:
             causes += self._log_causes(logs, own_logs)
-        notes = self._sample.notes + _notes(model, noisy, self._noise_level > self._tolerance)
+        notes = [self._largest_differences()] * is_off + self._sample.notes
+        notes += _notes(model, noisy, not is_quiet)
         return Report(not causes, error_size, tuple(causes), tuple(notes), refusal)
 
-    # The causes
+    def _largest_differences(self) -> str:
+        sizes = [
+            (_norm([x]), names[place] if len(names) > place and names[place] else f"number {place}")
+            for names, update in zip(self._names, self._missing, strict=True)
+            for place, x in update.items()
+        ]
+        largest = [f"'{name}'" for size, name in sorted(sizes, reverse=True)[:3] if size]
+        return f"The gradients differ most for the weights {', '.join(largest)}."
 
-    def _layer_causes(self) -> list[str]:
+    def _sure_causes(self) -> list[str]:
+        """List the causes that hold even if this sample, or its noise, hides their effect."""
         verdict = self._verdict
         if verdict and verdict.cause in (Cause.MIXES, Cause.STATE):
             return [f"{verdict.why}, and it gets one micro-batch at a time. {_REMEDY}"]
@@ -289,66 +340,39 @@ class _Comparison:
                 "BatchNormalization takes each micro-batch's own statistics: "
                 f"{listed(verdict.batch_norms)}. Use GroupNormalization, or freeze it. {_REMEDY}"
             ]
-        return []
-
-    def _loss_causes(self, shares: np.ndarray, has_others: bool) -> list[str]:
-        model, is_weighed = self._model, bool(self._hooks)
-        self._start()
-        whole = runs.losses(model, self._sample.batch)
-        self._start()
-        parts = [runs.losses(model, batch) for batch in self._batches]
-        sums = any(optimizer.reduction == "sum" for optimizer in find_all(model.optimizer))
-        losses = LossComparison(
-            model, whole, parts, self._sample.parts, shares, sums, self._tolerance
-        )
-        # After a layer at fault, every value differs anyway.
-        added = [] if has_others else losses.of_added_losses(self._noise_level, is_weighed)
-        return [*losses.of_the_loss(), *added]
-
-    def _step_causes(self) -> list[str]:
-        """What noise would hide: a `train_step` that mixes rows at random, or updates in turns."""
-        if len(self._missing) > 1:
+        if len(self._missing) > 1 and not self._is_cut:
             return [
                 "The model's `train_step` makes several updates, and each needs the one before it, "
                 f"on the whole batch. {_REMEDY}"
             ]
-        total, inputs = self._sample.parts[-1].stop, []
-        for order in (np.arange(total), np.arange(total) % -(-total // 2)):
-            self._start()
-            batch = keras.tree.map_structure(
-                lambda x, order=order: x if x is None else ops.take(x, order, 0), self._sample.batch
-            )
-            inputs.append(runs.inputs_of_calls(self._model, self._unsplit, batch))
-        pairs = ((a[: total // 2], b[: total // 2]) for a, b in zip(*inputs, strict=False))
-        if any(a.dtype.kind == "f" and relative_error(a, b) > self._tolerance for a, b in pairs):
-            return [f"The model's `train_step` mixes rows before it calls a model. {_REMEDY}"]
         return []
 
-    def _passes_causes(self) -> list[str]:
-        passes = self._splitter.options.batch_norm_passes if self._splitter else 1
-        layers = compat.all_layers(self._model)
-        if not (self._is_cut and passes != "exact" and batch_norm.served(self._model, layers, 1)):
-            return []
-        return [
-            f"With `batch_norm_passes={passes}`, BatchNormalization only comes near the large "
-            'batch\'s. Give it more passes, or `"exact"`.'
-        ]
-
-    def _other_cause(self) -> str:
+    def _likely_cause(self) -> str:
+        """Explain gradients that differ, by what `fit` would warn of and by the model's types."""
+        model = self._model
+        passes = self._splitter.options.batch_norm_passes if self._splitter else "exact"
+        layers = compat.all_layers(model)
+        if self._is_cut and passes != "exact" and batch_norm.served(model, layers, 1):
+            return (
+                f"With `batch_norm_passes={passes}`, BatchNormalization only comes near the large "
+                'batch\'s. Give it more passes, or `"exact"`.'
+            )
+        if self._doubts.message:
+            return self._doubts.message
         if self._is_cut:
-            return "A cut call couples rows, in a way that a few rows do not show."
-        own = next((f"own `{m}`" for m in (_STEP, "compute_loss") if self._has_own(m)), "loss")
-        return (
-            f"The model's {own} does not give the mean over its micro-batches. It may couple rows, "
-            "sum over them, or work on the gradient. If it only averages over something else than "
-            f"rows, give that number as `count=`. {_REMEDY}"
-        )
-
-    def _has_own(self, method: str) -> bool:
-        return self._is_own if method == _STEP else members.is_own(self._model, method)
+            return (
+                "The cause is not known. A cut call may mix rows in a way that a few do not show."
+            )
+        hints = [self._verdict.why] if self._verdict and self._verdict.cause else []
+        plan = choice.by_types(model, _STEP, self._is_own, SplitOptions(), self._sample.batch)
+        hints += [plan.reason] * (not plan.one_pass)
+        if len(self._batches) > 1 and not (self._hooks and self._hooks.is_weighing):
+            hints.append("this optimizer counts all micro-batches equally, whatever their size")
+        known = f" It may be that {', or that '.join(hints)}." * bool(hints)
+        return f"The cause is not known.{known} {_REMEDY}"
 
     def _state_causes(self, start: np.ndarray, whole: np.ndarray, parts: np.ndarray) -> list[str]:
-        """Of the weights' norms, before the step and after it."""
+        """Compare the weights' norms, for changes that the step makes beside its updates."""
         allowed = 10 * self._tolerance * np.abs(whole - start) + self._tolerance / 10 * whole
         names = [
             compat.name_of(self._model.weights[i])

@@ -260,7 +260,7 @@ def test_the_errors_of_weighing_name_this_call():
     with pytest.raises(ValueError, match=r"No single weight.*split_batches\(model, 4, count="):
         model.train_on_batch(tokens, [tags, tags[:, 0]])
     for optimizer, loss, message in [
-        (fo.SGDAccumulated(2), keras.losses.MeanSquaredError("sum"), 'reduction="sum"'),
+        (fo.SGDAccumulated(2, reduction="sum"), "mse", 'reduction="mean"'),
         (fo.AdamAccumulated(2, buffer=False), "mse", "with `buffer=False`"),
     ]:
         model = mlp(optimizer, loss)

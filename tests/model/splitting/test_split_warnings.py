@@ -169,19 +169,19 @@ def test_verify_finds_a_cut_step_exact_and_changes_nothing(script):
     ("script", "cause"),
     [
         (SAM, "own `train_step`"),
-        (Mixup, "mixes rows"),
-        (RandomMixup, "mixes rows"),
+        (Mixup, "own `train_step`"),
+        (RandomMixup, "Noise hides"),
         (MeanTeacher, "at each micro-batch"),
         (GAN, "several updates"),
-        (Diffusion, None),
+        (Diffusion, "Noise hides"),
     ],
 )
 @pytest.mark.once
 def test_verify_runs_the_real_step_on_micro_batches(script, cause):
     keras.utils.set_random_seed(0)
     report = fo.verify(compiled(script(), fo.SGDAccumulated(2), None, FAST_MODE), X[:8], Y[:8])
-    assert report.exact == (cause is None)
-    assert cause is None or (cause in str(report) and "`split_batches(model, size)`" in str(report))
+    assert not report.exact
+    assert cause in str(report) and "`split_batches(model, size)`" in str(report)
 
 
 @pytest.mark.quick

@@ -1,0 +1,161 @@
+"""Apply the open window where the data of `fit` end, and warn of what is left after it."""
+
+import inspect
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial, update_wrapper
+from typing import Any
+
+import keras
+
+from .. import compat
+from ..backends import Runner
+from ..optimizers.accumulating import Accumulating
+from ..optimizers.conversion import find_all
+from ..protocols import Model
+from ..shadowing import wrapped
+from ..warnings import AccumulationWarning
+from . import members, update_logger
+from .callbacks import FlushAtEpochEnd
+from .doubts import OWN_OPTIMIZERS
+
+# By the model's `id`. As an attribute, a run would count among the model's own state.
+_running: dict[int, "Fitting"] = {}
+
+
+def hook_for(model: Model, stock: Any, doubts_its_step: bool = False) -> Callable[..., Any]:
+    """Return a function that runs `stock`, a `fit` of this model, inside a `Fitting`."""
+    return update_wrapper(partial(_fit, model, stock, doubts_its_step), stock)
+
+
+def attach(model: Model) -> None:
+    """Hook `fit` alone, for a model whose steps stay as they are."""
+    if getattr(model.fit, "func", None) is not _fit:
+        vars(model)["fit"] = hook_for(model, model.fit, members.is_own(model, "train_step"))
+
+
+def _fit(
+    model: Model, stock: Callable[..., Any], doubts_its_step: bool, /, *given: Any, **keywords: Any
+) -> Any:
+    if id(model) in _running:
+        return stock(*given, **keywords)
+    arguments, names = list(given), list(inspect.signature(stock).parameters)[: len(given)]
+    place = names.index("callbacks") if "callbacks" in names else None
+    callbacks = keywords.get("callbacks") if place is None else arguments[place]
+    if isinstance(callbacks, keras.callbacks.CallbackList):
+        listed = callbacks.callbacks
+    elif listed := keras.tree.flatten(callbacks or []):
+        if place is None:
+            keywords["callbacks"] = update_logger.surrounded(listed)
+        else:
+            arguments[place] = update_logger.surrounded(listed)
+    if not (optimizers := _optimizers_of(model)):
+        return stock(*arguments, **keywords)
+    with Fitting(model, optimizers, listed, doubts_its_step) as run:
+        history = stock(*arguments, **keywords)
+    run.report()
+    return history
+
+
+def _optimizers_of(model: Model) -> list[Accumulating]:
+    """List the accumulating optimizers through which the model's step may update."""
+    is_stock = type(model).train_step is keras.Model.train_step
+    held = [model.optimizer] if is_stock else members.optimizers_of(model)
+    return [ours for optimizer in held for ours in find_all(optimizer)]
+
+
+def after_step(model: Model, result: Any) -> Any:
+    """Return the compiled step's result, after a flush if that step took the last batch."""
+    run = _running.get(id(model))
+    if not (run and run.took_the_last_batch()):
+        return result
+    logs = Runner.logs_of(model, result)
+    run.end_data()
+    state = Runner.state_of(model)
+    return logs if state is None else (logs, state)
+
+
+class Fitting(ExitStack):
+    """Surrounds one `fit`, and acts between its steps and its callbacks."""
+
+    def __init__(
+        self, model: Model, optimizers: list[Accumulating], callbacks: list[Any], doubts_step: bool
+    ) -> None:
+        super().__init__()
+        self._doubts_step = doubts_step
+        self._model, self._optimizers = model, optimizers
+        self._flushers = [x for x in callbacks if isinstance(x, FlushAtEpochEnd)]
+        self._flushed = [o for o in optimizers if o._window.has_buffer and not o.carry_over]
+        self._data: compat.EpochData | None = None
+        self._is_evaluating = self._has_trained = self._has_warned = False
+        # Each optimizer's count of updates when the data began.
+        self._updates = {id(o): int(o.iterations.numpy()) for o in self._flushed}
+        _running[id(model)] = self
+        self.callback(_running.pop, id(model))
+        try:
+            self.enter_context(compat.watching_data(model, self._note_data))
+            self.enter_context(compat.wrap_end_of_steps(model, self._end_epoch))
+            self.enter_context(wrapped(model, "evaluate", self._evaluate))
+        except BaseException:
+            self.close()
+            raise
+
+    def _note_data(self, data: compat.EpochData) -> None:
+        if not self._is_evaluating:
+            self._data = data
+
+    def _evaluate(self, stock: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        was_evaluating, self._is_evaluating = self._is_evaluating, True
+        try:
+            return stock(*arguments, **keywords)
+        finally:
+            self._is_evaluating = was_evaluating
+
+    def _end_epoch(self, stock: Callable[..., Any], *arguments: Any) -> Any:
+        if not self._is_evaluating:
+            if self._doubts_step and not self._has_trained:
+                self._doubt_the_step()
+            self._has_trained = True
+            if self._data and self._data.has_ended():  # which a stream shows only now
+                self.end_data()
+            for callback in self._flushers:
+                callback._flush()
+        return stock(*arguments)
+
+    def _doubt_the_step(self) -> None:
+        """Warn of an own step that updates through optimizers which `compile` has not seen."""
+        if any(
+            o._window.has_buffer and o.accumulation_steps > 1 and not o._warnings.was_given_weights
+            for o in self._optimizers
+        ):
+            warnings.warn(OWN_OPTIMIZERS, AccumulationWarning, stacklevel=2)
+
+    def took_the_last_batch(self) -> bool:
+        return bool(self._flushed and self._data and self._data.is_at_the_last_batch())
+
+    def end_data(self) -> None:
+        """Apply the open windows, as the large batch's last, short batch is applied."""
+        short = []
+        for optimizer in self._flushed:
+            if pending := int(optimizer.pending_steps):
+                had_none = int(optimizer.iterations.numpy()) == self._updates[id(optimizer)]
+                if had_none and self._data and self._data.least_length() <= pending:
+                    short.append((pending, optimizer.accumulation_steps))
+                optimizer.flush()
+            self._updates[id(optimizer)] = int(optimizer.iterations.numpy())
+        if short and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                "An epoch is shorter than one window: the data end after {} of {} "
+                "(`accumulation_steps`) micro-batches, so each update holds only those. For a "
+                "window that spans epochs, give the optimizer `carry_over=True`.".format(*short[0]),
+                AccumulationWarning,
+                stacklevel=2,
+            )
+
+    def report(self) -> None:
+        """Warn of each window that is still open, once `fit` has returned."""
+        compiled = compat.inner_optimizers(self._model.optimizer)
+        for optimizer in self._optimizers if self._has_trained else ():
+            optimizer._warnings.on_end_of_fit(is_secondary=optimizer not in compiled)
