@@ -15,9 +15,9 @@ from .timing import Row
 BACKENDS = ("tensorflow", "jax", "torch")
 # Each suite's module, and the back ends that it runs on.
 SUITES = {
-    "tax": ("tax", BACKENDS),
-    "conv_tax": ("tax", BACKENDS),
-    "real_tax": ("tax", BACKENDS),
+    "overhead": ("overhead", BACKENDS),
+    "conv_overhead": ("overhead", BACKENDS),
+    "real_overhead": ("overhead", BACKENDS),
     "peak": ("memory", BACKENDS),
     "first_fit": ("first_fit", ("tensorflow",)),
     "window": ("window", BACKENDS),
@@ -29,6 +29,9 @@ SUITES = {
     "state": ("memory", BACKENDS),
     "splitting": ("splitting", BACKENDS),
     "batch_norm": ("batch_norm", ("torch",)),
+    "long_rows": ("long_rows", BACKENDS),
+    "longest_row": ("long_rows", ("jax",)),
+    "padding": ("padding", BACKENDS),
     "workers": ("workers", ("tensorflow",)),
     "adam_a": ("convergence", ("jax",)),
     "normalisation": ("convergence", ("jax",)),
@@ -59,7 +62,8 @@ def _table(rows: list[Row]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("suites", nargs="*", default=["tax"], help=f"all, or {', '.join(SUITES)}")
+    choices = f"all, or {', '.join(SUITES)}"
+    parser.add_argument("suites", nargs="*", default=["overhead"], help=choices)
     parser.add_argument("--backend", choices=BACKENDS, action="append", help="by default, all")
     parser.add_argument("--json", type=Path, help="write the rows to this file too")
     arguments = parser.parse_args()

@@ -1,6 +1,7 @@
 """Ways to run optimizer calls alone on given gradients, in each framework's usual manner."""
 
 import os
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -12,6 +13,26 @@ import numpy as np
 BACKEND = keras.backend.backend()
 MODES = {"tensorflow": ["graph", "xla"], "jax": ["jit"], "torch": ["eager"]}[BACKEND]
 Arrays = list[np.ndarray]
+
+
+class _Clock(keras.callbacks.Callback):
+    async_safe = True
+
+    def on_train_batch_begin(self, batch: int, logs: object = None) -> None:
+        if batch == 0:
+            self.start = time.perf_counter()
+
+    def on_epoch_end(self, epoch: int, logs: object = None) -> None:
+        keras.ops.convert_to_numpy(self.model.trainable_variables[-1])
+        self.seconds = time.perf_counter() - self.start
+
+
+def fit_seconds(model: keras.Model, data: tuple[Any, ...], batch_size: int) -> float:
+    """Time an epoch from its first step on. Starting a `fit` can take as long as a step."""
+    x, y, weights = keras.utils.unpack_x_y_sample_weight(data)
+    options = {"verbose": 0, "shuffle": False, "callbacks": [clock := _Clock()]}
+    model.fit(x, y, batch_size, sample_weight=weights, **options)
+    return clock.seconds
 
 
 @dataclass

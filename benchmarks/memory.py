@@ -1,14 +1,19 @@
 """Peak memory. Each case runs in a process of its own, since a peak cannot be reset."""
 
+import ctypes
 import math
 import multiprocessing
 import os
+import re
 import resource
 import sys
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from .timing import Row
 
@@ -22,11 +27,37 @@ def peak_megabytes() -> float:
     """Of the accelerator, if there is one; otherwise of the process."""
     import keras
 
-    placed = keras.ops.zeros(1).device
-    if "cpu" not in str(placed).lower():
-        return _peak_on(placed, keras.backend.backend()) / 1e6
+    if not _is_on_cpu():
+        return _peak_on(keras.ops.zeros(1).device, keras.backend.backend()) / 1e6
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
+
+
+def returning_freed_memory() -> AbstractContextManager[Any]:
+    """A scope whose new processes give back what they free, which glibc and oneDNN would keep."""
+    return mock.patch.dict(os.environ, MALLOC_MMAP_THRESHOLD_="131072", TF_ENABLE_ONEDNN_OPTS="0")
+
+
+def growth_of_peak(action: Callable[[], object]) -> float:
+    """The megabytes by which the action takes the memory above what it is now. Needs Linux."""
+    import psutil
+
+    if not _is_on_cpu():  # its peak cannot be reset, so an earlier one would hide a lower one
+        before = peak_megabytes()
+        action()
+        return peak_megabytes() - before
+    ctypes.CDLL(None).malloc_trim(0)
+    before = psutil.Process().memory_info().rss
+    Path("/proc/self/clear_refs").write_text("5")
+    action()
+    [kilobytes] = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    return (1024 * int(kilobytes) - before) / 1e6
+
+
+def _is_on_cpu() -> bool:
+    import keras
+
+    return "cpu" in str(keras.ops.zeros(1).device).lower()
 
 
 def _peak_on(device: Any, backend: str) -> int:

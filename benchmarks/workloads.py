@@ -1,5 +1,6 @@
 """Models of given sizes, with random weights and random data."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import keras
@@ -21,17 +22,13 @@ class Workload:
     # Whether the embedding is also the output's kernel, as in GPT-2.
     is_tied: bool = False
 
-    def model(self) -> keras.Model:
+    def model(self, remat: bool = False) -> keras.Model:
         keras.utils.set_random_seed(0)
-        width, tokens = self.width, keras.Input((self.tokens,), dtype="int32")
-        table = _Table(self.vocabulary, width)
+        tokens = keras.Input((None,), dtype="int32")
+        table = _Table(self.vocabulary, self.width)
         hidden = table(tokens)
         for _ in range(self.blocks):
-            normed = layers.LayerNormalization()(hidden)
-            attention = layers.MultiHeadAttention(width // 64, 64)
-            hidden += attention(normed, normed, use_causal_mask=True)
-            wide = layers.Dense(4 * width, "gelu")(layers.LayerNormalization()(hidden))
-            hidden += layers.Dense(width)(wide)
+            hidden = _Block(self.width, remat)(hidden)
         if self.is_tied:
             return keras.Model(tokens, table(hidden, reverse=True))
         return keras.Model(tokens, layers.Dense(self.vocabulary)(hidden))
@@ -55,6 +52,29 @@ class Images:
     def data(self, updates: int) -> tuple[np.ndarray, np.ndarray]:
         random, rows = np.random.default_rng(0), updates * self.k * self.rows
         return random.random((rows, 32, 32, 3), "float32"), random.integers(0, 10, rows, "int32")
+
+
+class _Block(layers.Layer):
+    def __init__(self, width: int, remat: bool) -> None:
+        with keras.RematScope("full") if remat else nullcontext():  # for this layer alone
+            super().__init__()
+        self.norms = [layers.LayerNormalization(), layers.LayerNormalization()]
+        self.attention = layers.MultiHeadAttention(width // 64, 64)
+        self.wide, self.narrow = layers.Dense(4 * width, "gelu"), layers.Dense(width)
+
+    def build(self, shape: tuple[int, ...]) -> None:
+        for layer in (*self.norms, self.wide):
+            layer.build(shape)
+        self.attention.build(shape, shape)
+        self.narrow.build((*shape[:-1], self.wide.units))
+
+    def compute_output_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return shape
+
+    def call(self, hidden: keras.KerasTensor) -> keras.KerasTensor:
+        normed = self.norms[0](hidden)
+        hidden = hidden + self.attention(normed, normed, use_causal_mask=True)
+        return hidden + self.narrow(self.wide(self.norms[1](hidden)))
 
 
 class _Table(layers.Layer):

@@ -706,12 +706,12 @@ def graph_of(layer: Any) -> Any:
     return graph if isinstance(graph, keras.Function) else None
 
 
-def wrap_graph(layer: Any, run: Callable[..., Any]) -> AbstractContextManager[None]:
+def wrap_graph(layer: Any, run: Callable[..., Any], *caller: Any) -> AbstractContextManager[None]:
     """If the layer is a Functional or Sequential model, `run(graph, inputs)` runs its nodes."""
     if (graph := graph_of(layer)) is None:
         return nullcontext()
     _require_use(_SPLITTING, keras.Function, "_run_through_graph")
-    return wrapped(graph, "_run_through_graph", lambda _, *a, **k: run(graph, *a, **k))
+    return wrapped(graph, "_run_through_graph", lambda _, *a, **k: run(graph, *a, **k), *caller)
 
 
 @_needed_by(_SPLITTING)
@@ -748,6 +748,31 @@ def axis_of(loss_or_metric: Any) -> Any:
     _require_use(_SPLITTING, keras.losses.MeanSquaredError, "_fn_kwargs")
     settings = getattr(loss_or_metric, "_fn_kwargs", {})
     return settings.get("axis", -1)
+
+
+def ignored_class(loss_or_metric: Any) -> int | None:
+    return getattr(loss_or_metric, "_fn_kwargs", {}).get("ignore_class")
+
+
+def loss_and_metrics(model: Any, y: Any, y_pred: Any) -> tuple[list[Any], list[Any]]:
+    """The objects that `compile`'s losses and metrics become for outputs like these."""
+    loss, metrics = model._compile_loss, model._compile_metrics
+    for compiled in (x for x in (loss, metrics) if x is not None and not x.built):
+        compiled.build(y, y_pred)
+    entries = [] if loss is None else loss._flat_losses
+    return [inspect.unwrap(x.loss) for x in entries], [] if metrics is None else metrics.metrics
+
+
+def metric_function(metric: Any) -> Callable[..., Tensor]:
+    """The function of (y_true, y_pred) that a `MeanMetricWrapper` averages, without any hook."""
+    function = metric._fn
+    while hasattr(function, "wrappers"):
+        function = function.__wrapped__
+    return partial(function, **metric._fn_kwargs)
+
+
+def wrap_metric_function(metric: Any, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+    return wrapped(metric, "_fn", wrapper)
 
 
 def attributes_of(model: Any) -> list[Any]:

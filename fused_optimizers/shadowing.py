@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -23,6 +24,16 @@ def shadowed(target: object, **attributes: Any) -> Iterator[None]:
         for name in attributes:
             del own[name]
         own.update(before)
+
+
+@contextmanager
+def setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    """Give a context variable this value, in this thread and for this block."""
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
 
 
 # Names the one who is calling: a thread, or a replica.

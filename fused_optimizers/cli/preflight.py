@@ -35,7 +35,13 @@ def run(prepared: Prepared, output_dir: Path) -> Report | None:
         sample = data.as_model_takes(model, prepared.data.sample(1))
     _check_targets(prepared, *sample[1:])
     _check_classes(prepared, sample[0])
-    report = _verify(prepared)
+    report, fit = None, prepared.run.fit
+    if fit.recompute or fit.positions:  # `verify` runs rows unsplit, and not even one may fit
+        with blaming("data", _FAILS), rollback.restoring(model):
+            rows = data.as_model_takes(model, prepared.data.sample(prepared.replicas))
+            keras.Model.test_on_batch(model, *rows)
+    else:
+        report = _verify(prepared)
     if prepared.data.validation is not None:
         _try_validation(prepared, sample)
     for key, callback in prepared.named_callbacks.items():

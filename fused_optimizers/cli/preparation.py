@@ -20,7 +20,7 @@ from ..optimizers.accumulating import Accumulating
 from ..protocols import Model
 from . import data, sources
 from .devices import Machine
-from .errors import ConfigError, blaming
+from .errors import ConfigError, blaming, pick
 from .objects import Builder, require_all
 from .schema import Call, Run, calls_in
 
@@ -108,7 +108,18 @@ def _weigh_and_split(run: Run, model: Model) -> None:
                 batch_norm_passes=fit.batch_norm_passes or "exact",
                 count=fit.count,
                 memory_limit=int(fit.memory_limit) if fit.memory_limit else None,
+                recompute=_blocks(model, fit.recompute),
+                positions=fit.positions,
+                trim_padding=fit.trim_padding,
             )
+
+
+def _blocks(model: Model, names: bool | list[str]) -> bool | list[Any]:
+    if isinstance(names, bool):
+        return names
+    layers = compat.all_layers(model)[1:]
+    names = [pick("fit.recompute", x, {layer.name for layer in layers}, "layer") for x in names]
+    return [layer for layer in layers if layer.name in names]
 
 
 def _optimizer(run: Run, builder: Builder, replicas: int) -> Accumulating:

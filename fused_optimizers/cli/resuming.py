@@ -26,6 +26,7 @@ from .signals import Stop
 _MAY_CHANGE = (
     *("fit.epochs", "fit.verbose", "fit.checkpoint_every", "output_dir"),
     *("fit.micro_batch_size", "fit.memory_limit", "fit.batch_norm_passes"),
+    *("fit.recompute", "fit.positions", "fit.trim_padding"),
 )
 
 
@@ -149,7 +150,7 @@ class Checkpointer(keras.callbacks.Callback):
         for key, differs in (("weigh_batches", has_own_step), ("flush_at_epoch_end", carries_over)):
             if before["fit"].get(key) and getattr(fit, key) is None and not differs:
                 del changes[f"fit.{key}"]
-        harmful = [text for key, text in changes.items() if key not in _MAY_CHANGE]
+        harmful = [text for key, text in changes.items() if not key.startswith(_MAY_CHANGE)]
         was_split = "micro_batch_size" in before["fit"]
         if self._prepared.replicas > 1 and was_split != bool(fit.micro_batch_size):
             harmful.append(

@@ -42,6 +42,9 @@ Count = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_not_a_flag)]
 _JIT = _word_or("auto", "compile.jit_compile", bool, "true, false or auto")
 _ROWS = _word_or("auto", "fit.micro_batch_size", Count, "a number of rows, or auto")
 _PASSES = _word_or("exact", "fit.batch_norm_passes", Count, "a number of passes, or exact")
+_BLOCKS = BeforeValidator(
+    lambda value: coerced("fit.recompute", value, bool | list[str], "true, false or layers' names")
+)
 
 
 def _bytes(value: Any) -> Any:
@@ -195,6 +198,12 @@ class Fit(Section):
     """`exact` by default. A number limits the passes, and 1 keeps each micro-batch's statistics."""
     count: Annotated[Literal["sum"], AnyCase] | None = None
     """`sum` declares a loss that divides by nothing."""
+    recompute: Annotated[bool | list[Text], _BLOCKS] = False
+    """True runs each of the model's blocks again for its gradient. A list names the layers."""
+    positions: Count | None = None
+    """The positions that the model's head and the loss take at a time."""
+    trim_padding: bool = False
+    """True sorts each batch by length, and leaves out the padding of each micro-batch."""
     memory_limit: Annotated[int | str, BeforeValidator(_bytes)] | None = None
     """For `auto`, the most that a device may hold: bytes, or a size such as 16GB."""
     checkpoint_every: Count | None = None
@@ -227,8 +236,9 @@ class Fit(Section):
             )
         if self.memory_limit and size != "auto":
             raise _KeyFault("memory_limit", "this needs fit.micro_batch_size: auto.")
-        if self.whole_batch_loss and not size:
-            raise _KeyFault("whole_batch_loss", "this needs fit.micro_batch_size.")
+        for key in ("whole_batch_loss", "recompute", "positions", "trim_padding"):
+            if getattr(self, key) and not size:
+                raise _KeyFault(key, "this needs fit.micro_batch_size.")
         if isinstance(size, int) and size > self.batch_size:
             raise _KeyFault(
                 "micro_batch_size",

@@ -64,7 +64,7 @@ def _held(model: Model) -> list[Any]:
 
 def roots_of(model: Model) -> list[Any]:
     """The model, and the layers outside it that its step is known to reach."""
-    inner = set(map(id, compat.all_layers(model)))
+    inner = set(map(id, [*compat.all_layers(model), compat.graph_of(model)]))
     return [model, *(x for x in _held(model) if isinstance(x, keras.Layer) and id(x) not in inner)]
 
 

@@ -13,6 +13,10 @@ from helpers.support import BACKEND, FAST_MODE, KERAS, MODES, assert_same_traini
 SETTINGS = {"learning_rate": 0.03, "momentum": 0.9, "weight_decay": 0.01}
 ignore_little_saving = pytest.mark.filterwarnings("ignore:.*saves this model little memory")
 modes = pytest.mark.parametrize("mode", MODES)
+# Without eager mode where it is slow: it runs the loop in Python, as torch does.
+traced_modes = pytest.mark.parametrize(
+    "mode", [m for m in MODES if m != "eager" or BACKEND == "torch"]
+)
 # All of them with --all, and otherwise the usual one.
 some_modes = pytest.mark.parametrize(
     "mode", [pytest.param(m, marks=[pytest.mark.slow] * (m != FAST_MODE)) for m in MODES]
@@ -21,7 +25,8 @@ some_modes = pytest.mark.parametrize(
 
 def compiled(model, optimizer, loss, mode, **options):
     jit = mode in ("xla", "jit")
-    model.compile(optimizer, loss, run_eagerly=mode == "eager", jit_compile=jit, **options)
+    options |= {"run_eagerly": mode == "eager", "jit_compile": jit}
+    model.compile(optimizer=optimizer, loss=loss, **options)
     return model
 
 

@@ -15,6 +15,11 @@ from .loop import Tensors, is_float
 Gradient = Callable[[Tensors, Tensors], Tensors]
 
 
+def never(tensor: Tensor) -> Tensor:
+    """False, which a compiler can know only once it has the tensor's values."""
+    return ops.cos(ops.cast(ops.sum(ops.ravel(tensor)[:1]), "float32")) > 2
+
+
 @dataclass
 class Operations:
     """What `Autodiff.observing` sees of the operations of a run."""
@@ -103,6 +108,10 @@ class Autodiff:
     def present_settings(self) -> Callable[[], AbstractContextManager[Any]]:
         """A way to come back to the framework's settings, later or in another thread."""
         return nullcontext
+
+    def after(self, tensor: Tensor, function: Callable[[], Any]) -> Any:
+        """Call the function so that no compiler merges it with a run from before `tensor`."""
+        return function()
 
     def products(
         self,

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Mapping, Sequence, Set
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from copy import copy
+from typing import Any, NamedTuple, Self
 
 import keras
 from keras import ops
@@ -42,6 +43,19 @@ class LoopResult(NamedTuple):
     totals: Totals
     rows: Tensors
     changes: Tensors
+
+
+class Section(NamedTuple):
+    """Micro-batches of one size, which follow each other. Their number may be a tensor."""
+
+    number: Any
+    size: Any
+    # A scope in which the body runs them.
+    scope: Callable[[], AbstractContextManager[Any]] = nullcontext
+
+
+# Gives, for one device's rows, the order in which to take them and the sections that cover them.
+Schedule = Callable[[Any], tuple[Tensor, list[Section]]]
 
 
 class LoopBody:
@@ -127,8 +141,8 @@ class Loop:
     # The devices among which this loop divides the rows. Replicas have a loop each.
     devices = 1
 
-    def __init__(self, batch: Any, size: int) -> None:
-        self.batch, self.size = batch, size
+    def __init__(self, batch: Any, size: int, schedule: Schedule | None = None) -> None:
+        self.batch, self.size, self.schedule = batch, size, schedule
         arrays = list(filter(has_rows, keras.tree.flatten(batch)))
         if len({leaf.shape[0] for leaf in arrays} - {None}) > 1 or not arrays:
             raise ValueError(
@@ -150,7 +164,7 @@ class Loop:
 
     def cuts(self) -> bool:
         """Whether a device may get more than one micro-batch."""
-        return not isinstance(self.rows, int) or self.count > 1
+        return bool(self.schedule) or not isinstance(self.rows, int) or self.count > 1
 
     # Rows
 
@@ -172,15 +186,35 @@ class Loop:
     # The loop
 
     def scan(self, body: LoopBody, state: Mapping[Any, Tensor]) -> LoopResult:
-        totals, rows, changes = Totals({}, {}, {}), dict[Any, Any](), Tensors()
-        for start in range(0, max(self.rows, 1), self.size):
-            micro_batch = self.micro_batch(start, min(self.size, self.rows - start))
+        if self.schedule is None:
+            return self._scan(body, dict(state), None)
+        order, sections = self.schedule(self.batch)
+        in_order = self._over(map_rows(lambda leaf: ops.take(leaf, order, 0), self.batch))
+        result, back = in_order._scan(body, dict(state), sections), ops.argsort(order)
+        return result._replace(rows={key: ops.take(x, back, 0) for key, x in result.rows.items()})
+
+    def _over(self, batch: Any) -> Self:
+        other = copy(self)
+        other.batch, other.rows = batch, self.rows_in(batch)
+        return other
+
+    def _sections(self) -> list[Section]:
+        """The full micro-batches, and then a short one. An empty batch is one micro-batch."""
+        size = min(self.size, self.rows)
+        number, left = divmod(self.rows, size) if size else (1, 0)
+        return [Section(number, size)] + [Section(1, left)] * bool(left)
+
+    def _scan(self, body: LoopBody, state: Tensors, sections: list[Section] | None) -> LoopResult:
+        totals, rows, changes, start = Totals({}, {}, {}), dict[Any, Any](), Tensors(), 0
+        sections = sections or self._sections()
+        for _, size, scope in (each for each in sections for _ in range(int(each.number))):
             body.sums = totals.gradients
-            with self._freeing_afterwards():
-                part = body.take(body.run({**state, **changes}, micro_batch))
+            with self._freeing_afterwards(), scope():
+                part = body.take(body.run(state | changes, self.micro_batch(start, size)))
                 totals, changes = self.add(totals, part), changes | part.changes
                 rows = {key: self._append(rows.get(key), x, start) for key, x in part.rows.items()}
                 del part  # or its gradients would outlive the next micro-batch's
+            start += size
         return LoopResult(totals, {key: self._joined(x) for key, x in rows.items()}, changes)
 
     def _freeing_afterwards(self) -> AbstractContextManager[None]:

@@ -1,6 +1,7 @@
 """A cut call's gradient on JAX, which differentiates a `scan` of `jax.checkpoint` by itself.
 
-Only a gradient that takes several passes, as BatchNormalization's does, needs these methods.
+These methods serve the gradients that it cannot take so: that of BatchNormalization's passes, of a
+recomputed block, and of a loop whose length depends on the data.
 """
 
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from jax import numpy as jnp
 from jax.experimental import sparse
 
 from ...shadowing import wrapped
-from ..base.autodiff import Autodiff, Gradient, Operations
+from ..base.autodiff import Autodiff, Gradient, Operations, never
 from ..base.loop import Tensors
 from .loop import is_traced
 
@@ -39,6 +40,14 @@ class JaxAutodiff(Autodiff):
             return stock(a, axis, *rest, **named)
 
         return wrapped(jnp, "cumsum", cumsum)
+
+    def after(self, tensor: Any, function: Callable[[], Any]) -> Any:
+        """On a CPU, XLA sees through `jax.checkpoint`'s barrier. It cannot see into a branch."""
+        if not is_traced(tensor):
+            return function()
+        run = jax.jit(function)
+        like = jax.eval_shape(run)
+        return jax.lax.cond(never(tensor), lambda: jax.tree.map(jnp.zeros_like, like), run)
 
     def products(
         self,

@@ -1,15 +1,19 @@
 """JAX's devices, and its precision."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import jax
 import keras
 from jax.experimental import multihost_utils
 
-from ...shadowing import wrapped
+from ...shadowing import setting, wrapped
 from ..base.devices import Devices, first_devices
+
+# Whether the running code has one device's rows, which an inner loop must not divide again.
+ON_OWN_ROWS = ContextVar("on_own_rows", default=False)
 
 
 class JaxDevices(Devices):
@@ -19,10 +23,12 @@ class JaxDevices(Devices):
             return tensor
         return jax.numpy.asarray(multihost_utils.process_allgather(tensor, tiled=True))
 
-    def on_own_rows(self) -> AbstractContextManager[Any]:
+    @contextmanager
+    def on_own_rows(self) -> Iterator[None]:
         """`shard_map` has placed the rows, and refuses a layout that names their axis."""
         if (distribution := keras.distribution.distribution()) is None:
-            return nullcontext()
+            yield
+            return
 
         def layout(stock: Callable[[str], Any], path: str) -> Any:
             if (found := stock(path)) is None:
@@ -30,7 +36,8 @@ class JaxDevices(Devices):
             axes = [None if axis == distribution.batch_dim_name else axis for axis in found.axes]
             return keras.distribution.TensorLayout(axes, found.device_mesh) if any(axes) else None
 
-        return wrapped(distribution, "get_tensor_layout", layout)
+        with wrapped(distribution, "get_tensor_layout", layout), setting(ON_OWN_ROWS, True):
+            yield
 
     def full_precision(self) -> AbstractContextManager[Any]:
         return jax.default_matmul_precision("highest")

@@ -1,7 +1,7 @@
-"""Micro-batches on JAX: one `lax.scan` for each device."""
+"""Micro-batches on JAX: a compiled loop on each device."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from importlib import import_module
 from typing import Any
 
@@ -13,8 +13,8 @@ from jax.sharding import PartitionSpec
 
 from ...protocols import Tensor
 from ..base import loop
-from ..base.loop import LoopBody, LoopResult, Tensors, Totals, is_float, map_rows
-from .devices import devices
+from ..base.loop import Contribution, LoopBody, LoopResult, Schedule, Section, Tensors, is_float
+from .devices import ON_OWN_ROWS, devices
 
 # Steps between the seeds of devices, far from the small numbers that other layers have.
 _SEED_STRIDE = 0x9E3779B9
@@ -26,7 +26,7 @@ def is_traced(structure: Any) -> bool:
 
 def devices_for(rows: int) -> tuple[int, Any, str | None]:
     """The number of devices among which the rows are divided, their mesh, and its axis."""
-    if (distribution := keras.distribution.distribution()) is None:
+    if (distribution := keras.distribution.distribution()) is None or ON_OWN_ROWS.get():
         return 1, None, None
     mesh, axis = distribution.device_mesh.backend_mesh, distribution.batch_dim_name
     if axis is None or rows % mesh.shape[axis]:
@@ -48,8 +48,8 @@ def _shard_map(function: Any, mesh: Any, axis: Any, **specs: Any) -> Any:
 
 
 class Loop(loop.Loop):
-    def __init__(self, batch: Any, size: int) -> None:
-        super().__init__(batch, size)
+    def __init__(self, batch: Any, size: int, schedule: Schedule | None = None) -> None:
+        super().__init__(batch, size, schedule)
         self.devices, self._mesh, self._axis = devices_for(self.rows)
 
     def take(self, leaf: Any, start: Any, size: Any) -> Any:
@@ -65,45 +65,50 @@ class Loop(loop.Loop):
 
     def scan(self, body: LoopBody, state: Mapping[Any, Tensor]) -> LoopResult:
         with devices.on_own_rows():
-            if self.devices > 1:
-                return self._on_devices(body, dict(state))
-            if body.is_differentiated or is_traced((self.batch, state)):
-                return self._on_one_device(body, dict(state), self.batch)
-            return super().scan(body, state)
+            return (self._on_devices if self.devices > 1 else super().scan)(body, dict(state))
 
-    def _on_one_device(self, body: LoopBody, state: Tensors, batch: Any) -> LoopResult:
-        run = jax.jit(jax.checkpoint(body.run) if body.is_differentiated else body.run)
+    def _scan(self, body: LoopBody, state: Tensors, sections: list[Section] | None) -> LoopResult:
+        if not (body.is_differentiated or is_traced((self.batch, state))):
+            return super()._scan(body, state, sections)
+        sections = sections or self._sections()
 
-        def advance(carry: tuple[Totals, Tensors], micro_batch: Any) -> Any:
-            totals, changes = carry
-            part = run(state | changes, micro_batch)
-            return (self.add(totals, part), part.changes), part.rows
+        @cache
+        def compiled(scope: Callable[[], Any]) -> Callable[..., Contribution]:
+            def run(state: Tensors, micro_batch: Any) -> Contribution:
+                with scope():
+                    return body.run(state, micro_batch)
 
-        def cut(first: Any, size: int) -> Any:
-            return map_rows(lambda leaf: self.take(leaf, first, size), batch)
+            return jax.jit(jax.checkpoint(run) if body.is_differentiated else run)
 
-        rows = self.rows_in(batch)
-        size = min(self.size, rows)
-        count, left = divmod(rows, size) if rows else (1, 0)
-        like = jax.eval_shape(run, state, cut(0, size))
+        def advance(section: Section, first: Any, i: Any, so_far: LoopResult) -> LoopResult:
+            start = first + i * section.size
+            micro_batch = self.micro_batch(start, section.size)
+            if (
+                section is not sections[0]
+                and isinstance(section.number, int)
+                and not body.is_differentiated
+            ):
+                # The compiler could run a lone micro-batch beside the others. `checkpoint` has a
+                # barrier of its own, and older JAX cannot differentiate one.
+                so_far, micro_batch = jax.lax.optimization_barrier((so_far, micro_batch))
+            part = compiled(section.scope)(state | so_far.changes, micro_batch)
+            write = partial(jax.lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
+            rows = jax.tree.map(write, so_far.rows, part.rows)
+            return LoopResult(self.add(so_far.totals, part), rows, part.changes)
+
+        like = jax.eval_shape(
+            compiled(sections[0].scope), state, self.micro_batch(0, sections[0].size)
+        )
         changes = {
             key: state[key] if key in state else body.first_value(key, x)
             for key, x in like.changes.items()
         }
-        carry, stacks = jax.lax.scan(
-            lambda carry, first: advance(carry, cut(first, size)),
-            (body.zero_totals(like.values), changes),
-            jnp.arange(count) * size,
-        )
-        joined = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), stacks)
-        if left:
-            last = carry, cut(count * size, left)
-            # Without a barrier, the compiler could run the last micro-batch beside the others.
-            # `checkpoint` has its own, and older JAX cannot differentiate one.
-            last = last if body.is_differentiated else jax.lax.optimization_barrier(last)
-            carry, tail = advance(*last)
-            joined = jax.tree.map(lambda *parts: jnp.concatenate(parts), joined, tail)
-        return LoopResult(carry[0], joined, carry[1])
+        rows = {key: jnp.zeros((self.rows, *x.shape[1:]), x.dtype) for key, x in like.rows.items()}
+        so_far, first = LoopResult(body.zero_totals(like.values), rows, changes), 0
+        for section in sections:
+            so_far = jax.lax.fori_loop(0, section.number, partial(advance, section, first), so_far)
+            first += section.number * section.size
+        return so_far
 
     def repeat(self, advance: Callable[[Any], tuple[Any, Any]], value: Any, times: int) -> Any:
         if not is_traced((self.batch, value)):
@@ -141,7 +146,7 @@ class Loop(loop.Loop):
 
         def on_device(state: Tensors, batch: Any, places: Any) -> LoopResult:
             state = {key: own(key, x, places[0]) for key, x in state.items()}
-            totals, rows, changes = self._on_one_device(body, state, batch)
+            totals, rows, changes = loop.Loop.scan(self._over(batch), body, state)
             summed = jax.tree.map(self.over_devices, totals._replace(ranges={}))
             ranges = jax.tree.map(partial(jax.lax.pmax, axis_name=self._axis), totals.ranges)
             changes = {key: common(key, x, places[0]) for key, x in changes.items()}

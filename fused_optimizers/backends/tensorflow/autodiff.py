@@ -11,7 +11,8 @@ import tensorflow as tf
 from tensorflow import Tensor
 
 from ... import compat
-from ..base.autodiff import Autodiff, Gradient, Operations
+from ...shadowing import setting
+from ..base.autodiff import Autodiff, Gradient, Operations, never
 from ..base.loop import Tensors
 from .optimizer import backend
 
@@ -61,13 +62,8 @@ class TensorFlowAutodiff(Autodiff):
         setattr(tensor, compat.LOGITS, logits)
         return tensor
 
-    @contextmanager
-    def around_the_step(self) -> Iterator[None]:
-        token = _GRAPH_OF_STEP.set(tf.compat.v1.get_default_graph())
-        try:
-            yield
-        finally:
-            _GRAPH_OF_STEP.reset(token)
+    def around_the_step(self) -> AbstractContextManager[None]:
+        return setting(_GRAPH_OF_STEP, tf.compat.v1.get_default_graph())
 
     def sources(self, tensors: Tensors) -> Tensors:
         """In a loop, a branch or a function of the step, no tape shows what it will ask for."""
@@ -116,6 +112,25 @@ class TensorFlowAutodiff(Autodiff):
 
     def has_gradient_from_outside(self, operations: Operations) -> bool:
         return bool(tf.executing_eagerly() and compat.is_watched_by_a_tape(operations.outside()))
+
+    def after(self, tensor: Tensor, function: Callable[[], Any]) -> Any:
+        """XLA ignores control edges, and on a CPU its own barriers. It cannot see into a branch."""
+        if tf.executing_eagerly():
+            return function()
+        made = []
+
+        def run() -> Any:
+            made.append(function())
+            return made[0]
+
+        def blank(like: Tensor) -> Tensor:
+            return tf.zeros([size or 0 for size in like.shape], like.dtype)
+
+        # The true branch is traced first.
+        result = tf.cond(
+            tf.logical_not(never(tensor)), run, lambda: tf.nest.map_structure(blank, made[0])
+        )
+        return tf.nest.map_structure(lambda x, y: tf.ensure_shape(x, y.shape), result, made[0])
 
     def products(
         self,

@@ -1,8 +1,9 @@
 """Micro-batches on TensorFlow: in a graph, one `tf.while_loop` whose body is traced once."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
+from functools import cache
 from typing import Any
 
 import keras
@@ -15,6 +16,8 @@ from ..base.loop import (
     Contribution,
     LoopBody,
     LoopResult,
+    Schedule,
+    Section,
     Tensors,
     finite_or_zero,
     has_rows,
@@ -61,8 +64,8 @@ def _invariant(leaf: Any) -> Any:
 
 
 class Loop(loop.Loop):
-    def __init__(self, batch: Any, size: int) -> None:
-        super().__init__(batch, size)
+    def __init__(self, batch: Any, size: int, schedule: Schedule | None = None) -> None:
+        super().__init__(batch, size, schedule)
         lengths = list(map(_length, filter(has_rows, keras.tree.flatten(self.batch))))
         if len(lengths) > 1 and not all(isinstance(length, int) for length in lengths):
             tf.debugging.assert_equal(tf.stack(lengths), lengths[0], _UNEVEN.replace("_", " "))
@@ -93,9 +96,9 @@ class Loop(loop.Loop):
 
     # The loop
 
-    def scan(self, body: LoopBody, state: Mapping[Any, Any]) -> LoopResult:
+    def _scan(self, body: LoopBody, state: Tensors, sections: list[Section] | None) -> LoopResult:
         if tf.executing_eagerly():
-            return super().scan(body, state)
+            return super()._scan(body, state, sections)
         size, rows = self.size, self.rows
         if isinstance(rows, int):
             size = min(size, rows)
@@ -106,45 +109,56 @@ class Loop(loop.Loop):
         # A variable as an argument would be another one inside, without its gradient.
         given = {key: x for key, x in state.items() if isinstance(x, tf.Tensor)}
 
-        @tf.function(autograph=False, jit_compile=COMPILES_BODIES.get() or None)
-        def run(given: Tensors, micro_batch: Any) -> Contribution:
-            with tf.name_scope("micro_batch"):  # not every layer's name is valid at the root
-                return body.run({**state, **given}, micro_batch)
+        @cache
+        def compiled(scope: Callable[[], Any]) -> Any:
+            @tf.function(autograph=False, jit_compile=COMPILES_BODIES.get() or None)
+            def run(given: Tensors, micro_batch: Any) -> Contribution:
+                # Not every layer's name is valid at the root.
+                with tf.name_scope("micro_batch"), scope():
+                    return body.run({**state, **given}, micro_batch)
+
+            return run
 
         with _replicas_apart():  # this also builds what is still unbuilt, which a loop cannot
-            like = run.get_concrete_function(given, self.micro_batch(0, size)).structured_outputs
+            traced = compiled(nullcontext).get_concrete_function(given, self.micro_batch(0, size))
+        like = traced.structured_outputs
 
-        def advance(so_far: LoopResult, start: Any, size: Any, after: Any = None) -> LoopResult:
-            micro_batch = self._after_the_loop(self.micro_batch(start, size), after)
-            part = body.take(run(given | so_far.changes, micro_batch))
+        def advance(so_far: LoopResult, start: Any, of: Section, after: Any = None) -> LoopResult:
+            micro_batch = self._after_the_loop(self.micro_batch(start, of.size), after)
+            part = body.take(compiled(of.scope)(given | so_far.changes, micro_batch))
             rows = {k: self._write(so_far.rows.get(k), x, start) for k, x in part.rows.items()}
             changes = {
                 k: tf.ensure_shape(part.changes[k], x.shape) for k, x in so_far.changes.items()
             }
             return LoopResult(self.add(so_far.totals, part), rows, changes)
 
+        def repeat(so_far: LoopResult, first: Any, section: Section) -> tuple[Tensor, LoopResult]:
+            start = (tf.constant(0), so_far)
+            return tf.while_loop(
+                lambda i, _: i < section.number,
+                lambda i, so_far: (i + 1, advance(so_far, first + i * section.size, section)),
+                start,
+                tf.nest.map_structure(_invariant, start),
+                parallel_iterations=1,
+            )
+
         changes = {
             key: given[key] if key in given else body.first_value(key, x)
             for key, x in like.changes.items()
         }
         so_far, offset = LoopResult(body.zero_totals(like.values), {}, changes), 0
-        if isinstance(rows, int) and all(map(_has_known_rows, like.rows.values())):
+        if (sections or isinstance(rows, int)) and all(map(_has_known_rows, like.rows.values())):
             so_far.rows.update({key: self._blank(x) for key, x in like.rows.items()})
         elif like.rows:  # the one micro-batch that may be short comes first, and gives the shapes
             if isinstance(left, int) and not left:
                 count, left = count - 1, size
-            so_far, offset, left = advance(so_far, 0, left), left, 0
-        start = (tf.constant(0), so_far)
-        done, so_far = tf.while_loop(
-            lambda i, _: i < count,
-            lambda i, so_far: (i + 1, advance(so_far, offset + i * size, size)),
-            start,
-            tf.nest.map_structure(_invariant, start),
-            parallel_iterations=1,
-        )
-        if not isinstance(left, int) or left:
+            so_far, offset, left, sections = advance(so_far, 0, Section(1, left)), left, 0, None
+        for section in sections or [Section(count, size)]:
+            done, so_far = repeat(so_far, offset, section)
+            offset += section.number * section.size
+        if not sections and (not isinstance(left, int) or left):
             with tf.control_dependencies([done]):
-                so_far = advance(so_far, count * size, left, done)
+                so_far = advance(so_far, offset, Section(1, left), done)
         return so_far
 
     def _after_the_loop(self, micro_batch: Any, after: Tensor | None) -> Any:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from contextvars import copy_context
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -11,6 +10,7 @@ import tensorflow as tf
 
 from ... import compat
 from ...protocols import Model
+from ...shadowing import setting
 from ..base import step
 from ..base.loop import Tensors
 from ..base.step import Execution
@@ -53,9 +53,8 @@ class Runner(step.Runner):
 
         @backend.untraced
         def call(*arguments: Any) -> Any:
-            context = copy_context()
-            context.run(COMPILES_BODIES.set, True)
-            return context.run(function, *arguments)
+            with setting(COMPILES_BODIES, True):
+                return function(*arguments)
 
         return call
 

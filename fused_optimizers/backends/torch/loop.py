@@ -41,7 +41,7 @@ class Loop(loop.Loop):
     def _append(self, held: Any, rows: Tensor, start: int) -> Any:
         # A list of small tensors would pin a CPU's heap between the freed activations.
         held = rows.new_empty((self.rows, *rows.shape[1:])) if held is None else held
-        held[start : start + self.size] = rows
+        held[start : start + len(rows)] = rows
         return held
 
     def _joined(self, held: Any) -> Tensor:

@@ -2,16 +2,18 @@
 
 import math
 import numbers
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import keras
 
 from ...protocols import Model
+from .. import members
 from ..counting import Count, check_count
 from ..hooks import StepHooks, hooks_of
 from . import batch_norm
+from .auto import AutoSplitter
 from .plan import SplitOptions
-from .sizing import Sizer
 from .splitter import Splitter
 
 
@@ -36,16 +38,28 @@ class Split:
     @property
     def whole_batch_loss(self) -> bool | None:
         """Whether the calls are cut, rather than one pass taken; `None` until the first batch."""
-        plan = self._splitter.main_plan if self._splitter else None
-        return not plan.one_pass if plan else None
+        run = self._splitter.reporter.main if self._splitter else None
+        return not run.plan.one_pass if run else None
 
     def __repr__(self) -> str:
         head = f"Split(micro_batch_size={self.micro_batch_size})"
-        return f"{head}: {self._splitter.describe()}" if self._splitter else head
+        return f"{head}: {self._splitter.reporter.describe()}" if self._splitter else head
 
 
 def _is_positive(value: Any, kind: Any) -> bool:
     return isinstance(value, kind) and not isinstance(value, bool) and 1 <= value < math.inf
+
+
+def _checked_blocks(model: Model, recompute: Any) -> bool | tuple[Any, ...]:
+    if isinstance(recompute, bool):
+        return recompute
+    known = set(map(id, members.layers_in(members.roots_of(model))))
+    if not isinstance(recompute, list | tuple) or not known.issuperset(map(id, recompute)):
+        raise ValueError(
+            "`recompute` must be a bool, or a list of layers of this model. "
+            f"Received: recompute={recompute!r}"
+        )
+    return tuple(recompute)
 
 
 def split_batches(
@@ -56,6 +70,9 @@ def split_batches(
     whole_batch_loss: bool | None = None,
     memory_limit: int | None = None,
     batch_norm_passes: int | Literal["exact"] = "exact",
+    recompute: bool | Sequence[keras.Layer] = False,
+    positions: int | None = None,
+    trim_padding: bool = False,
 ) -> Split:
     """Make the model take each batch in micro-batches, with the result of the whole batch.
 
@@ -84,6 +101,12 @@ def split_batches(
         batch_norm_passes: `"exact"` repeats the micro-batches until training BatchNormalization
             has the large batch's statistics. A number sets a limit, and 1 lets each micro-batch
             use its own.
+        recompute: `True` keeps only what passes between the model's blocks, and runs each block
+            again for its gradient. A list of layers names the blocks.
+        positions: Runs the model's head, the loss and the metrics on this many positions at a
+            time, so that a row's logits never exist at once.
+        trim_padding: Sorts a batch's rows by length, and leaves out the padding of each
+            micro-batch. Raises for a model that reads its padding.
 
     Returns:
         A `Split`. After the first batch, printing it shows the plan.
@@ -102,6 +125,13 @@ def split_batches(
             "`batch_norm_passes` cuts the model's calls, so leave `whole_batch_loss` out. "
             f"Received: batch_norm_passes={passes!r}, whole_batch_loss=False"
         )
+    blocks = _checked_blocks(model, recompute)
+    if not (positions is None or _is_positive(positions, numbers.Integral)):
+        raise ValueError(
+            f"`positions` must be an integer >= 1, or `None`. Received: positions={positions!r}"
+        )
+    if not isinstance(trim_padding, bool):
+        raise ValueError(f"`trim_padding` must be a bool. Received: trim_padding={trim_padding!r}")
     size: Any = micro_batch_size
     is_auto = isinstance(size, str) and size == "auto"
     if not (size is None or is_auto or _is_positive(size, numbers.Integral)):
@@ -119,7 +149,12 @@ def split_batches(
             hooks.split_by(None)
         return Split(None)
     hooks = hooks_of(model) or StepHooks(model)
-    size = Sizer(model, memory_limit) if is_auto else int(size)
-    splitter = Splitter(model, hooks, size, SplitOptions(count, whole_batch_loss, passes))
+    positions = positions and int(positions)
+    options = SplitOptions(count, whole_batch_loss, passes, blocks, positions, trim_padding)
+    splitter: Splitter = (
+        AutoSplitter(model, hooks, memory_limit, options)
+        if is_auto
+        else Splitter(model, hooks, int(size), options)
+    )
     hooks.split_by(splitter)
     return Split(splitter)

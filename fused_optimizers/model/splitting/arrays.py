@@ -3,7 +3,7 @@
 The dict also holds what Keras attaches to an array: its mask, and on TensorFlow its logits.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
@@ -64,6 +64,12 @@ def unpack(structure: Any, name: str, with_attached: bool = True) -> tuple[Any, 
         return Slot(key, len(leaf.shape), mask is not None, activation)
 
     return keras.tree.map_structure(slot, structure), arrays
+
+
+def map_arrays(function: Callable[[Tensor], Tensor], structure: Any) -> Any:
+    """Apply the function to each array, and to the mask and the logits that it carries."""
+    form, found = unpack(structure, "")
+    return pack(form, {key: function(x) for key, x in found.items()})
 
 
 def pack(form: Any, arrays: Mapping[Any, Tensor]) -> Any:

@@ -26,9 +26,18 @@ from ...backends import Loop, Runner, autodiff, backend, devices
 from ...backends.base import loop as base
 from ...backends.base.loop import Tensors, dtype_of
 from ...protocols import Model, Tensor
+from ...shadowing import setting
 from .. import members
 from .forward import Forward
-from .recompute import Function, Recomputation, Result, VectorJacobianProduct, Wrapper, attached
+from .recompute import (
+    RECOMPUTES_BLOCKS,
+    Function,
+    Recomputation,
+    Result,
+    VectorJacobianProduct,
+    Wrapper,
+    attached,
+)
 
 _INDEX, _MOMENTS, _GRADIENTS = "micro-batch", "moments ", "gradients "
 # For a call of a layer: its pooled mean and variance, and the number of values behind them.
@@ -145,6 +154,9 @@ class _Pooled(Wrapper):
 
 def _with_moments(forward: Forward, moments: Callable[..., Any]) -> ExitStack:
     stack = ExitStack()
+    stack.enter_context(
+        setting(RECOMPUTES_BLOCKS, False)
+    )  # a block's second run would miss these moments
     for layer in forward.batch_norms:
         stack.enter_context(compat.wrap_moments(layer, partial(moments, layer)))
     return stack
@@ -336,7 +348,7 @@ class _InPasses(Recomputation):
     ) -> Result:
         moments = _tables(values, _MOMENTS)
         if not moments:
-            return super().backward(function, sources, values, rows, cotangents)
+            return Recomputation(self.size).backward(function, sources, values, rows, cotangents)
         calls, outputs = (
             [key.removeprefix(_MOMENTS) for key in moments],
             [*cotangents.rows, *cotangents.sums],

@@ -21,10 +21,12 @@ from ...protocols import Model
 from .. import members, rollback
 from ..counting import CannotCombine, Counter
 from ..loss_terms import Term, watching
+from . import arrays, blocks, padding
 from .forward import Forward
+from .head import CannotServe, Head
 from .judge import Judge
 from .plan import SplitOptions, SplitPlan
-from .verdict import Verdict
+from .scores import Scores
 
 # Keras's losses whose value for a row depends on that row alone, by the name of their function.
 _BY_ROW = {
@@ -96,19 +98,56 @@ def reduces_rows(loss_or_metric: Any, y_pred: Any) -> bool:
     return axis is None or any(a % rank == 0 for a in keras.tree.flatten(axis) for rank in ranks)
 
 
+def for_long_rows(model: Model, plan: SplitPlan, batch: Any) -> SplitPlan:
+    """The plan of `by_types`, with the blocks of `recompute` and the head of `positions`."""
+    recompute, positions = plan.options.recompute, plan.options.positions
+    if plan.name == "predict_step" or not (recompute or positions):
+        return plan
+    is_built = all(layer.built for layer in compat.all_layers(model))
+    if not (is_built or plan.has_own_step or compat.stateless_scope()):  # JAX has built it by now
+        with devices.variable_scope(model):
+            compat.build_for(model, batch)
+    if positions:
+        try:
+            if plan.has_own_step:
+                raise CannotServe(f"the model's own `{plan.name}` may read all outputs at once")
+            head = Head(model, positions)
+            plan = replace(
+                plan, scores=Scores(model, batch, head.sample(), plan.options.count, head)
+            )
+        except CannotServe as reason:
+            if not plan.options.is_chosen:
+                message = f"`positions={positions}` cannot serve this model: {reason}."
+                raise ValueError(message) from reason.__cause__
+    if recompute and plan.trains:
+        found = blocks.find(plan.networks) if recompute is True else recompute
+        plan = replace(plan, blocks=tuple(found))
+    return plan
+
+
 def checked(
     model: Model, plan: SplitPlan, judge: Judge, batch: Any, counter: Callable[[], Counter]
 ) -> SplitPlan:
-    """The plan of `by_types`, after a few rows have shown whether one pass is right."""
+    """The plan, after a few rows have shown whether one pass is right, and how to trim it."""
     if not plan.one_pass:
         return plan
-    x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(batch)
     keywords = {"training": plan.trains} if compat.takes_training(model) else {}
-    verdict = verdict_on_model(model, judge, x, keywords)
-    plan, passes = replace(plan, of_model=verdict), plan.options.batch_norm_passes
+    forward = call_of(plan.networks[0], keras.utils.unpack_x_y_sample_weight(batch)[0], keywords)
+    plan = replace(plan, of_model=judge.of_call(forward) if forward else None)
+    plan = _with_its_way(model, plan, batch, keywords, counter)
+    if plan.one_pass and plan.trims:
+        return _trimmed(model, plan, forward, batch)
+    return plan
+
+
+def _with_its_way(
+    model: Model, plan: SplitPlan, batch: Any, keywords: Any, counter: Callable[[], Counter]
+) -> SplitPlan:
+    x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(batch)
+    verdict, passes = plan.of_model, plan.options.batch_norm_passes
     may_cut = not plan.is_declared or plan.options.whole_batch_loss is None
     if verdict and verdict.batch_norms and passes != 1 and may_cut:
-        reason = "BatchNormalization needs passes for the batch's statistics"
+        reason = "BatchNormalization needs the whole batch's statistics"
         return replace(plan, one_pass=False, is_declared=False, reason=reason)
     if plan.is_declared:
         return plan
@@ -122,8 +161,8 @@ def checked(
     host = rollback.HostState(compat.all_layers(model))
     with host.replaying(), WithoutAssignments(), devices.on_own_rows():
         try:
-            y_pred = model(x, **keywords)
-            with watching(model, terms.append):
+            with plan.by_position((x, y, sample_weight)), watching(model, terms.append):
+                y_pred = model(x, **keywords)
                 compat.training_loss(model, x, y, y_pred, sample_weight)
             counter().weight(terms, x, y, y_pred, sample_weight)
         except CannotCombine as error:
@@ -134,22 +173,49 @@ def checked(
         if not term.is_elementwise or reduces_rows(term.loss, term.y_pred):
             reason = f"the loss '{term.loss.name}' reduces over the batch's rows"
             return replace(plan, one_pass=False, reason=reason)
-    return replace(plan, keeps_outputs=not _do_metrics_add_up(model, y_pred))
+    return replace(plan, keeps_outputs=not (plan.scores or _do_metrics_add_up(model, y_pred)))
 
 
-def verdict_on_model(model: Model, judge: Judge, x: Any, keywords: Any) -> Verdict | None:
-    """On the call that Keras's step makes. A model with a step of its own may have no such call."""
+def _trimmed(model: Model, plan: SplitPlan, forward: Forward | None, batch: Any) -> SplitPlan:
+    if plan.has_own_step or not forward:
+        raise padding.refusal(
+            f"in one pass we cannot see what the model's own `{plan.name}` does with the padding. "
+            "Leave out `count=` and `whole_batch_loss=False`, and its calls are trimmed."
+        )
+    batch = arrays.map_arrays(devices.gathered, batch)
+    found = padding.of_model(forward, batch)
+    if found and found.outputs:
+        with suppress(CannotServe):  # the outputs are then padded again, which takes longer
+            if not plan.scores:
+                scores = Scores(model, batch, found.sample, None)
+                plan = replace(plan, scores=scores, keeps_outputs=False)
+        found = replace(found, outputs={}) if plan.scores else found
+        found = padding.of_step(
+            model, found, forward, batch, lambda x, one: replace(plan, padding=x).by_position(one)
+        )
+    if not (found and found.sources):
+        raise padding.refusal(padding.UNMARKED)
+    return replace(plan, padding=found)
+
+
+def call_of(model: Model, x: Any, keywords: Any) -> Forward | None:
+    """The call that Keras's step makes. A model with a step of its own may have no such call."""
     found = []
 
     def call(stock: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         if compat.is_symbolic():
             return stock(*arguments, **keywords)
-        found.append(judge.of_call(Forward([model], stock, (arguments, keywords))))
+        found.append(Forward([model], stock, (arguments, keywords)))
         raise Stop
 
-    with compat.wrap_call(model, call), suppress(Stop, Exception):
-        model(x, **keywords)
-    return found[0] if found else None
+    with compat.wrap_call(model, call):
+        try:
+            model(x, **keywords)
+        except Stop:
+            return found[0]
+        except Exception:  # the step will raise the same, unless it never makes this call
+            return None
+    return None
 
 
 def _do_metrics_add_up(model: Model, y_pred: Any) -> bool:

@@ -67,7 +67,7 @@ class Forward(Function):
         call: Callable[..., Any],
         arguments: tuple[tuple[Any, ...], dict[str, Any]],
     ) -> None:
-        self.callee, self._callees, self._call = callees[0], callees, call
+        self.callee, self.callees, self.call = callees[0], callees, call
         self.find_layers()
         self._scopes, self._settings = compat.present_scopes(), autodiff.present_settings()
         self._outer = dict(getattr(compat.stateless_scope(), "state_mapping", {}))
@@ -86,7 +86,7 @@ class Forward(Function):
 
     def find_layers(self) -> None:
         """At the start, and again after the layers were built."""
-        self.layers = members.layers_in(self._callees)
+        self.layers = members.layers_in(self.callees)
         self.host = rollback.HostState(self.layers)
         self._seeds = members.seeds_in(self.layers)
 
@@ -179,7 +179,7 @@ class Forward(Function):
     def call_on(self, inputs: Tensors) -> Any:
         """The plain call, with all its effects, on other inputs."""
         arguments, keywords = arrays.pack(self.form, inputs)
-        return self._call(*arguments, **keywords)
+        return self.call(*arguments, **keywords)
 
     # As the function of a cut call
 
@@ -216,6 +216,19 @@ class Forward(Function):
         for layer, attributes in zip(self.layers, left, strict=True):
             vars(layer).update(attributes)
         return outputs
+
+
+class WholeForward(Forward):
+    """A call that is not cut. It may mix rows, add any loss and change its state."""
+
+    def changed_state(self, changes: Tensors) -> list[Variable]:
+        return []
+
+    def __call__(self, values: Tensors, rows: Tensors, sums: Tensors | None = None) -> Result:
+        with rollback.keeping_tensors(self.layers):
+            tensors, losses, changes = self.run(values | rows)
+        self._loss_dtypes = {key: dtype_of(loss) for key, loss in losses.items()}
+        return Result(tensors | losses, {}, changes)
 
 
 def _tensors_set_since(layer: Any, before: dict[str, Any]) -> dict[str, Tensor]:

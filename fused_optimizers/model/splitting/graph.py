@@ -4,31 +4,26 @@ Its clean nodes wait, joined into stretches by the rows that they pass to each o
 as one cut call when an unclean node, or the graph's output, needs its result.
 """
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Protocol
 
-import keras
-
-from ... import compat
 from ...backends.base.loop import has_rows
 from . import arrays
+from .blocks import RecomputedBlocks
 from .forward import Forward
-from .judge import Judge, signature_of
+from .judge import Judge, by_type, signature_of
+from .nodes import Nodes, inputs_of
 from .verdict import Verdict
-
-# By the `id` of a `KerasTensor`.
-Values = dict[int, Any]
 
 
 class Calls(Protocol):
     judge: Judge
+    blocks: RecomputedBlocks
 
     def inside(self, call: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any: ...
     def cut(self, forward: Forward, verdict: Verdict) -> Any: ...
-    def by_type(self, forward: Forward) -> Verdict | None: ...
 
 
 @dataclass(eq=False)
@@ -40,70 +35,53 @@ class _Stretch:
     rows: set[int]
 
 
-def _inputs_of(node: Any) -> list[int]:
-    return list(dict.fromkeys(map(id, node.input_tensors)))
-
-
 class GraphRun:
     """Stands in for one call of the graph's `_run_through_graph`."""
 
-    def __init__(self, calls: Calls, graph: Any, operation_fn: Callable[[Any], Any]) -> None:
-        self._calls, self._graph, self._operation_fn = calls, graph, operation_fn
-        self._nodes = compat.nodes_of(graph)
+    def __init__(self, calls: Calls, graph: Any, **options: Any) -> None:
+        self._calls, self._graph, self._nodes = calls, graph, Nodes(graph, **options)
         self._waiting: list[_Stretch] = []
-        # How many nodes and outputs take each tensor.
-        self._uses = Counter(map(id, graph.outputs))
-        self._uses.update(key for node in self._nodes for key in _inputs_of(node))
 
     def run(self, inputs: Any) -> Any:
-        graph, of_graphs = self._graph, self._calls.judge.verdicts.of_graphs
-        signature = signature_of(graph, arrays.unpack(inputs, "input")[0])
+        of_graphs = self._calls.judge.verdicts.of_graphs
+        signature = signature_of(self._graph, arrays.unpack(inputs, "input")[0])
         # While nodes are judged, a waiting node's outputs are a few rows that stand for all.
-        self._values = dict(zip(map(id, graph.inputs), keras.tree.flatten(inputs), strict=True))
+        self._values = self._nodes.values_of(inputs)
         known, verdicts = of_graphs.get(signature), []
-        for place, node in enumerate(self._nodes):
+        for place, node in enumerate(self._nodes.all):
             verdict = known[place] if known else self._judge(node)
             verdicts.append(verdict)
             if verdict and not verdict.cause:
                 self._postpone(place, verdict)
             else:
-                self._finish(_inputs_of(node))
-                self._apply([node], self._values)
+                self._finish(inputs_of(node))
+                self._nodes.apply([node], self._values)
         of_graphs[signature] = verdicts
         self._finish([key for stretch in self._waiting for key in stretch.made])
-        return compat.outputs_of(graph, [self._values[id(x)] for x in graph.outputs])
+        return self._nodes.outputs_in(self._values)
 
-    def _apply(self, nodes: Iterable[Any], values: Values) -> None:
-        for node in nodes:
-            arguments, keywords = node.arguments.fill_in(values)
-            outputs = self._operation_fn(node.operation)(*arguments, **keywords)
-            values.update(zip(map(id, node.outputs), keras.tree.flatten(outputs), strict=False))
-
-    def _forward(self, nodes: Sequence[Any], inputs: list[int], outputs: list[int]) -> Forward:
-        def call(*tensors: Any) -> list[Any]:
-            self._apply(nodes, values := dict(zip(inputs, tensors, strict=True)))
-            return [values.get(key) for key in outputs]
-
-        given = tuple(self._values[key] for key in inputs)
-        return Forward([x.operation for x in nodes], partial(self._calls.inside, call), (given, {}))
+    def _forward(self, nodes: Sequence[Any], apply: Any = None) -> Forward:
+        call = partial(self._calls.inside, self._nodes.as_function(nodes, apply))
+        given = tuple(self._values[key] for key in self._nodes.edges(nodes)[0])
+        return Forward([node.operation for node in nodes], call, (given, {}))
 
     def _judge(self, node: Any) -> Verdict | None:
         """`None` for a node that gets no rows. `Verdict.cut` refers to the node's own inputs."""
-        judge, outputs = self._calls.judge, list(map(id, node.outputs))
-        forward = self._forward([node], _inputs_of(node), outputs)
+        judge, forward = self._calls.judge, self._forward([node])
+        outputs = self._nodes.edges([node])[1]
         if not any(has_rows(x) and judge.length_of(x) > 1 for x in forward.inputs.values()):
             return None
-        if verdict := self._calls.by_type(forward):
+        if verdict := by_type(forward):
             return verdict
         verdict, samples = judge.judge(forward)
         self._values.update(zip(outputs, samples or (), strict=False))
-        slots = zip(_inputs_of(node), forward.form[0], strict=True)
+        slots = zip(inputs_of(node), forward.form[0], strict=True)
         rows = (key for key, slot in slots if getattr(slot, "key", None) in verdict.cut)
         return replace(verdict, tensors=frozenset(rows))
 
     def _postpone(self, place: int, verdict: Verdict) -> None:
-        node = self._nodes[place]
-        self._finish([key for key in _inputs_of(node) if key not in verdict.tensors])
+        node = self._nodes.all[place]
+        self._finish([key for key in inputs_of(node) if key not in verdict.tensors])
         made = set(map(id, node.outputs))
         stretch = _Stretch({place: verdict}, made, made | verdict.tensors)
         for other in [x for x in self._waiting if x.made & verdict.tensors]:
@@ -117,12 +95,9 @@ class GraphRun:
         """Run the stretches that make any of these tensors."""
         for stretch in [x for x in self._waiting if x.made.intersection(needed)]:
             self._waiting.remove(stretch)
-            nodes = [self._nodes[place] for place in sorted(stretch.nodes)]
-            taken = Counter(key for node in nodes for key in _inputs_of(node))
-            inputs = [key for key in taken if key not in stretch.made]
-            made = (id(x) for node in nodes for x in node.outputs)
-            outputs = [key for key in made if self._uses[key] > taken[key]]
-            forward = self._forward(nodes, inputs, outputs)
+            nodes = [self._nodes.all[place] for place in sorted(stretch.nodes)]
+            inputs, outputs = self._nodes.edges(nodes)
+            forward = self._forward(nodes, partial(self._calls.blocks.apply, self._nodes))
             slots = zip(inputs, forward.form[0], strict=True)
             cut = [name for key, slot in slots if key in stretch.rows for name in slot.keys]
             verdicts = [stretch.nodes[place] for place in sorted(stretch.nodes)]

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import keras
@@ -20,10 +19,11 @@ from ... import compat
 from ...backends import Loop, Runner, autodiff, devices
 from ...backends.base.loop import Tensors, dtype_of, has_rows, is_float
 from ...protocols import Model
+from ...shadowing import shadowed
 from .. import rollback
 from . import arrays, batch_norm
 from .forward import Forward
-from .row_check import RowCheck, Unclean
+from .row_check import ReplayCheck, RowCheck, Unclean
 from .verdict import Cause, Verdict
 
 Result = TypeVar("Result")
@@ -45,6 +45,10 @@ class Verdicts:
     # By `signature_of` a layer's call. A graph has a verdict for each node, or `None`.
     of_calls: dict[Any, Verdict] = field(default_factory=dict)
     of_graphs: dict[Any, list[Verdict | None]] = field(default_factory=dict)
+    # Whether each block can be recomputed.
+    of_blocks: dict[Any, Verdict] = field(default_factory=dict)
+    # For `trim_padding`: how each cut call is trimmed, or `None`.
+    paddings: dict[Any, Any] = field(default_factory=dict)
     # The call that was being cut when the latest error was raised.
     failed: str | None = None
 
@@ -68,6 +72,16 @@ def signature_of(callee: Any, form: Any) -> tuple[Any, ...]:
     return id(callee), compat.training_in_context(), *leaves
 
 
+def by_type(forward: Forward) -> Verdict | None:
+    """The verdict on a call that one pass could serve, but that cannot be run twice."""
+    for layer in forward.layers:
+        if any(map(compat.is_overwritten, compat.own_weights(layer)[0])):
+            return Verdict(forward.callee, layer, Cause.FLOAT8)
+        if autodiff.is_compiled(layer):
+            return Verdict(forward.callee, layer, Cause.COMPILED)
+    return None
+
+
 class Judge:
     """Judges the calls that a step makes on one batch, and keeps the results in `verdicts`.
 
@@ -85,7 +99,7 @@ class Judge:
         state: Any = None,
     ) -> None:
         self._model, self.verdicts, self._passes, self._state = model, verdicts, passes, state
-        self._count = min(max(size, 2), MOST_ROWS)
+        self._size, self._count = size, min(max(size, 2), MOST_ROWS)
         given, with_values = (list(filter(has_rows, keras.tree.flatten(x))) for x in (batch, real))
         self._shape = tuple((with_values or given or [np.zeros(1)])[0].shape)
         # By a tensor's `id`. The tensor is kept too, so that no other gets that `id`.
@@ -102,15 +116,29 @@ class Judge:
             self.verdicts.of_calls[signature] = self.judge(forward)[0]
         return self.verdicts.of_calls[signature]
 
-    def judge(self, forward: Forward) -> tuple[Verdict, Any]:
+    def of_block(self, forward: Forward) -> Verdict:
+        """A block without a `cause` can be run again."""
+        signature = *map(id, forward.callees), signature_of(forward.callee, forward.form)
+        if signature not in self.verdicts.of_blocks:
+            with shadowed(self, _count=min(self._size, 2)):
+                verdict = by_type(forward) or self.judge(forward, ReplayCheck)[0]
+            self.verdicts.of_blocks[signature] = verdict
+        return self.verdicts.of_blocks[signature]
+
+    def judge(self, forward: Forward, kind: type[RowCheck] = RowCheck) -> tuple[Verdict, Any]:
         """The verdict, and for a clean call a few rows of its outputs, which stand for all."""
         verdict, length = self._proposal(forward)
         leaves = keras.tree.flatten(forward.form)
         if not all(arrays.is_plain(x) or isinstance(x, keras.Variable) for x in leaves):
             return replace(verdict, culprit=forward.callee, cause=Cause.OUTSIDE), None
+
+        def run(copy: Forward, sample: Tensors, whole: Tensors) -> tuple[Any, Forward, Tensors]:
+            served = batch_norm.served(self._model, copy.layers, self._passes) * (kind is RowCheck)
+            return (check := kind(copy, sample, whole, served)), copy, check.check()
+
         try:
             self._build(forward, verdict)
-            check, checked, outputs = self._outside_the_step(partial(self._check, forward, verdict))
+            check, checked, outputs = self.on_a_few_rows(forward, verdict, run)
             if autodiff.has_gradient_from_outside(check.operations):
                 raise Unclean(forward.callee, Cause.OUTSIDE)
         except Unclean as unclean:
@@ -150,25 +178,24 @@ class Judge:
         finally:
             forward.find_layers()
 
-    def _outside_the_step(self, function: Callable[[], Result]) -> Result:
+    def on_a_few_rows(
+        self, original: Forward, verdict: Verdict, function: Callable[..., Result]
+    ) -> Result:
+        """Call `function(forward, rows, other inputs)` with values, outside the step's thread."""
+
         def run() -> Result:
             has_state = self._state is not None
             with Runner.readable(self._model, self._state) if has_state else nullcontext():
-                return function()
+                forward, inputs = original.outside_the_step(), original.inputs
+                try:
+                    sample = {key: self._few_rows(inputs[key]) for key in verdict.cut}
+                    whole = {k: self._all_rows(x) for k, x in inputs.items() if k not in sample}
+                except Exception as error:  # a trace's sparse or ragged tensor cannot be made up
+                    raise Unclean(forward.callee, Cause.FAILS) from error
+                return function(forward, sample, whole)
 
         with ThreadPoolExecutor(1) as pool:
             return pool.submit(run).result()
-
-    def _check(self, original: Forward, verdict: Verdict) -> tuple[RowCheck, Forward, Tensors]:
-        forward = original.outside_the_step()
-        try:
-            sample = {key: self._few_rows(forward.inputs[key]) for key in verdict.cut}
-            whole = {k: self._all_rows(x) for k, x in forward.inputs.items() if k not in sample}
-        except Exception as error:  # a sparse or ragged tensor of a trace cannot be made up
-            raise Unclean(forward.callee, Cause.FAILS) from error
-        served = batch_norm.served(self._model, forward.layers, self._passes)
-        check = RowCheck(forward, sample, whole, served)
-        return check, forward, check.check()
 
     # Values for a tensor
 
@@ -182,7 +209,7 @@ class Judge:
         if (rows := self._source(tensor).rows) is None:
             return self._made_up(tensor, self._count)
         loop = Loop(autodiff.constant(devices.gathered(rows)), 1)
-        return loop.pick([(loop.rows - 1) * i // (self._count - 1) for i in range(self._count)])
+        return loop.pick(np.linspace(0, loop.rows - 1, self._count, dtype=int).tolist())
 
     def _all_rows(self, tensor: Any) -> Any:
         rows, length = self._source(tensor)
@@ -214,3 +241,5 @@ class Trusting(Judge):
     def of_call(self, forward: Forward) -> Verdict:
         reads = (v for layer in forward.layers for v in layer.weights)
         return replace(self._proposal(forward)[0], reads=tuple(reads))
+
+    of_block = of_call

@@ -1,7 +1,7 @@
 """The model's step on one micro-batch, with its update and its logs held back."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, NoReturn
@@ -56,6 +56,8 @@ class BatchRecord:
     # Whether `weigh_batches` is in force too, and whether the optimizer must be left as it is.
     is_weighed: bool
     spares_buffers: bool
+    # Gives the scope in which a micro-batch runs.
+    around: Callable[[Any], AbstractContextManager[Any]]
     # The form of the outputs, if they are kept for the metrics.
     outputs: Any = None
     # The batch's rows on all replicas, and the running micro-batch's share of them.
@@ -100,7 +102,7 @@ class MicroStep(Step):
         self._results: dict[int, tuple[Any, Callable[[], Any], str | None]] = {}
 
     def run(self) -> Contribution:
-        with self.begin(self._is_own):
+        with self._record.around(self._arguments[-1]), self.begin(self._is_own):
             self._read_logs(self._runner.call(self._arguments))
             weighed = {name: read() for name, read in self._weighed.items()}
             weight, scale, counts = self._weighing

@@ -30,7 +30,7 @@ from .. import members
 from ..counting import Counter
 from ..step import times
 from ..window_step import WindowStep
-from . import arrays, in_place_sum
+from . import arrays, in_place_sum, padding
 from .forward import has_changed
 from .in_place_sum import InPlaceSum
 from .micro_step import BatchRecord, MicroStep, TrainingMicroStep, refusal
@@ -77,7 +77,9 @@ def run(
     record: BatchRecord,
 ) -> Any:
     devices.check_weights(model)
-    with Runner(model, step, arguments, Loop(arguments[-1], size)) as runner:
+    trimming = record.plan.padding
+    schedule = trimming.schedule(size, padding.tensors_of) if trimming else None
+    with Runner(model, step, arguments, Loop(arguments[-1], size, schedule)) as runner:
         kind = TrainingPass if record.plan.trains else EvaluationPass
         return runner.result(kind(runner, record).finish())
 

@@ -1,6 +1,7 @@
 """The plan for one kind of step: one pass or cut calls, and why. It also puts itself into words."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -8,7 +9,11 @@ from ... import compat
 from ...optimizers.conversion import find_all
 from .. import members
 from ..counting import Count
+from .blocks import name_of
+from .head import Head
 from .judge import Verdicts
+from .padding import Padding, trimming
+from .scores import Scores
 from .verdict import Cause, Verdict, label
 
 
@@ -19,6 +24,11 @@ class SplitOptions:
     count: Count | None = None
     whole_batch_loss: bool | None = None
     batch_norm_passes: int | Literal["exact"] = "exact"
+    recompute: bool | tuple[Any, ...] = False
+    positions: int | None = None
+    trim_padding: bool = False
+    # Whether "auto" has turned on `recompute` or `positions`. They then act only where they can.
+    is_chosen: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,10 +50,38 @@ class SplitPlan:
     keeps_outputs: bool = False
     # For cut calls. Each call is judged when the step, or its trace, first makes it.
     verdicts: Verdicts = field(default_factory=Verdicts)
+    # What is recomputed; what stands in for the outputs; and for one pass, how it is trimmed.
+    blocks: tuple[Any, ...] = ()
+    scores: Scores | None = None
+    padding: Padding | None = None
+
+    @property
+    def head(self) -> Head | None:
+        return self.scores.head if self.scores else None
+
+    @property
+    def networks(self) -> tuple[Any, ...]:
+        """The roots, with the model's trunk in its place if the head runs apart."""
+        return (self.head.trunk, *self.roots[1:]) if self.head else self.roots
+
+    @contextmanager
+    def by_position(self, batch: Any) -> Iterator[None]:
+        """A scope for the step on this batch, in which `positions` and `trim_padding` act."""
+        with ExitStack() as stack:
+            if self.scores:
+                stack.enter_context(self.scores.in_place_of_outputs(batch))
+            if self.padding:
+                stack.enter_context(trimming(self.roots[0], self.padding))
+            yield
 
     @property
     def trains(self) -> bool:
         return self.name == "train_step"
+
+    @property
+    def trims(self) -> bool:
+        """`predict` returns the outputs for the padding too, so it has to compute them."""
+        return self.options.trim_padding and self.name != "predict_step"
 
     @property
     def way(self) -> str:
@@ -72,7 +110,25 @@ class SplitPlan:
         verdicts = filter(None, [self.of_model] if self.one_pass else self._found())
         return [layer for verdict in verdicts for layer in verdict.batch_norms]
 
+    def savings(self) -> list[str]:
+        """A sentence each for the blocks, the head and the padding."""
+        lines = [f"Recomputed: {listed(self.blocks, 50, name_of)}."] * bool(self.blocks)
+        lines += filter(None, [self.kept_blocks()])
+        if head := self.head:
+            lines.append(f"{head.size} positions at a time: {listed(head.operations)}, the loss.")
+        if self.padding or any(self.verdicts.paddings.values()):
+            lines.append("Rows are sorted by length, and their padding is trimmed.")
+        return lines
+
     # Warnings
+
+    def kept_blocks(self) -> str | None:
+        """What `recompute` was asked to do, and cannot."""
+        if self.options.recompute and self.trains and not self.blocks:
+            return "`recompute=True` finds no blocks in this model. Give it a list of layers."
+        reasons = dict.fromkeys(x.why for x in self.verdicts.of_blocks.values() if x.cause)
+        kept = " and ".join(list(reasons)[:3])
+        return f"Some blocks keep their activations, since {kept}." if kept else None
 
     def inexact(self) -> str | None:
         """What the user's word for one pass does not make right."""
@@ -142,6 +198,6 @@ _METRICS = (
 )
 
 
-def listed(layers: Iterable[Any], most: int = 5) -> str:
-    names = list(dict.fromkeys(map(label, layers)))
+def listed(layers: Iterable[Any], most: int = 5, name: Callable[[Any], str] = label) -> str:
+    names = list(dict.fromkeys(map(name, layers)))
     return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)

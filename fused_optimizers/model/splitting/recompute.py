@@ -7,6 +7,7 @@ gradients of gradients, need no code of their own.
 
 from collections.abc import Set
 from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from ...backends.base.autodiff import Gradient
 from ...backends.base.loop import (
     Contribution,
     LoopBody,
+    Schedule,
     Tensors,
     Totals,
     dtype_of,
@@ -25,6 +27,9 @@ from ...backends.base.loop import (
     zeros,
 )
 from ...protocols import Tensor
+
+# False where the blocks of `recompute` must run as they do without it.
+RECOMPUTES_BLOCKS = ContextVar("recomputes_blocks", default=True)
 
 
 class Result(NamedTuple):
@@ -87,7 +92,7 @@ class VectorJacobianProduct(Wrapper):
 
     def __init__(self, function: Function, sources: list[str], outputs: list[str]) -> None:
         super().__init__(function)
-        self._sources, self._outputs = sources, outputs
+        self._sources, self.outputs = sources, outputs
         self._order: int = function._order + 1 if isinstance(function, VectorJacobianProduct) else 1
 
     def cotangent_key(self, output: str) -> str:
@@ -104,7 +109,7 @@ class VectorJacobianProduct(Wrapper):
         found, changes = autodiff.products(
             outputs,
             {key: tensors[key] for key in self._sources},
-            {key: tensors[self.cotangent_key(key)] for key in self._outputs},
+            {key: tensors[self.cotangent_key(key)] for key in self.outputs},
             sums,
         )
         by_row = {key: backend.dense(found.pop(key)) for key in rows if key in found}
@@ -137,11 +142,11 @@ class _Pass(LoopBody):
 
 
 class Recomputation:
-    def __init__(self, size: int) -> None:
-        self.size = size
+    def __init__(self, size: int, schedule: Schedule | None = None) -> None:
+        self.size, self._schedule = size, schedule
 
     def __call__(self, function: Function, values: Tensors, rows: Tensors) -> Result:
-        if not autodiff.differentiates_loops:
+        if self._schedule or not autodiff.differentiates_loops:
             return self.with_gradient(function, values, rows)
         # Through float32 copies, the gradients of 16-bit weights add up in float32.
         values = values | {key: widened(values[key]) for key in function.narrow_weights(values)}
@@ -151,7 +156,7 @@ class Recomputation:
     def one_pass(self, function: Function, values: Tensors, rows: Tensors) -> Result:
         """Over all micro-batches, and without a gradient."""
         values = _each(autodiff.detached, values)
-        loop = Loop(_each(autodiff.detached, rows), self.size)
+        loop = Loop(_each(autodiff.detached, rows), self.size, self._schedule)
         totals, joined, changes = loop.scan(_Pass(function, values, False), values)
         return Result(joined, totals.gradients, changes)
 
@@ -172,7 +177,7 @@ class Recomputation:
         by_row, whole = (
             {product.cotangent_key(k): x for k, x in xs.items()} for xs in cotangents[:2]
         )
-        return Recomputation(self.size).with_gradient(product, values | whole, rows | by_row)
+        return self.with_gradient(product, values | whole, rows | by_row)
 
     def with_gradient(self, function: Function, values: Tensors, rows: Tensors) -> Result:
         weights: Tensors = {}
@@ -197,6 +202,24 @@ class Recomputation:
         with function.replaying():
             found = self.backward(function, sources, values, rows, Result(by_row, whole, {}))
         return found.rows | {k: ops.cast(x, dtype_of(saved[k])) for k, x in found.sums.items()}
+
+
+class InOnePart(Recomputation):
+    """Runs the function on all its rows at once. It saves only the activations in between."""
+
+    def __init__(self) -> None:
+        super().__init__(0)
+
+    def one_pass(self, function: Function, values: Tensors, rows: Tensors) -> Result:
+        def run() -> Result:
+            body = _Pass(function, values, False)
+            part = body.run(_each(autodiff.detached, values), rows)
+            sums = _each(backend.dense, body.sums | part.values.gradients)
+            return Result(part.rows, sums, part.changes)
+
+        if not isinstance(function, VectorJacobianProduct):
+            return run()
+        return autodiff.after((values | rows)[function.cotangent_key(function.outputs[0])], run)
 
 
 def _parted(tensors: Tensors, keys: list[str]) -> tuple[Tensors, Tensors]:

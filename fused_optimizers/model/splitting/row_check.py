@@ -24,10 +24,11 @@ from ...shadowing import shadowed
 from .. import members, noise, rollback
 from . import arrays
 from .forward import Forward
+from .nodes import run_graph
 from .verdict import Cause
 
 # A row by itself is rounded otherwise than among others. This is by how much, for each dtype.
-_TOLERANCES = {"float16": 2e-2, "bfloat16": 1e-1}
+TOLERANCES = {"float16": 2e-2, "bfloat16": 1e-1}
 _TOLERANCE = 1e-3
 # How often a call that draws random numbers is checked: it may mix rows for some draws only.
 _DRAWS = 12
@@ -55,7 +56,7 @@ class _Seen(NamedTuple):
 Run = dict[Any, _Seen]
 
 
-def _on_host(tensor: Any) -> np.ndarray:
+def on_host(tensor: Any) -> np.ndarray:
     array = np.asarray(ops.convert_to_numpy(devices.gathered(tensor)))
     if array.dtype.kind in "OSU":
         return np.vectorize(hash, otypes=["int64"])(array)
@@ -63,7 +64,7 @@ def _on_host(tensor: Any) -> np.ndarray:
 
 
 def _seen(maker: Any, tensor: Any) -> _Seen:
-    array = _on_host(tensor)
+    array = on_host(tensor)
     first, last = (np.ravel(array[i] if array.ndim and len(array) else array) for i in (0, -1))
     checksums = zlib.crc32(first.tobytes()), zlib.crc32(last.tobytes())
     numbers = last[:: last.size // 1000 + 1].copy()
@@ -110,23 +111,12 @@ class RowCheck:
                 stack.enter_context(compat.wrap_moments(layer, partial(self._moments, layer)))
             for layer in forward.layers:
                 stack.enter_context(compat.wrap_call(layer, partial(self._call, layer)))
-            self._values = self._weights()
+                stack.enter_context(compat.wrap_graph(layer, run_graph))
+            self._values = weights_without_zeros(forward)
             try:
                 return self._compare()
             except Exception as error:  # the step itself will tell, if it is the user's fault
                 raise Unclean(self._stack[-1], Cause.FAILS) from error
-
-    def _weights(self) -> Tensors:
-        """A weight of zero, as in a gate or a warm-up, could hide what its layer will do later."""
-        forward = self._forward
-        values = forward.values(v for x in forward.layers for v in members.own_weights(x))
-        values = {key: autodiff.constant(x) for key, x in values.items()}
-        custom = (x for x in forward.layers if not compat.is_of_keras(x))
-        for key in (forward.key_of(v) for x in custom for v in members.own_weights(x)):
-            if is_float(x := values[key]) and not _on_host(x).any():
-                numbers = np.random.default_rng(0).uniform(0.1, 0.2, tuple(x.shape))
-                values[key] = ops.convert_to_tensor(numbers, dtype_of(x))
-        return values
 
     # The comparisons
 
@@ -196,7 +186,7 @@ class RowCheck:
         """A row must depend neither on its place nor on the number of rows."""
         dtypes = {layer.compute_dtype for layer in self._forward.layers}
         dtypes |= {seen.dtype for seen in together.values()}  # as under `torch.autocast`
-        tolerance = max((_TOLERANCES.get(x, _TOLERANCE) for x in dtypes), default=_TOLERANCE)
+        tolerance = max((TOLERANCES.get(x, _TOLERANCE) for x in dtypes), default=_TOLERANCE)
         for key, seen in together.items():
             if key in self._rows and _differ(seen.numbers, alone[key].numbers, tolerance):
                 raise Unclean(seen.maker, Cause.MIXES)
@@ -305,6 +295,34 @@ class RowCheck:
         return ops.zeros(shape, dtype), ops.ones(shape, dtype)
 
 
+class ReplayCheck(RowCheck):
+    """For a call that is not cut, but recomputed: a second run must give the same bits."""
+
+    def _compare(self) -> Tensors:
+        self._check_for_kept_traces()
+        first, second = (self._run(self._all) for _ in range(2))
+        self._rows = set(first)
+        if (culprit := self._first_change(first, second, 0)) is not None:
+            raise Unclean(culprit, Cause.DRAWS)
+        return self._outputs
+
+
+def weights_without_zeros(forward: Forward, of_keras: bool = False) -> Tensors:
+    """A weight of zero, as in a gate or a warm-up, could hide what its layer will do later.
+
+    So zeros become small numbers in the user's layers, and with `of_keras` in all.
+    """
+    values = forward.values(v for x in forward.layers for v in members.own_weights(x))
+    values = {key: autodiff.constant(x) for key, x in values.items()}
+    layers = (x for x in forward.layers if of_keras or not compat.is_of_keras(x))
+    generator = np.random.default_rng(0)
+    for key in (forward.key_of(v) for x in layers for v in members.own_weights(x)):
+        if is_float(x := values[key]) and not ops.any(x != 0):
+            numbers = generator.uniform(0.1, 0.2, tuple(x.shape))
+            values[key] = ops.convert_to_tensor(numbers, dtype_of(x))
+    return values
+
+
 _MISSING = _Seen(None, (), "", (-1, -1), np.zeros(0))
 
 
@@ -332,4 +350,4 @@ def _contents(layer: Any) -> list[Any]:
     """What a layer holds beside Keras's variables: buffers, and tensors in lists or dicts."""
     held = (x for x in members.own_attributes(layer).values() if keras.tree.is_nested(x))
     tensors = [id(x) for each in held for x in members.members(each) if members.is_tensor(x)]
-    return [tensors, [_on_host(x).tobytes() for x in devices.buffers(layer)]]
+    return [tensors, [on_host(x).tobytes() for x in devices.buffers(layer)]]

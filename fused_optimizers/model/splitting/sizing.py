@@ -1,4 +1,4 @@
-"""`split_batches(model, "auto")`: find a size that fits, and a smaller one when it stops to."""
+"""Find the largest micro-batch that fits, and a smaller one if memory runs out all the same."""
 
 import math
 from collections import defaultdict
@@ -16,8 +16,8 @@ from ...protocols import Model
 from . import memory
 
 _REMEDIES = (
-    "Shorter inputs, `keras.RematScope` and mixed precision save activations. LoRA, frozen layers "
-    "and an optimizer with less state save the rest."
+    "`recompute` and `positions` were tried where they serve. Shorter inputs and mixed precision "
+    "save more activations. LoRA, frozen layers and an optimizer with less state save the rest."
 )
 
 
@@ -67,17 +67,13 @@ class Sizer:
 
     def prepare(self, name: str, setting: StepSetting, execution: Execution) -> None:
         """Try each batch that is larger, in any dimension, than those before it."""
-        try:
-            for batch in execution.batches:
-                estimator = MemoryEstimator(setting, batch, execution.state)
-                shapes = estimator.shapes()
-                if shapes and not any(_covers(earlier, shapes) for earlier in self._tried[name]):
-                    self._search(name, setting, estimator)
-                    self._tried[name].append(shapes)
-                self._sizes.setdefault(name, 1)  # the step will say what is wrong
-        except MemoryError:
-            devices.least(self._model, 0)
-            raise
+        for batch in execution.batches:
+            estimator = MemoryEstimator(setting, batch, execution.state)
+            shapes = estimator.shapes()
+            if shapes and not any(_covers(earlier, shapes) for earlier in self._tried[name]):
+                self._search(name, setting, estimator)
+                self._tried[name].append(shapes)
+            self._sizes.setdefault(name, 1)  # the step will say what is wrong
 
     def forget(self, name: str) -> None:
         """The step has changed, and needs a new search."""
@@ -166,9 +162,14 @@ class Sizer:
         return keras.ops.convert_to_tensor(self._updating) + 0
 
     def halve(
-        self, name: str, setting: StepSetting, execution: Execution, error: Exception
+        self,
+        name: str,
+        setting: StepSetting,
+        execution: Execution,
+        error: Exception,
+        shrink_one_row: Callable[[], bool],
     ) -> bool:
-        """After a failure. Returns whether the batch is to be done again, at the new size."""
+        """After a failure. Returns whether the batch is to be done again, with less memory."""
         has_written = self._updating is not None and bool(self._updating.numpy())
         if name not in self._sizes or has_written or not MemoryEstimator.is_out_of_memory(error):
             return False
@@ -176,10 +177,10 @@ class Sizer:
             return False
         state, batches = execution.state, execution.batches
         rows = max(MemoryEstimator(setting, batch, state).shapes()[0][0] for batch in batches)
-        if (size := min(self._sizes[name], rows)) <= 1:
+        if (size := min(self._sizes[name], rows)) <= 1 and not shrink_one_row():
             error.add_note(f"Not even one row fits. {_REMEDIES}")
             return False
-        self._limit(name, size // 2)
+        self._limit(name, max(size // 2, 1))
         return True
 
 

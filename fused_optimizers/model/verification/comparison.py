@@ -118,7 +118,7 @@ def verify(
 def _size_for(sample: Sample, splitter: Splitter, micro_batches: int | None) -> int:
     rows, half = sample.parts[-1].stop, max(sample.parts[0].stop // 2, 1)
     size = -(-rows // micro_batches) if micro_batches else splitter.size or half
-    if splitter.sizer and not micro_batches:  # its size may leave the sample whole
+    if splitter.is_auto and not micro_batches:  # its size may leave the sample whole
         size = min(size, half)
     if rows <= size and len(sample.parts) == 1 and not micro_batches:
         raise ValueError(
@@ -203,7 +203,8 @@ class _Comparison:
         judge = Judge(model, Verdicts(), 1, self._size, batch, batch, state)
         with Runner.readable(model, state):
             keywords = {"training": True} if compat.takes_training(model) else {}
-            return choice.verdict_on_model(model, judge, batch[0], keywords)
+            forward = choice.call_of(model, batch[0], keywords)
+            return judge.of_call(forward) if forward else None
 
     # The runs
 

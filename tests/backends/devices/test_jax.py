@@ -8,6 +8,7 @@ import jax
 import keras
 import numpy as np
 import pytest
+from helpers import language
 from helpers.noise import assert_statistics, linear, linear_windows
 from helpers.splitting import Probe, assert_as_unsplit, contrastive
 from helpers.support import (
@@ -178,3 +179,11 @@ def test_statistics(splits):
         fit(model, X[:40], Y[:40], 10, 1)
     sizes = [3, 2, 3, 2] if splits else [10, 10]
     assert_statistics(optimizer, linear_windows(X[:40], Y[:40], sizes))
+
+
+def test_each_device_trims_and_recomputes_its_own_rows():
+    split = {"recompute": True, "positions": 5, "trim_padding": True}
+    with on(2).scope():
+        language.assert_exact(
+            language.language_model, language.rows(12), 2, split, metrics=language.accuracy
+        )

@@ -1,5 +1,6 @@
 """`tf.distribute` on four logical CPU devices."""
 
+import contextlib
 import functools
 
 import data_parallel
@@ -8,7 +9,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import halves, support
+from helpers import halves, language, splitting, support
 from helpers.noise import assert_statistics, linear, linear_windows
 from helpers.splitting import SETTINGS, assert_as_unsplit, contrastive
 from helpers.support import RULES, Loop, arrays, assert_identical, assert_same_training
@@ -350,3 +351,19 @@ def test_16_bit_weights_follow_float32_on_every_replica(compiled):
         loop.optimizer.finalize_variable_values(loop.variables)
     halves.assert_follows(actual, expected)
     assert_replicas_agree(strategy, variables + actual.optimizer.variables)
+
+
+def test_each_replica_trims_and_recomputes_its_own_rows():
+    scopes = [contextlib.nullcontext(), mirrored(2, None).scope()]  # the reference has one device
+
+    def make(_):
+        with scopes.pop():
+            keras.utils.set_random_seed(1)
+            optimizer = keras.optimizers.SGD(**SETTINGS)
+            return splitting.compiled(
+                language.language_model(), optimizer, language.token_loss(), "graph"
+            )
+
+    x, y, weights = language.rows(12)
+    split = {"recompute": True, "positions": 5, "trim_padding": True}
+    assert_as_unsplit(make, x, y, 12, 2, split=split, sample_weight=weights)

@@ -1,6 +1,5 @@
-"""The tax: the time of `fit` on micro-batches over that of stock Adam on the large batch."""
+"""The overhead: the time of `fit` on micro-batches over that of stock Adam on the large batch."""
 
-import time
 from collections.abc import Callable, Iterator
 
 import keras
@@ -8,25 +7,11 @@ import keras
 import fused_optimizers as fo
 
 from . import loops
-from .contenders import BACKEND, MODES
+from .contenders import BACKEND, MODES, fit_seconds
 from .timing import Row, in_turns, seconds
 from .workloads import DISTILGPT2, LOSS, RESNET, SMALL, Images, Workload
 
 WAYS = ("large batch", "built-in", "Accumulated(k)", "split", "cut calls", "floor")
-
-
-class _Clock(keras.callbacks.Callback):
-    """From the first step to the last. Starting and ending a `fit` can take as long as a step."""
-
-    async_safe = True
-
-    def on_train_batch_begin(self, batch: int, logs: object = None) -> None:
-        if batch == 0:
-            self.start = time.perf_counter()
-
-    def on_epoch_end(self, epoch: int, logs: object = None) -> None:
-        keras.ops.convert_to_numpy(self.model.trainable_variables[-1])
-        self.seconds = time.perf_counter() - self.start
 
 
 def timer(work: Workload | Images, way: str, mode: str, updates: int) -> Callable[[], float]:
@@ -46,12 +31,7 @@ def timer(work: Workload | Images, way: str, mode: str, updates: int) -> Callabl
     model.compile(optimizer, LOSS, jit_compile=mode in ("xla", "jit"))
     if way in ("split", "cut calls"):
         fo.split_batches(model, work.rows, whole_batch_loss=way == "cut calls" or None)
-
-    def run() -> float:
-        model.fit(x, y, rows, verbose=0, shuffle=False, callbacks=[clock := _Clock()])
-        return clock.seconds / updates
-
-    return run
+    return lambda: fit_seconds(model, (x, y), rows) / updates
 
 
 def _rows(work: Workload | Images, updates: int, rounds: int) -> Iterator[Row]:
@@ -66,16 +46,16 @@ def _rows(work: Workload | Images, updates: int, rounds: int) -> Iterator[Row]:
         yield row | {"cut calls / split": ms["cut calls"] / ms["split"]}
 
 
-def tax() -> Iterator[Row]:
+def overhead() -> Iterator[Row]:
     """An update's time over the large batch's, with tiny micro-batches."""
     return _rows(SMALL, updates=3, rounds=9)
 
 
-def conv_tax() -> Iterator[Row]:
+def conv_overhead() -> Iterator[Row]:
     """An update's time over the large batch's, for a ResNet with GroupNormalization."""
     return _rows(RESNET, updates=4, rounds=7)
 
 
-def real_tax() -> Iterator[Row]:
+def real_overhead() -> Iterator[Row]:
     """An update's time over the large batch's, for a model of distilgpt2's shape."""
     return _rows(DISTILGPT2, updates=1, rounds=2)

@@ -1,0 +1,59 @@
+"""One long row of a language model: stock Keras, `RematScope`, and `recompute` with `positions`."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+
+import keras
+
+import fused_optimizers as fo
+
+from .contenders import MODES, fit_seconds
+from .memory import apart, growth_of_peak, returning_freed_memory
+from .timing import Row, in_turns
+from .workloads import DISTILGPT2, LOSS
+
+WAYS = ("stock", "RematScope", "ours")
+BUDGET_MB = 2000
+
+
+def _step(way: str, mode: str, tokens: int) -> Callable[[], float]:
+    """A function that makes one update, and returns its seconds."""
+    work = replace(DISTILGPT2, rows=1, k=1, tokens=tokens)
+    model = work.model(remat=way == "RematScope")
+    optimizer = fo.AdamAccumulated(1) if way == "ours" else keras.optimizers.Adam()
+    model.compile(optimizer, LOSS, jit_compile=mode in ("xla", "jit"))
+    if way == "ours":
+        fo.split_batches(model, 1, recompute=True, positions=128)
+    return partial(fit_seconds, model, work.data(1), 1)
+
+
+def _megabytes(way: str, mode: str, tokens: int) -> float:
+    step = _step(way, mode, tokens)
+    step()  # compiles, and makes the optimizer's state
+    return growth_of_peak(step)
+
+
+def long_rows() -> Iterator[Row]:
+    """One row of 1,024 tokens at distilgpt2's shape. MB are above the weights and their state."""
+    for mode in MODES:
+        with returning_freed_memory():
+            sizes = {way: apart(_megabytes, way, mode, 1024) for way in WAYS}
+        times = in_turns({way: _step(way, mode, 1024) for way in WAYS}, 3)
+        for way in WAYS:
+            row = {"mode": mode, "way": way, "MB": sizes[way], "ms": times[way]}
+            yield row | {
+                "memory of stock": sizes[way] / sizes["stock"],
+                "time of stock": times[way] / times["stock"],
+            }
+
+
+def longest_row() -> Iterator[Row]:
+    """The longest row, in steps of 512 tokens, within 2,000 MB above the weights and state."""
+    for way, tokens in (("stock", 512), ("ours", 2048)):
+        row: Row = {"way": way}
+        with returning_freed_memory():
+            while (size := apart(_megabytes, way, MODES[-1], tokens)) <= BUDGET_MB:
+                row |= {"tokens": tokens, "MB": size}
+                tokens += 512
+        yield row | {"MB at 512 more": size}

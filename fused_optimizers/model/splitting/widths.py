@@ -1,0 +1,101 @@
+"""`trim_padding`: sort rows by length, and give each micro-batch its width.
+
+A length or a width is counted in parts of the padded length. So arrays with different padded
+lengths, as a translation has, are trimmed alike.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+from keras import ops
+
+from ...backends import Runner
+from ...backends.base.loop import Section, dtype_of, is_float
+from ...protocols import Tensor
+from ...shadowing import setting
+
+PARTS = 256
+# The narrower widths of a compiled step. Each adds the time of one more compilation.
+_FIXED = (16, 32, 64, 96, 128)
+# A micro-batch costs about as much as this many positions, whatever its size.
+_OVERHEAD = 128
+
+# The running micro-batch's width; and for a check, a number that changes what stands for padding.
+WIDTH, FILLER = ContextVar("width", default=PARTS), ContextVar("filler", default=0.0)
+
+
+def in_parts(length: Any, padded_length: Any) -> Any:
+    return (length * PARTS + padded_length - 1) // padded_length
+
+
+def trimmed(x: Tensor) -> Tensor:
+    return x[:, : (WIDTH.get() * ops.shape(x)[1] + PARTS - 1) // PARTS]
+
+
+def padded(x: Tensor, width: Any) -> Tensor:
+    """`x` at this width. A mask is false in the new positions, and others repeat their last."""
+    if WIDTH.get() == PARTS:
+        return x
+    own = ops.shape(x)[1]
+    added = ops.take(ops.stop_gradient(x), ops.zeros((width - own,), "int32") + own - 1, 1)
+    if dtype_of(x) == "bool":
+        added = ops.zeros_like(added)
+    elif FILLER.get() and is_float(x):  # probabilities, of which class 1 has the most or the least
+        signs = np.where(np.arange(x.shape[-1]) == 1, 1, -1) if len(x.shape) > 2 else 1
+        numbers = 1 / (1 + np.exp(-FILLER.get() * signs))
+        added = ops.zeros_like(added) + ops.convert_to_tensor(numbers, dtype_of(x))
+    return ops.concatenate([x, added], 1)
+
+
+@cache  # a loop compiles its body once for each scope
+def _at(width: int) -> Callable[[], AbstractContextManager[Any]]:
+    return nullcontext if width == PARTS else partial(setting, WIDTH, width)
+
+
+def schedule(
+    lengths: Tensor, size: int, growth: int, usual_rows: int, usual_length: int
+) -> tuple[Tensor, list[Section]]:
+    """The rows from the shortest on, in micro-batches with the positions of `size` full rows.
+
+    None has more than `growth` times `size` rows. The usual rows and length are those of the first
+    batch, since a trace may not know its own.
+    """
+    if Runner.is_eager():
+        in_order = np.sort(ops.convert_to_numpy(lengths))
+        overhead = in_parts(_OVERHEAD, usual_length)
+        return ops.argsort(lengths), _cheapest(in_order, size, growth, overhead)
+    rows, is_known = ops.shape(lengths)[0], lengths.shape[0] is not None
+    size = min(size, rows) if is_known else size
+    # Rows that do not fill a micro-batch go on to the next width. Few do if a micro-batch has at
+    # most a quarter of the rows, and the sizes divide each other.
+    full = max((rows if is_known else usual_rows) // size, 1)
+    most, sections, done = min(full & -full, max(full // 4, 1), growth), [], 0
+    for width in (*(x for x in _FIXED if x * usual_length >= 2 * PARTS), PARTS):
+        own_size = size * 2 ** int(np.log2(min(PARTS // width, most)))
+        number = (ops.sum(ops.cast(ops.less_equal(lengths, width), "int32")) - done) // own_size
+        sections.append(Section(number, own_size, _at(width)))
+        done += number * own_size
+    if not is_known:
+        sections.append(Section(ops.minimum(rows % size, 1), ops.maximum(rows % size, 1)))
+    elif rows % size:
+        sections.append(Section(1, rows % size))
+    return ops.argsort(lengths), sections
+
+
+def _cheapest(lengths: np.ndarray, size: int, growth: int, overhead: int) -> list[Section]:
+    """The micro-batches of sorted rows that compute the fewest positions, with their overhead."""
+    costs, starts = np.zeros(len(lengths) + 1), [0]
+    for end, width in enumerate(lengths, 1):
+        first = max(end - min(size * PARTS // width, size * growth), 0)
+        choices = costs[first:end] + np.arange(end - first, 0, -1) * width + overhead
+        costs[end] = choices.min()
+        starts.append(first + int(choices.argmin()))
+    sections, end = list[Section](), len(lengths)
+    while end:
+        sections.insert(0, Section(1, int(end - starts[end]), _at(int(lengths[end - 1]))))
+        end = starts[end]
+    return sections

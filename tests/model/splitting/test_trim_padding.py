@@ -1,0 +1,321 @@
+"""`trim_padding` gives stock Keras's weights and logs on the padded batch, or an error."""
+
+import keras
+import numpy as np
+import pytest
+from gradients import portable, update, value_and_gradients
+from helpers.language import (
+    LENGTH,
+    WORDS,
+    Block,
+    Shapes,
+    accuracy,
+    assert_exact,
+    count_of_tokens,
+    language_model,
+    mean_over_tokens,
+    rows,
+    token_loss,
+    trunk,
+)
+from helpers.splitting import compiled, contrastive, traced_modes
+from helpers.support import FAST_MODE
+from keras import layers, ops
+
+import fused_optimizers as fo
+
+DATA = TOKENS, TARGETS, WEIGHTS = rows(17)
+LABELS = np.random.default_rng(1).normal(size=(17, 3)).astype("float32")
+TRIM = {"trim_padding": True}
+on_torch = pytest.mark.backends("torch")
+
+
+def small(*after, **options):
+    return language_model(*after, depth=1, **options)
+
+
+def unmasked():
+    return small(mask_zero=False)
+
+
+def shapes_in(model):
+    return next(x for x in model._flatten_layers() if isinstance(x, Shapes)).seen()
+
+
+def assert_trimmed(model, x, y, weights=None, most=0.5):
+    """An eager step computes at most this share of the positions."""
+    model.run_eagerly = True
+    model.make_train_function(force=True), model.train_on_batch(x, y, weights)
+    shapes_in(model).clear()
+    model.train_on_batch(x, y, weights)
+    assert 0 < min(shape[1] for shape in shapes_in(model)) <= most * LENGTH
+
+
+@pytest.mark.quick
+@traced_modes
+def test_a_causal_model_with_a_metric_a_short_batch_and_validation(mode):
+    model = assert_exact(
+        small, DATA, 1, TRIM, mode=mode, batch=8, metrics=accuracy, validation_data=DATA
+    )
+    assert "padding is trimmed" in str(model.split)
+    narrow = [shape for shape in shapes_in(model) if shape[0] and shape[1] and shape[0] > 1]
+    assert any(count * width <= LENGTH for count, width, _ in narrow)  # more rows, no more room
+
+
+def test_a_compiled_step_is_traced_once_whatever_the_lengths():
+    model = compiled(small(), "sgd", token_loss(), FAST_MODE)
+    fo.split_batches(model, 2, **TRIM), model.train_on_batch(*rows(8))
+    traces = len(shapes_in(model))
+    for seed in (1, 2):
+        model.train_on_batch(*rows(8, seed=seed))
+    is_eager = keras.backend.backend() == "torch"
+    assert (len(shapes_in(model)) == traces) != is_eager
+
+
+@on_torch
+def test_an_eager_step_keeps_to_its_memory_and_skips_most_padding():
+    tokens, targets, _ = rows(64, 256)
+    model = compiled(small(), "sgd", token_loss(), "eager")
+    fo.split_batches(model, 2, **TRIM), model.train_on_batch(tokens, targets)
+    shapes_in(model).clear()
+    model.train_on_batch(tokens, targets)
+    sizes = [count * width for count, width, _ in shapes_in(model)]
+    assert max(sizes) <= 2 * 256 and sum(sizes) < 3 * np.count_nonzero(tokens)
+
+
+def classifier(pooling=layers.GlobalAveragePooling1D, **options):
+    tokens, x = trunk(depth=1, causal=False, **options)
+    return keras.Model(tokens, layers.Dense(3)(pooling()(x)))
+
+
+def recurrent():
+    lstm = layers.Bidirectional(layers.LSTM(3))
+    return keras.Sequential(
+        [keras.Input((None, 2)), layers.Masking(-1.0), Shapes(), lstm, layers.Dense(3)]
+    )
+
+
+class Encoder(layers.Layer):
+    def __init__(self):
+        super().__init__()
+        self.words, self.block = layers.Embedding(WORDS, 8), Block(causal=False)
+
+    def call(self, tokens, padding):
+        return self.block(self.words(tokens), mask=ops.cast(padding, "bool"))
+
+
+def masked_language_model():
+    names = ("tokens", "padding_mask", "places")
+    inputs = {name: keras.Input((None,), dtype="int32", name=name) for name in names}
+    x = Encoder()(inputs["tokens"], inputs["padding_mask"])
+    x = ops.take_along_axis(x, inputs["places"][:, :, None], 1)
+    return keras.Model(inputs, layers.Dense(WORDS)(x))
+
+
+def translator():
+    source, memory = trunk(depth=1, causal=False)
+    target = keras.Input((None,), dtype="int32")
+    x = layers.Embedding(WORDS, 8, mask_zero=True)(target)
+    x = layers.MultiHeadAttention(1, 4)(x, memory)
+    return keras.Model([source, target], layers.Dense(WORDS)(x))
+
+
+class Tokens(keras.metrics.Metric):
+    """A metric that is not known to add up, and whose value depends on the rows' order."""
+
+    def __init__(self):
+        super().__init__(name="tokens")
+        self.total = self.add_variable((), "zeros")
+
+    def update_state(self, y, y_pred, sample_weight=None):
+        places = ops.arange(1, 1 + ops.shape(y)[0], dtype="float32")[:, None]
+        self.total.assign_add(ops.sum(y_pred[..., 1] * sample_weight * places))
+
+    def result(self):
+        return self.total + 0
+
+
+def with_gaps():
+    """Left padding in some rows, and a gap in others."""
+    tokens, targets = TOKENS.copy(), TARGETS.copy()
+    tokens[::3], targets[::3] = tokens[::3, ::-1], targets[::3, ::-1]
+    tokens[1, 9] = targets[1, 9] = 4
+    return tokens, targets
+
+
+def mse():
+    return "mse"
+
+
+def ignoring():
+    return token_loss(ignore_class=0)
+
+
+SHORT = rows(17, 10, seed=3)
+PLACES = np.random.default_rng(0).integers(0, 99, (17, 3)) % (TOKENS > 0).sum(1, keepdims=True)
+MASKED = {
+    "tokens": TOKENS,
+    "padding_mask": (TOKENS > 0).astype("int32"),
+    "places": PLACES.astype("int32"),
+}
+SERIES = np.where(TOKENS[..., None] > 0, np.stack([TOKENS, TARGETS], -1) / 9, -1).astype("float32")
+CASES = {
+    "weights alone": (unmasked, DATA, token_loss, {}, accuracy),
+    "two lengths": (translator, ([TOKENS, SHORT[0]], SHORT[1]), token_loss, {}, dict),
+    "cut calls": (classifier, (TOKENS, LABELS), lambda: contrastive, {}, dict),
+    "long rows": (language_model, DATA, token_loss, {"recompute": True, "positions": 5}, accuracy),
+    "own metric": (small, DATA, token_loss, {}, lambda: {"weighted_metrics": [Tokens()]}),
+    "padding_mask": (masked_language_model, (MASKED, TARGETS[:, :3]), token_loss, {}, dict),
+    "Masking": (recurrent, (SERIES, LABELS), mse, {}, dict),
+    "classifier": (classifier, (TOKENS, LABELS), mse, {}, dict),
+    "gaps": (small, with_gaps(), token_loss, {}, dict),
+    "ignore_class alone": (unmasked, DATA[:2], ignoring, {}, dict),
+    "padding in the divisor": (unmasked, DATA, lambda: token_loss(ignore_class=3), {}, dict),
+    "weights' mean": (
+        unmasked,
+        DATA,
+        lambda: token_loss(reduction="mean_with_sample_weight"),
+        {},
+        dict,
+    ),
+    "sum": (small, (TOKENS, TARGETS, WEIGHTS / 50), lambda: token_loss(reduction="sum"), {}, dict),
+    "one number": (unmasked, DATA[:2], lambda: mean_over_tokens, {"count": count_of_tokens}, dict),
+}
+
+
+@pytest.mark.parametrize(
+    "case",
+    [pytest.param(x, marks=[on_torch] * (i not in (0, 2, 4, 5))) for i, x in enumerate(CASES)],
+)
+def test_a_kind_of_model(case):
+    make, data, loss, options, metrics = CASES[case]
+    model = assert_exact(make, data, 2, TRIM | options, loss, metrics=metrics)
+    assert "padding is trimmed" in str(model.split)
+    if keras.backend.backend() == "torch" and case != "long rows":
+        assert_trimmed(model, *data)
+
+
+@on_torch
+def test_auto():
+    assert_trimmed(assert_exact(small, DATA, "auto", TRIM), *DATA, most=1)
+
+
+class Towers(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.tower = classifier()
+
+    def call(self, x):
+        return self.tower(x)
+
+    @portable
+    def train_step(self, data):
+        def loss():
+            return ops.mean(contrastive(*(self.tower(x, training=True) for x in data[:2])))
+
+        value, gradients = value_and_gradients(loss, self.trainable_variables)
+        update(self.optimizer, gradients, self.trainable_variables)
+        return {"loss": value}
+
+
+@on_torch
+def test_the_calls_of_an_own_step_are_trimmed():
+    model = assert_exact(Towers, (TOKENS, SHORT[0]), 2, TRIM, lambda: None)
+    assert_trimmed(model, TOKENS, TOKENS)
+
+
+class Unmasking(layers.Layer):
+    """Sums over all positions. While the padding's embedding is zero, that hides nothing."""
+
+    def call(self, x):
+        return ops.sum(x, 1)
+
+    def compute_mask(self, inputs, previous_mask):
+        return None
+
+
+def summing():
+    words = layers.Embedding(WORDS, 4, "zeros", mask_zero=True)
+    return keras.Sequential(
+        [keras.Input((None,)), words, Unmasking(), layers.Dense(3, kernel_initializer="zeros")]
+    )
+
+
+def of_fixed_length():
+    words = layers.Embedding(WORDS, 4, mask_zero=True)
+    return keras.Sequential(
+        [keras.Input((LENGTH,)), words, layers.Reshape((4 * LENGTH,)), layers.Dense(3)]
+    )
+
+
+def padded_by_name():
+    inputs = {
+        name: keras.Input((None,), dtype="int32", name=name) for name in ("tokens", "padding_mask")
+    }
+    return keras.Model(
+        inputs, layers.Dense(WORDS)(Encoder()(inputs["tokens"], inputs["padding_mask"]) * 1)
+    )
+
+
+FULL = TOKENS + (TOKENS == 0)  # a lucky first batch, without any padding
+BY_NAME = {"tokens": FULL, "padding_mask": np.ones_like(FULL)}
+ONES = np.ones_like(WEIGHTS)
+REFUSED = {
+    "'unmasking.* reads the padding": (summing, "mse", (FULL, LABELS), {}),
+    "'global_max.* reads the padding": (
+        lambda: classifier(layers.GlobalMaxPooling1D),
+        "mse",
+        (FULL, LABELS),
+        {},
+    ),
+    "'multi_head.* reads the padding": (
+        lambda: small(mask_zero=False, causal=False),
+        token_loss(),
+        (FULL, FULL, ONES),
+        {},
+    ),
+    "'reshape.* needs rows of the full length": (of_fixed_length, "mse", (FULL, LABELS), {}),
+    "the loss counts padded": (padded_by_name, token_loss(), (BY_NAME, FULL), {}),
+    "the metric 'accuracy' counts padded": (
+        unmasked,
+        token_loss(),
+        (FULL, FULL, ONES),
+        {"metrics": ["accuracy"]},
+    ),
+    "adds a loss that counts": (
+        lambda: small(layers.ActivityRegularization(l2=1.0)),
+        token_loss(),
+        (FULL, FULL),
+        {},
+    ),
+    "nothing marks the padding": (lambda: classifier(mask_zero=False), "mse", (FULL, LABELS), {}),
+    "takes cut calls, and the step may read": (small, mean_over_tokens, (FULL, FULL), {}),
+    "takes cut calls, since .* nothing marks": (
+        lambda: classifier(mask_zero=False),
+        contrastive,
+        (FULL, LABELS),
+        {},
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Layer '")
+@pytest.mark.parametrize(
+    "cause", [pytest.param(x, marks=[on_torch] * (i not in (0, 5))) for i, x in enumerate(REFUSED)]
+)
+def test_what_reads_its_padding_is_named_before_any_update(cause):
+    make, loss, data, options = REFUSED[cause]
+    model = compiled(make(), "sgd", loss, FAST_MODE, **options)
+    fo.split_batches(model, 2, **TRIM)
+    with pytest.raises(ValueError, match=f"(?s)`trim_padding=True` cannot give.*({cause})"):
+        model.train_on_batch(*data)
+    assert int(model.optimizer.iterations.numpy()) == 0
+
+
+@pytest.mark.backends("jax")
+def test_a_training_metric_counts_the_padding_on_jax():
+    """There, stock Keras drops the outputs' mask before it updates the metrics."""
+    model = compiled(small(), "sgd", token_loss(), FAST_MODE, metrics=["accuracy"])
+    fo.split_batches(model, 2, **TRIM)
+    with pytest.raises(ValueError, match="the metric 'accuracy' counts padded"):
+        model.train_on_batch(TOKENS, TARGETS)
