@@ -26,6 +26,7 @@ from .forward import Forward
 from .head import CannotServe, Head
 from .judge import Judge
 from .plan import SplitOptions, SplitPlan
+from .row_check import keeping_no_activations
 from .scores import Scores
 
 # Keras's losses whose value for a row depends on that row alone, by the name of their function.
@@ -159,7 +160,8 @@ def _with_its_way(
     x, y, sample_weight = Loop(map_rows(devices.gathered, (x, y, sample_weight)), 1).pick([0])
     terms: list[Term] = []
     host = rollback.HostState(compat.all_layers(model))
-    with host.replaying(), WithoutAssignments(), devices.on_own_rows():
+    trial = keeping_no_activations(members.layers_in(plan.networks))
+    with trial, host.replaying(), WithoutAssignments(), devices.on_own_rows():
         try:
             with plan.by_position((x, y, sample_weight)), watching(model, terms.append):
                 y_pred = model(x, **keywords)

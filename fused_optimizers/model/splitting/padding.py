@@ -16,14 +16,13 @@ from keras import ops
 
 from ... import compat
 from ...backends import Loop, Runner, autodiff, backend, devices
-from ...backends.base.autodiff import Operations
 from ...backends.base.loop import Schedule, Tensors, dtype_of, has_rows, is_float
 from ...protocols import Model, Tensor
 from ...shadowing import setting, wrapped
 from .. import noise, rollback
 from . import arrays, widths
 from .forward import Forward
-from .row_check import TOLERANCES, on_host, weights_without_zeros
+from .row_check import TOLERANCES, keeping_no_activations, on_host, weights_without_zeros
 from .verdict import label
 
 _NAMES = ("padding_mask", "attention_mask")
@@ -128,7 +127,7 @@ def _without_noise(forward: Forward) -> Iterator[None]:
         stack.enter_context(forward.replaying())
         stack.enter_context(rollback.keeping_attributes(forward.layers))
         stack.enter_context(noise.in_inference(noise.layers_of(forward.callee)))
-        stack.enter_context(autodiff.observing(Operations(lambda _: None)))
+        stack.enter_context(keeping_no_activations(forward.layers))
         yield
 
 

@@ -307,6 +307,15 @@ class ReplayCheck(RowCheck):
         return self._outputs
 
 
+def keeping_no_activations(layers: Sequence[Any]) -> ExitStack:
+    """A scope for a trial run, which must fit even where a row's activations do not."""
+    stack = ExitStack()
+    stack.enter_context(autodiff.observing(Operations(lambda _: None)))
+    for layer in layers:
+        stack.enter_context(compat.wrap_graph(layer, run_graph))
+    return stack
+
+
 def weights_without_zeros(forward: Forward, of_keras: bool = False) -> Tensors:
     """A weight of zero, as in a gate or a warm-up, could hide what its layer will do later.
 

@@ -58,6 +58,23 @@ def test_each_block_runs_twice():
     assert len(runs_in_one_step(model.get_layer("block_0").shapes, model, TOKENS, TARGETS)) == 2
 
 
+@on_torch
+def test_the_checks_keep_no_row_s_activations(monkeypatch):
+    import torch
+
+    graphs, call = [], Shapes.call
+
+    def noting(self, x):
+        graphs.append(x.requires_grad and torch.is_grad_enabled() and not x.is_meta)
+        return call(self, x)
+
+    model = compiled(keras.Model(*trunk(depth=2)), "sgd", token_loss(), "eager")
+    fo.split_batches(model, 1, recompute=True, trim_padding=True)
+    monkeypatch.setattr(Shapes, "call", noting)
+    model.train_on_batch(TOKENS[3:4], TARGETS[3:4] % 8)
+    assert sum(graphs) == 2  # each block's second run
+
+
 def test_dropout_s_masks_are_replayed():
     """In one part, the seeds give the masks that they give unsplit."""
     assert_exact(lambda: language_model(dropout=0.5), DATA, 6, {"recompute": True})
