@@ -122,9 +122,9 @@ def auto_takes_4_rows(monkeypatch):
 
     search, sizes = sizing.largest_that_fits, []
 
-    def capped(*arguments):
-        sizes.append(search(*arguments))
-        return min(sizes[-1], 4)
+    def capped(start, rows, excess):
+        sizes.append(search(start, rows, excess))
+        return search(min(start, 4), rows, excess)
 
     monkeypatch.setattr(sizing, "largest_that_fits", capped)
     yield

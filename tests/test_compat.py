@@ -143,7 +143,7 @@ def test_no_other_module_reaches_into_keras_or_reads_its_version():
 LEAN = """
 import sys
 sys.modules.update(dict.fromkeys(["tensorflow", "pydantic", "ruamel", "matplotlib"]))
-import keras, support as s, fused_optimizers as fo
+import keras, helpers.support as s, fused_optimizers as fo
 model, (x, y) = s.mlp(fo.AdamAccumulated(2)), s.regression(16)
 fo.weigh_batches(model)
 s.fit(model, x, y, 8, callbacks=[fo.callbacks.FlushAtEpochEnd()])

@@ -310,7 +310,7 @@ class _Comparison:
         is_quiet = noise_level <= self._tolerance
 
         causes = [*filter(None, [refusal]), *self._sure_causes()]
-        if is_quiet and not causes:
+        if is_quiet and not (causes or (is_off and self._is_cut)):
             causes += self._state_causes(start, weights, own_weights)
         if is_off and not causes:
             causes.append(self._likely_cause())

@@ -60,7 +60,7 @@ def test_a_real_limit_holds_also_when_sequences_grow():
 def test_one_row_that_does_not_fit_is_not_run():
     run = run_under_a_limit("huge", FAST_MODE, 400)
     assert max(run["of the room"]) < 1
-    assert "Not even one row fits" in run["error"] and "RematScope" in run["error"]
+    assert "Not even one row fits" in run["error"] and "`recompute`" in run["error"]
     needed = run["error"].split("needs about ")[1].split(" MB")[0]
     assert int(needed.replace(",", "")) > 2000
 
