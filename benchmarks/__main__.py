@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import sys
 from concurrent.futures import ProcessPoolExecutor
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,7 @@ SUITES = {
     "embedding": ("embedding", ("tensorflow",)),
     "activations": ("memory", BACKENDS),
     "state": ("memory", BACKENDS),
-    "splitting": ("splitting", BACKENDS),
+    "fine_tune": ("fine_tune", ("tensorflow",)),
     "batch_norm": ("batch_norm", ("torch",)),
     "long_rows": ("long_rows", BACKENDS),
     "longest_row": ("long_rows", ("jax",)),
@@ -67,7 +68,8 @@ def main() -> None:
     parser.add_argument("--backend", choices=BACKENDS, action="append", help="by default, all")
     parser.add_argument("--json", type=Path, help="write the rows to this file too")
     arguments = parser.parse_args()
-    names = list(SUITES) if arguments.suites == ["all"] else arguments.suites
+    every = [name for name in SUITES if name != "fine_tune" or find_spec("keras_hub")]
+    names = every if arguments.suites == ["all"] else arguments.suites
     if unknown := set(names) - set(SUITES):
         parser.error(f"unknown suite {unknown.pop()}")
     sys.path.append(str(Path(__file__).parent.parent / "examples"))

@@ -3,48 +3,60 @@
 import re
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
 import keras
 import numpy as np
 
 import fused_optimizers as fo
 
+from .memory import apart, held_megabytes, peak_of
 from .timing import Row, seconds
 
 PIXELS = 160
 
 
-def batch_norm() -> Iterator[Row]:
-    """An untrained ResNet50V2 on 32 random images of 160 x 160, in micro-batches of 8."""
+WAYS = {
+    "the large batch, with its rows reversed": None,
+    "batch_norm_passes=1": (8, {"batch_norm_passes": 1}),
+    "batch_norm_passes=3": (8, {"batch_norm_passes": 3}),
+    "the default": (8, {}),
+    "recompute=True, on the whole batch": (32, {"recompute": True}),
+}
+
+
+def _step(split: Any, rows: slice = slice(None)) -> Row:
+    """The time, the memory and the gradient of one step."""
     random = np.random.default_rng(0)
     images, labels = random.random((32, PIXELS, PIXELS, 3), "float32"), random.integers(0, 10, 32)
     keras.utils.set_random_seed(0)
     model = keras.applications.ResNet50V2(weights=None, input_shape=images.shape[1:], classes=10)
     model.compile(keras.optimizers.SGD(1.0), "sparse_categorical_crossentropy")
-    start = model.get_weights()
+    start, batch = model.get_weights(), (images[rows].copy(), labels[rows].copy())
 
     def weights() -> np.ndarray:
         return np.concatenate([weight.numpy().ravel() for weight in model.trainable_weights])
 
-    def step(rows: slice = slice(None)) -> tuple[float, np.ndarray]:
-        """Its time, and its gradient."""
-        model.set_weights(start)
-        before, batch = weights(), (images[rows].copy(), labels[rows].copy())
-        return seconds(lambda: model.train_on_batch(*batch)), before - weights()
+    before = weights()
+    if split:
+        fo.split_batches(model, split[0], **split[1])
+    model.train_on_batch(images[:8], labels[:8])  # makes the plan
+    model.set_weights(start)
+    held, times = held_megabytes(), list[float]()
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        peak = peak_of(lambda: times.append(seconds(lambda: model.train_on_batch(*batch))))
+    taken = re.findall(r"took (\d+) passes", " ".join(str(x.message) for x in caught))
+    row = {"seconds": times[0], "MB": peak - held, "passes": (*taken, None)[0]}
+    return row | {"gradient": before - weights()}
 
-    def row(name: str, time: float, found: np.ndarray) -> Row:
-        error = float(np.linalg.norm(found - wanted) / np.linalg.norm(wanted))
-        return {"way": name, "seconds": time, "times the large batch": time / unit, "error": error}
 
-    _, wanted = step()
-    reversed_rows = step(slice(None, None, -1))
-    unit = min(reversed_rows[0], step()[0])
-    yield row("the large batch, with its rows reversed", *reversed_rows)
-    for passes in (1, 3, "exact"):
-        fo.split_batches(model, 8, batch_norm_passes=passes)
-        with warnings.catch_warnings(action="ignore"):
-            model.train_on_batch(images[:8], labels[:8])  # makes the plan
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            measured = step()
-        taken = re.findall(r"took (\d+) passes", " ".join(str(x.message) for x in caught))
-        yield row(f"batch_norm_passes={passes!r}", *measured) | {"passes": (*taken, passes)[0]}
+def batch_norm() -> Iterator[Row]:
+    """An untrained ResNet50V2 on 32 random images of 160 x 160, in micro-batches of 8."""
+    large = apart(_step, None)
+    for way, split in WAYS.items():
+        row = {"way": way} | apart(_step, split, slice(None, None, 1 if split else -1))
+        error = np.linalg.norm(row.pop("gradient") - large["gradient"])
+        yield row | {
+            "times the large batch": row["seconds"] / large["seconds"],
+            "error": float(error / np.linalg.norm(large["gradient"])),
+        }

@@ -9,7 +9,7 @@ import keras
 import fused_optimizers as fo
 
 from .contenders import MODES, fit_seconds
-from .memory import apart, growth_of_peak, returning_freed_memory
+from .memory import apart, held_megabytes, peak_of, returning_freed_memory
 from .timing import Row, in_turns
 from .workloads import DISTILGPT2, LOSS
 
@@ -28,10 +28,11 @@ def _step(way: str, mode: str, tokens: int) -> Callable[[], float]:
     return partial(fit_seconds, model, work.data(1), 1)
 
 
-def _megabytes(way: str, mode: str, tokens: int) -> float:
+def _megabytes(way: str, mode: str, tokens: int) -> Row:
+    """Above what a CPU's process holds between steps. The first step also checks and compiles."""
     step = _step(way, mode, tokens)
-    step()  # compiles, and makes the optimizer's state
-    return growth_of_peak(step)
+    first, held = peak_of(step), held_megabytes()
+    return {"MB": peak_of(step) - held, "first step MB": first - held}
 
 
 def long_rows() -> Iterator[Row]:
@@ -41,9 +42,9 @@ def long_rows() -> Iterator[Row]:
             sizes = {way: apart(_megabytes, way, mode, 1024) for way in WAYS}
         times = in_turns({way: _step(way, mode, 1024) for way in WAYS}, 3)
         for way in WAYS:
-            row = {"mode": mode, "way": way, "MB": sizes[way], "ms": times[way]}
+            row = {"mode": mode, "way": way, **sizes[way], "ms": times[way]}
             yield row | {
-                "memory of stock": sizes[way] / sizes["stock"],
+                "memory of stock": sizes[way]["MB"] / sizes["stock"]["MB"],
                 "time of stock": times[way] / times["stock"],
             }
 
@@ -53,7 +54,7 @@ def longest_row() -> Iterator[Row]:
     for way, tokens in (("stock", 512), ("ours", 2048)):
         row: Row = {"way": way}
         with returning_freed_memory():
-            while (size := apart(_megabytes, way, MODES[-1], tokens)) <= BUDGET_MB:
+            while (size := apart(_megabytes, way, MODES[-1], tokens)["MB"]) <= BUDGET_MB:
                 row |= {"tokens": tokens, "MB": size}
                 tokens += 512
         yield row | {"MB at 512 more": size}

@@ -29,8 +29,11 @@ def peak_megabytes() -> float:
 
     if not _is_on_cpu():
         return _peak_on(keras.ops.zeros(1).device, keras.backend.backend()) / 1e6
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
+    if sys.platform == "darwin":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    # On Linux, `getrusage` would count the peak of the process that started this one.
+    [kilobytes] = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    return 1024 * int(kilobytes) / 1e6
 
 
 def returning_freed_memory() -> AbstractContextManager[Any]:
@@ -38,20 +41,16 @@ def returning_freed_memory() -> AbstractContextManager[Any]:
     return mock.patch.dict(os.environ, MALLOC_MMAP_THRESHOLD_="131072", TF_ENABLE_ONEDNN_OPTS="0")
 
 
-def growth_of_peak(action: Callable[[], object]) -> float:
-    """The megabytes by which the action takes the memory above what it is now. Needs Linux."""
-    import psutil
-
-    if not _is_on_cpu():  # its peak cannot be reset, so an earlier one would hide a lower one
-        before = peak_megabytes()
-        action()
-        return peak_megabytes() - before
-    ctypes.CDLL(None).malloc_trim(0)
-    before = psutil.Process().memory_info().rss
+def peak_of(action: Callable[[], object]) -> float:
+    """The megabytes that the process holds at most during the action. It needs Linux."""
     Path("/proc/self/clear_refs").write_text("5")
     action()
-    [kilobytes] = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
-    return (1024 * int(kilobytes) - before) / 1e6
+    return peak_megabytes()
+
+
+def held_megabytes() -> float:
+    ctypes.CDLL(None).malloc_trim(0)
+    return peak_of(lambda: None)
 
 
 def _is_on_cpu() -> bool:
@@ -73,16 +72,16 @@ def _recipe(savings: list[str]) -> Row:
     import less_memory
 
     row: Row = {"savings": " + ".join(savings) or "none", "imports MB": peak_megabytes()}
-    less_memory.train(savings, width=256)
+    less_memory.train(savings)
     return row | {"peak MB": peak_megabytes()}
 
 
 def activations() -> Iterator[Row]:
-    """Batch 256 against 8 x 32 and other savings, on the model of examples/less_memory.py."""
-    cases = ["", "accumulate", "remat", "mixed", "lora", "accumulate remat mixed lora"]
-    rows = [apart(_recipe, case.split()) for case in cases]
+    """Four rows of 1,024 tokens in examples/less_memory.py, with one more saving each time."""
+    savings = ["split", "recompute", "positions"]
+    rows = [apart(_recipe, savings[:number]) for number in range(len(savings) + 1)]
     for row in rows:
-        yield row | {"of batch 256": row["peak MB"] / rows[0]["peak MB"]}
+        yield row | {"of the large batch": row["peak MB"] / rows[0]["peak MB"]}
 
 
 def _peak(way: str, mode: str) -> Row:

@@ -1,5 +1,7 @@
 """The recipes do what the docs say of them."""
 
+import json
+
 import actor_critic
 import fine_tuning
 import gan
@@ -12,7 +14,7 @@ import resnet
 import retrieval
 import text
 from gradients import gradients
-from helpers.support import arrays, assert_same_training, flat
+from helpers.support import ROOT, arrays, assert_same_training, flat, python
 
 
 @pytest.mark.once
@@ -57,16 +59,32 @@ def test_freezing_and_compiling_again_loses_no_window():
     )
 
 
-def test_accumulation_and_remat_leave_the_result_as_it_is():
-    plain, saving = (less_memory.train(s, 8, 4) for s in ([], ["accumulate", "remat"]))
-    np.testing.assert_allclose(flat(saving.get_weights()), flat(plain.get_weights()), atol=1e-6)
-    assert np.abs(plain.layers[-1].bias.numpy()) == pytest.approx(1e-3, rel=1e-3)  # it moved
+@pytest.mark.once
+def test_the_exact_savings_leave_the_result_as_it_is():
+    savings = ["split", "recompute", "positions"]
+    plain, saving = (less_memory.train(s, 8, 40, 500) for s in ([], savings))
+    np.testing.assert_allclose(flat(saving.get_weights()), flat(plain.get_weights()), atol=1e-5)
+    assert np.abs(plain.layers[-1].bias.numpy()).max() == pytest.approx(1e-3, rel=1e-2)  # it moved
 
 
-def test_all_four_savings_combine():
-    model = less_memory.train(["accumulate", "remat", "mixed", "lora"], 8, 4)
-    assert model.optimizer.iterations.numpy() == 1
-    assert {w.numpy().any() for w in model.trainable_weights if w.name == "lora_kernel_b"} == {True}
+@pytest.mark.once
+def test_all_five_savings_combine():
+    model = less_memory.train(["split", "recompute", "positions", "bfloat16", "lora"], 8, 40, 50)
+    [zeros_at_first] = (w for w in model.trainable_weights if w.name == "lora_kernel_b")
+    assert model.optimizer.iterations.numpy() == 1 and zeros_at_first.numpy().any()
+
+
+@pytest.mark.slow
+@pytest.mark.once
+def test_the_notebook_shows_the_same_result_in_less_memory(tmp_path):
+    cells = json.loads((ROOT / "examples/quickstart.ipynb").read_text())["cells"]
+    code = "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
+    printed = python("-c", f"{code}\nprint(json.dumps(runs))", cwd=tmp_path).stdout
+    runs = json.loads(printed.splitlines()[-1])
+    large = runs.pop("large batch")
+    assert "Exact" in printed and len(runs) == 3
+    for run in runs.values():
+        assert run["distance"] < 1e-3 and run["peak MB"] < large["peak MB"]
 
 
 @pytest.mark.backends("jax")

@@ -258,7 +258,8 @@ def test_torch_s_batch_norm_sees_the_whole_batch_once():
 
     def make(optimizer):
         norms.append(torch.nn.BatchNorm1d(6))
-        model = mlp(optimizer, "mse", [Probe(), layers.TorchModuleWrapper(norms[-1])])
+        wrapper = layers.TorchModuleWrapper(norms[-1], output_shape=(None, 6))
+        model = mlp(optimizer, "mse", [Probe(), wrapper])
         norms[-1].reset_running_stats()
         return model
 
