@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 def started_as_command() -> bool:
-    """Whether this process is `fused-optimizers` or `python -m fused_optimizers`."""
+    """Tell whether this process is `fused-optimizers` or `python -m fused_optimizers`."""
     program = sys.argv[0] if sys.argv else ""
     if program == "-m":  # Python leaves this placeholder while it imports the module's package.
         return sys.orig_argv[-len(sys.argv)].removeprefix("-m") == "fused_optimizers"

@@ -44,7 +44,7 @@ WRAPPERS = tuple(
 
 
 def inner_optimizers(optimizer: Any) -> list[Any]:
-    """`optimizer`, and all that it wraps."""
+    """List the optimizer and all those that it wraps."""
     inner = getattr(optimizer, "inner_optimizer", None)
     held = [inner] if inner is not None else getattr(optimizer, "optimizers", ())
     return [optimizer, *(found for each in held for found in inner_optimizers(each))]
@@ -64,7 +64,7 @@ def require_rule(name: str) -> None:
 
 
 def _rule(name: str) -> Any:
-    """The stock class, or a base in its place that says which Keras is needed when called."""
+    """Return the stock class, or a stand-in that says which Keras is needed when it is called."""
     if has_rule(name):
         return getattr(keras.optimizers, name)
 
@@ -88,7 +88,7 @@ def own_copy_of_weights(sample_weight: Any) -> Any:
 
 
 def uses_nnx() -> bool:
-    """Whether Keras's NNX mode, which came with 3.11, is on."""
+    """Tell whether Keras's NNX mode, which came with 3.11, is on."""
     return VERSION >= (3, 11) and bool(keras.config.is_nnx_enabled())
 
 
@@ -214,7 +214,7 @@ backward_task = _of_framework("torch._C:_current_graph_task_id")
 
 
 def version_of(tensor: Any) -> int:
-    """How often a torch tensor has been changed in place."""
+    """Count how often a torch tensor has been changed in place."""
     return _framework_name("torch", lambda: tensor._version, "_version")
 
 
@@ -225,17 +225,17 @@ def dispatch_mode() -> Any:
 
 
 def set_attribute(operation: Any, name: str, value: Any) -> None:
-    """Of an operation in a TensorFlow graph."""
+    """Set an attribute of an operation in a TensorFlow graph."""
     _framework_name("tensorflow", lambda: operation._set_attr, "_set_attr")(name, value)
 
 
 def gradient_hooks(tensor: Any) -> Any:
-    """A torch tensor's hooks, as a dict that may be changed; or `None`."""
+    """Return a torch tensor's hooks, as a dict that may be changed; or `None`."""
     return _framework_name("torch", lambda: tensor._backward_hooks, "_backward_hooks")
 
 
 def torch_device() -> Any:
-    """Where Keras makes new tensors."""
+    """Return the device on which Keras makes new tensors."""
     return keras.ops.zeros(()).device
 
 
@@ -267,20 +267,20 @@ def require_hooks(optimizer: Optimizer, replicas: int) -> None:
 
 @_needed_by(_OPTIMIZING)
 def model_variables(optimizer: Any) -> list[Variable]:
-    """The variables that the optimizer was built on."""
+    """Return the variables that the optimizer was built on."""
     # An older LossScaleOptimizer keeps no list of its own.
     inner = getattr(optimizer, "inner_optimizer", optimizer)
     return list(optimizer._trainable_variables or inner._trainable_variables)
 
 
 def as_if_built(optimizer: Any, variables: list[Variable]) -> AbstractContextManager[None]:
-    """A block in which an optimizer without state has `model_variables`."""
+    """Return a block in which an optimizer without state has `model_variables`."""
     return nullcontext() if optimizer.built else shadowed(optimizer, _trainable_variables=variables)
 
 
 @_needed_by(_OPTIMIZING)
 def positions(optimizer: Any, variables: Sequence[Variable]) -> list[int]:
-    """Where each variable stands in `model_variables`. Raises for an unknown one."""
+    """Return each variable's place in `model_variables`. Raises for an unknown one."""
     try:
         return [optimizer._get_variable_index(variable) for variable in variables]
     except KeyError:
@@ -299,12 +299,12 @@ def untrack(optimizer: Any, variable: Variable) -> None:
 
 
 def averages(optimizer: Optimizer) -> list[Variable]:
-    """The EMA of each model variable (`None` for a float8 one); empty without EMA."""
+    """Return the EMA of each model variable (`None` for a float8 one); empty without EMA."""
     return list(vars(optimizer).get(AVERAGES, []))
 
 
 def slots(optimizer: Optimizer, kind: str) -> Any:
-    """A stock rule's list of one kind of per-variable state, such as "velocities"."""
+    """Return a stock rule's list of one kind of per-variable state, such as "velocities"."""
     own = vars(optimizer)
     if kind not in own and f"_{kind}" not in own:
         raise_missing(type(optimizer).__name__, f"_{kind}")
@@ -313,14 +313,14 @@ def slots(optimizer: Optimizer, kind: str) -> Any:
 
 @_needed_by(_SAVING)
 def rate_source(optimizer: Any) -> Any:
-    """The learning rate as it is held: a variable, a schedule or a callable."""
+    """Return the learning rate as it is held: a variable, a schedule or a callable."""
     return optimizer._learning_rate
 
 
 def config_with_live_rate(
     optimizer: Optimizer, get_config: Callable[[], dict[str, Any]]
 ) -> dict[str, Any]:
-    """`get_config()`, with a schedule or callable as the object: it need not be serializable."""
+    """Return `get_config()`, but with a schedule or callable as it is, not serialized."""
     source = rate_source(optimizer)
     if isinstance(source, keras.Variable):
         return dict(get_config())
@@ -330,12 +330,12 @@ def config_with_live_rate(
 
 @_needed_by(_SAVING)
 def builtin_window(optimizer: Any) -> tuple[Variable, list[Variable]]:
-    """The micro-batch counter and the gradient sums of `gradient_accumulation_steps`."""
+    """Return the micro-batch counter and the gradient sums of `gradient_accumulation_steps`."""
     return optimizer._iterations, list(optimizer._accumulated_gradients)
 
 
 def decay_exclusions(optimizer: Optimizer) -> tuple[str | None, set[Any]]:
-    """What `exclude_from_weight_decay` was given: a name pattern, and keys of variables."""
+    """Return the name pattern and the variables' keys of `exclude_from_weight_decay`."""
     pattern = getattr(optimizer, _EXCLUDED_PATTERN, None)
     return (pattern.pattern if pattern else None), set(getattr(optimizer, _EXCLUDED_KEYS, ()))
 
@@ -352,7 +352,7 @@ def variable_key(optimizer: Any, variable: Variable) -> Any:
 
 @_needed_by(_SAVING)
 def scope_of(optimizer: Any) -> AbstractContextManager[Any]:
-    """The scope of the `tf.distribute` strategy, if any, under which the optimizer was made."""
+    """Return the scope of the `tf.distribute` strategy that the optimizer was made in."""
     on_tensorflow = keras.backend.backend() == "tensorflow"
     strategy = optimizer._distribution_strategy if on_tensorflow else None
     if strategy is None or type(strategy).__name__.startswith("_Default"):
@@ -383,7 +383,7 @@ def name_of(variable: Variable) -> str:
 
 
 def is_overwritten(variable: Variable) -> bool:
-    """Whether the variable takes its "gradient" as its new value, as float8 scales do."""
+    """Tell whether the variable takes its "gradient" as its new value, as float8 scales do."""
     return bool(getattr(variable, "overwrite_with_gradient", False))
 
 
@@ -403,13 +403,13 @@ def layout_of(variable: Variable) -> Any:
 
 @_needed_by(_OPTIMIZING)
 def is_purged(variable: Any) -> bool:
-    """Whether JAX's `fit` holds the variable's value, so that it cannot be read."""
+    """Tell whether JAX's `fit` holds the variable's value, so that it cannot be read."""
     return variable._value is None
 
 
 @_needed_by(_OPTIMIZING)
 def values_of(variables: Iterable[Any]) -> list[Any]:
-    """Each variable's `value`, which on torch costs more than a small kernel does."""
+    """Read the variables faster than `value` does, which on torch costs as much as a kernel."""
     if stateless_scope() is None:
         return [variable._value for variable in variables]
     return [variable.value for variable in variables]
@@ -417,24 +417,24 @@ def values_of(variables: Iterable[Any]) -> list[Any]:
 
 @_needed_by(_SAVING)
 def saved_name(store: Any) -> str | None:
-    """The `name` of the object whose state an HDF5 store holds."""
+    """Return the `name` of the object whose state an HDF5 store holds."""
     group = store._h5_entry_group if type(store).__name__.endswith("H5IOStore") else None
     name: str | None = getattr(group, "attrs", {}).get("name")
     return name
 
 
 def legacy_optimizer_weights(file: Any) -> list[Any]:
-    """The optimizer's arrays in an open Keras 2 file, read with Keras's own safety checks."""
+    """Read the optimizer's arrays from an open Keras 2 file, with Keras's own safety checks."""
     return [np.asarray(array) for array in _legacy_weights(file)]
 
 
 def global_seed_state() -> Variable:
-    """The state behind `keras.random` calls that have no seed."""
+    """Return the state behind `keras.random` calls that have no seed."""
     return _seed_generator().state
 
 
 def global_seed_states() -> list[Variable]:
-    """That state if it exists. Keras's getter would make it, and raises in a JAX trace."""
+    """List that state if it exists. Keras's getter would make it, and raises in a JAX trace."""
     generator = _get_global("global_seed_generator")
     return [generator.state] if generator else []
 
@@ -443,12 +443,12 @@ def global_seed_states() -> list[Variable]:
 
 
 def ranks_of(model: Any) -> Any:
-    """The process group of the DistributedDataParallel that `fit` makes since 3.16, or `None`."""
+    """Return the process group of `fit`'s DistributedDataParallel (since 3.16), or `None`."""
     return getattr(getattr(model, "ddp_model", None), "process_group", None)
 
 
 def state_groups(model: Any, count: int) -> list[list[Variable]]:
-    """On JAX, the variables behind the state of `predict_step`, `test_step` or `train_step`."""
+    """List the variables behind the state that JAX's steps get, group by group."""
     groups = [model.trainable_variables, model.non_trainable_variables]
     groups += [model.optimizer.variables] if count == 4 else []
     return groups + ([model.metrics_variables] if count > 2 else [])
@@ -463,7 +463,7 @@ def unpurge(model: Any, state: Any) -> None:
 
 
 def forget_losses(model: Any) -> None:
-    """After a step that was abandoned. On JAX, the next one would drop its `add_loss` terms."""
+    """Clear what an abandoned step left. On JAX, the next would drop its `add_loss` terms."""
     vars(model).get("_losses_override", []).clear()
 
 
@@ -483,13 +483,13 @@ def pinning_no_state(model: Any) -> AbstractContextManager[None]:
 
 
 def pinned(model: Any, state: tuple[Any, ...]) -> tuple[Any, ...]:
-    """The state of a training step, sharded as Keras wants it for the next."""
+    """Return the state of a training step, sharded as Keras wants it for the next."""
     pin = getattr(model, "_enforce_jax_state_sharding", lambda *groups: groups)
     return tuple(pin(*state))
 
 
 def note_new_state(model: Any) -> None:
-    """For `pinned`, after a variable was added: `fit` has recorded the shardings by then."""
+    """Make `fit` record the shardings again, since a variable was added after it did."""
     getattr(model, "_record_training_state_sharding_spec", lambda: None)()
 
 
@@ -514,13 +514,13 @@ def apart_from_other_ranks(model: Any) -> Iterator[None]:
 
 @contextmanager
 def without_other_ranks(model: Any) -> Iterator[None]:
-    """For a step that only this rank makes, and of which DistributedDataParallel must not know."""
+    """Return a scope for a step that only this rank makes, unknown to the other ranks."""
     with shadowed(model, ddp_model=None), _own_results(model):
         yield
 
 
 def next_execution(model: Any, iterator: Iterator[Any]) -> tuple[list[Any], list[Any]]:
-    """On JAX: what one call of a compiled function takes from `iterator`, and batches like it.
+    """Take from JAX's `iterator` what one compiled call takes. Return it, and its batches.
 
     Since 3.16, the batches of `steps_per_execution` come as one: stacked, or in a list.
     """
@@ -535,7 +535,7 @@ def next_execution(model: Any, iterator: Iterator[Any]) -> tuple[list[Any], list
 
 @_needed_by(_SPLITTING)
 def building_from(model: Any, cut: Callable[[Any], Any]) -> dict[str, Any]:
-    """The attributes with which `fit` builds the model's state from `cut(batch)`."""
+    """Return the attributes with which `fit` builds the model's state from `cut(batch)`."""
     build = model._symbolic_build
 
     def extended(iterator: Any = None, data_batch: Any = None) -> None:
@@ -561,7 +561,7 @@ def building_from(model: Any, cut: Callable[[Any], Any]) -> dict[str, Any]:
 
 
 def arrays_as_batch(x: Any, y: Any, sample_weight: Any, rows: int) -> Any:
-    """Arrays of any kind as the one batch that `fit` would make of them."""
+    """Return arrays of any kind as the one batch that `fit` would make of them."""
     return next(iter(_data_adapter(x, y, sample_weight, batch_size=rows).get_numpy_iterator()))
 
 
@@ -623,7 +623,7 @@ def watching_losses(model: Model, watch: Callable[..., Tensor]) -> Iterator[None
 
 @_needed_by(_WEIGHING)
 def loss_trackers(model: Any) -> list[Any]:
-    """The metrics behind the logged loss: the total's and each output's."""
+    """Return the metrics behind the logged loss: the total's and each output's."""
     per_output = model._compile_loss.metrics if model._compile_loss is not None else []
     return [model._loss_tracker, *per_output]
 
@@ -664,7 +664,7 @@ def _compiled_metrics(model: Any) -> Any:
 
 @_needed_by(_SPLITTING)
 def metrics_as_given(model: Any) -> list[Any]:
-    """What `compile` got as metrics: names, functions and objects."""
+    """Return what `compile` got as metrics: names, functions and objects."""
     if (compiled := _compiled_metrics(model)) is None:
         return []
     given = keras.tree.flatten([compiled._user_metrics, compiled._user_weighted_metrics])
@@ -682,13 +682,13 @@ def own_seeds(layer: Any) -> list[Variable]:
 
 @cache
 def keras_attributes() -> frozenset[str]:
-    """The attributes in which Keras and the framework keep their own records of a layer."""
+    """Return the attributes in which Keras and the framework keep their own records of a layer."""
     made = {"_build_shapes_dict", "_jax_state", "_jax_state_synced", "stop_training", "compiled"}
     return frozenset(vars(keras.Model(name="model")).keys() | made)
 
 
 def training_in_context() -> bool:
-    """The `training` that the running layer passes on to those that it calls."""
+    """Return the `training` that the running layer passes on to those that it calls."""
     return getattr(_get_global("current_call_ctx"), "training", None) is True
 
 
@@ -701,7 +701,7 @@ def wrap_call(
 
 
 def graph_of(layer: Any) -> Any:
-    """A Functional model itself, or the one through which a `Sequential` runs its layers."""
+    """Return a Functional model itself, or the one through which a `Sequential` runs its layers."""
     graph = layer._functional if isinstance(layer, keras.Sequential) else layer
     return graph if isinstance(graph, keras.Function) else None
 
@@ -716,7 +716,7 @@ def wrap_graph(layer: Any, run: Callable[..., Any], *caller: Any) -> AbstractCon
 
 @_needed_by(_SPLITTING)
 def nodes_of(graph: Any) -> list[Any]:
-    """In the order in which Keras runs them."""
+    """List the graph's nodes in the order in which Keras runs them."""
     by_depth = graph._nodes_by_depth
     nodes = (node for depth in sorted(by_depth, reverse=True) for node in by_depth[depth])
     return [node for node in nodes if node.operation and not node.is_input]
@@ -744,7 +744,7 @@ def wrap_moments(layer: Any, wrapper: Callable[..., Any]) -> AbstractContextMana
 
 
 def axis_of(loss_or_metric: Any) -> Any:
-    """The `axis` of one of Keras's losses or metrics. Older configs leave it out."""
+    """Return the `axis` of one of Keras's losses or metrics. Older configs leave it out."""
     _require_use(_SPLITTING, keras.losses.MeanSquaredError, "_fn_kwargs")
     settings = getattr(loss_or_metric, "_fn_kwargs", {})
     return settings.get("axis", -1)
@@ -755,7 +755,7 @@ def ignored_class(loss_or_metric: Any) -> int | None:
 
 
 def loss_and_metrics(model: Any, y: Any, y_pred: Any) -> tuple[list[Any], list[Any]]:
-    """The objects that `compile`'s losses and metrics become for outputs like these."""
+    """Return the objects that `compile`'s losses and metrics become for outputs like these."""
     loss, metrics = model._compile_loss, model._compile_metrics
     for compiled in (x for x in (loss, metrics) if x is not None and not x.built):
         compiled.build(y, y_pred)
@@ -764,7 +764,7 @@ def loss_and_metrics(model: Any, y: Any, y_pred: Any) -> tuple[list[Any], list[A
 
 
 def metric_function(metric: Any) -> Callable[..., Tensor]:
-    """The function of (y_true, y_pred) that a `MeanMetricWrapper` averages, without any hook."""
+    """Return the function of (y_true, y_pred) that a `MeanMetricWrapper` averages."""
     function = metric._fn
     while hasattr(function, "wrappers"):
         function = function.__wrapped__
@@ -776,37 +776,37 @@ def wrap_metric_function(metric: Any, wrapper: Callable[..., Any]) -> AbstractCo
 
 
 def attributes_of(model: Any) -> list[Any]:
-    """Without the inner model through which a `Sequential` runs its layers."""
+    """List the model's attributes, but not the inner model of a `Sequential`."""
     return [value for name, value in vars(model).items() if name != "_functional"]
 
 
 def is_of_keras(thing: Any) -> bool:
-    """Whether this function, or this object's exact type, is Keras's own."""
+    """Tell whether this function, or this object's exact type, is Keras's own."""
     owner = thing if inspect.isfunction(thing) else type(thing)
     return str(owner.__module__).startswith("keras.src.")
 
 
 @_needed_by(_SPLITTING)
 def own_weights(layer: Any) -> tuple[list[Variable], list[Variable]]:
-    """The weights that this layer itself made as trainable, frozen or not; and its others."""
+    """Return the weights that this layer itself made as trainable, and its other weights."""
     return list(layer._trainable_variables), list(layer._non_trainable_variables)
 
 
 @_needed_by(_SPLITTING)
 def own_value(variable: Any) -> Any:
-    """What the variable holds, whatever a `StatelessScope` has put in its place."""
+    """Return what the variable holds, whatever a `StatelessScope` has put in its place."""
     return variable._value
 
 
 def stored_value(variable: Any) -> Any:
-    """The variable's `value`, without the cast that mixed precision makes inside a layer."""
+    """Return the variable's `value`, without the cast that mixed precision makes inside a layer."""
     scope = stateless_scope()
     value = None if scope is None else scope.get_current_value(variable)
     return own_value(variable) if value is None else value
 
 
 def present_scopes() -> Callable[[], AbstractContextManager[None]]:
-    """A way to come back, later or in another thread, to the layer's call that is now running."""
+    """Return a function whose scope brings back the running layer's call, in any thread."""
     _require_use(_SPLITTING, keras.layers.Layer, "current_call_ctx", "AutocastScope")
     names = ("current_call_ctx", "autocast_scope", "torch_device", "flash_attention")
     now = {name: _get_global(name) for name in names}
@@ -838,7 +838,7 @@ def build_for(model: Any, batch: Any) -> None:
 
 @_needed_by("`split_batches`, `verify` or `match_batch_norm`")
 def all_layers(model: Any) -> list[Any]:
-    """The model and every layer in it, at any depth."""
+    """Return the model and every layer in it, at any depth."""
     return list(model._flatten_layers())
 
 
@@ -868,11 +868,11 @@ class EpochData:
         self.iterator = iterator
 
     def is_at_the_last_batch(self) -> bool:
-        """Whether the running step takes it. A length that is not known gives `False`."""
+        """Tell whether the running step takes the last batch; `False` if that is not known."""
         return bool(0 < (self.iterator._num_batches or 0) <= self.iterator._steps_seen)
 
     def has_ended(self) -> bool:
-        """After an epoch's steps. Keras has then begun the data anew, or found them empty."""
+        """Tell, after an epoch's steps, whether Keras began the data anew or found them empty."""
         epochs = self.iterator
         is_anew = epochs._steps_seen == 0 or epochs._current_iterator is None
         return self.is_at_the_last_batch() or bool(epochs._num_batches and is_anew)
@@ -921,7 +921,7 @@ def find_direction(callback: Any, model: Model) -> None:
 
 
 class FitLoop(ExitStack):
-    """Around one `fit` that gets these callbacks. Keras cannot begin an epoch half-way.
+    """Watches one `fit` that gets these callbacks. Keras cannot begin an epoch half-way.
 
     No callback can skip a step or reach the data, so this takes `fit`'s epoch iterator from the
     call in which `fit` builds the model.
@@ -958,14 +958,14 @@ class FitLoop(ExitStack):
         return self._epochs.catch_stop_iteration()
 
     def take(self, batches: Iterator[Any]) -> list[Any]:
-        """What one execution takes from `batches`."""
+        """Return what one execution takes from `batches`."""
         if keras.backend.backend() == "jax":
             return next_execution(self._model, batches)[0]
         return list(islice(batches, self._model.steps_per_execution))
 
     @_needed_by(_COMMANDING)
     def settled_logs(self) -> Any:
-        """The last step's logs, once every callback has had them."""
+        """Return the last step's logs, once every callback has had them."""
         for future in self._callbacks._futures:
             future.result()
         return self._logs

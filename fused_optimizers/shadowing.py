@@ -87,7 +87,7 @@ def intercepted(
 def wrapped(
     target: object, name: str, wrapper: Callable[..., Any], caller: Caller = threading.get_ident
 ) -> AbstractContextManager[None]:
-    """`intercepted` for a method of `target`."""
+    """Replace a method of `target` by `wrapper(stock, ...)`, as `intercepted` does."""
     own = vars(target)
     inherited = name not in own
 

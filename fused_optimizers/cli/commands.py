@@ -31,7 +31,7 @@ def check(prepared: Prepared, output: Output) -> None:
 
 
 def _resolved(prepared: Prepared, folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The config with absolute paths, and the settings that a resumed run must share."""
+    """Return the config with absolute paths, and the settings that a resumed run must share."""
     config = prepared.run.model_dump(mode="json", exclude_none=True)
     settings = dict(config)
     del settings["output_dir"]

@@ -82,13 +82,13 @@ def prepare(run: Run, folder: Path, machine: Machine) -> Prepared:
 
 
 def _has_windows(optimizer: Accumulating, callbacks: list[Any]) -> bool:
-    """Whether an update may span several steps."""
+    """Tell whether an update may span several steps."""
     is_scheduled = any(isinstance(callback, AccumulationScheduler) for callback in callbacks)
     return optimizer.accumulation_steps > 1 or is_scheduled
 
 
 def _is_mirrored(run: Run) -> bool:
-    """Whether each replica computes a loss of its own."""
+    """Tell whether each replica computes a loss of its own."""
     return run.distribute is not None and run.distribute.strategy == "mirrored"
 
 

@@ -11,13 +11,13 @@ from .preparation import Prepared
 
 
 def _flushes(prepared: Prepared) -> bool:
-    """Whether each epoch's last window is applied, as it is where the data end."""
+    """Tell whether each epoch's last window is applied, as it is where the data end."""
     fit = prepared.run.fit
     return fit.flush_at_epoch_end or not (prepared.optimizer.carry_over or fit.steps_per_epoch)
 
 
 def _updates(prepared: Prepared, steps: int) -> list[int]:
-    """The number of updates in each epoch, for epochs of `steps` micro-batches."""
+    """Return the number of updates in each epoch, for epochs of `steps` micro-batches."""
     fit, k = prepared.run.fit, prepared.optimizer.accumulation_steps
     schedulers = [c for c in prepared.callbacks if isinstance(c, AccumulationScheduler)]
     counts, pending, flushes = [], 0, _flushes(prepared)

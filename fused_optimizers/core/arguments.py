@@ -40,7 +40,7 @@ class Default(float):
 
 
 def plain(config: Any) -> Any:
-    """A config made of any mappings and sequences, as the dicts and lists that Keras needs."""
+    """Turn a config's mappings and sequences into the dicts and lists that Keras needs."""
     if isinstance(config, Mapping):
         return {key: plain(value) for key, value in config.items()}
     if isinstance(config, Sequence) and not isinstance(config, str | bytes | tuple):

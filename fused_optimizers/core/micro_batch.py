@@ -22,7 +22,7 @@ def is_tensor(gradient: Tensor | None) -> bool:
 def checked_gradients(
     gradients: Sequence[Any], variables: Sequence[Variable], source: str = "`grads`"
 ) -> list[Tensor | None]:
-    """The gradients as tensors. Raises unless there is one of the right shape per variable."""
+    """Return the gradients as tensors. Each variable must have one of the right shape."""
     if len(gradients) != len(variables):
         raise ValueError(
             f"{source} must hold one gradient per variable. "
@@ -43,7 +43,7 @@ def checked_gradients(
 
 
 def _shape_of(gradient: Any) -> tuple[int | None, ...] | None:
-    """The shape as far as it is known now. For sparse rows, that of the dense gradient."""
+    """Return the shape as far as it is known now. For sparse rows, that of the dense gradient."""
     if not hasattr(gradient, "dense_shape"):
         return None if getattr(gradient.shape, "rank", 0) is None else tuple(gradient.shape)
     rows = _shape_of(gradient.values)
@@ -61,7 +61,7 @@ def _has_shape(gradient: Tensor, expected: tuple[int, ...]) -> bool:
 
 
 def checked_weight(weight: Any) -> Any:
-    """The weight as a float if its value is known, and otherwise as a scalar tensor."""
+    """Return the weight as a float if its value is known, and otherwise as a scalar tensor."""
     if weight is None:
         return None
     is_number = hasattr(weight, "dtype") or isinstance(weight, int | float)

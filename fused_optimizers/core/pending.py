@@ -52,12 +52,12 @@ class PendingCount:
         return xp.where(entry < 0, -entry // 4, entry)
 
     def fault(self) -> str | None:
-        """The message for an earlier failure, if there was one and this is no trace."""
+        """Return the message for an earlier failure, if there was one and this is no trace."""
         entry = backend.known(self._pending)
         return self._messages[Fault(-entry % 4)] if entry is not None and entry < 0 else None
 
     def open(self, retrying: bool = False) -> Tensor:
-        """The count. After a failure this raises, or stays negative where XLA cannot raise."""
+        """Read the count. After a failure this raises, or gives a negative one under XLA."""
         entry = backend.read(self._pending)
         if retrying:
             entry = xp.where(_fault_in(entry) == int(Fault.UNAPPLIED), -entry // 4, entry)

@@ -128,7 +128,7 @@ class Window:
 
     @contextmanager
     def undoing_a_failed_build(self) -> Iterator[None]:
-        """The state is the largest thing to allocate, and a second try must not add to it."""
+        """Drop the state of a failed build, so that a second try does not add to its memory."""
         counts = len(self.optimizer.variables), len(self.variables)
         try:
             yield
@@ -217,14 +217,14 @@ class Window:
         return self._weight_sources.get(self.replicas.current())
 
     def emptiness(self) -> tuple[Tensor, Tensor]:
-        """Whether the window holds no micro-batch, and whether it holds none with a weight."""
+        """Tell whether the window holds no micro-batch, and whether it holds none with a weight."""
         is_new = backend.read(self.pending) == 0
         return is_new, is_new | (backend.read(self.weight) == 0) if self.targets else is_new
 
     # The fold
 
     def _begin(self, gradients: list[Tensor | None], weight: Any) -> Tensor:
-        """The count so far. In a graph, nothing is written unless the forward pass went well.
+        """Read the count so far. In a graph, that waits until the forward pass has gone well.
 
         The last variable's gradient is the first to exist. To wait for all of them would keep
         them all in memory, so a failure after that leaves a mark.
@@ -275,13 +275,13 @@ class Window:
         return xp.where(is_equal, 1 / shares, backend.cast(weight, self.dtype))
 
     def if_partly_written(self, pending: Tensor) -> Tensor:
-        """The entry of `pending_count` while a micro-batch is being added."""
+        """Return the entry of `pending_count` while a micro-batch is being added."""
         raise NotImplementedError
 
     def _weigh(
         self, gradients: list[Tensor | None], given: Any, pending: Tensor
     ) -> tuple[Tensor, Tensor | None]:
-        """The micro-batch's weight, and the factor for its gradients. `None` stands for 1."""
+        """Return the micro-batch's weight and its gradients' factor. `None` stands for 1."""
         raise NotImplementedError
 
     def _fold_gradients(
@@ -321,7 +321,7 @@ class Window:
         raise NotImplementedError
 
     def gradients_for(self, update: Update) -> list[Tensor]:
-        """On a replica: what the stock `apply` gets for the update's variables."""
+        """Return, on a replica, what the stock `apply` gets for the update's variables."""
         raise NotImplementedError
 
     def _describe_update(self, count: Tensor, sure: set[int]) -> Update:

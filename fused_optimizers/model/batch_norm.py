@@ -34,7 +34,7 @@ def match_batch_norm(model: Model, accumulation_steps: int) -> None:
 
 
 def _unmatched(momentum: float) -> float:
-    """The momentum before any matching. A saved model keeps only the matched number.
+    """Return the momentum before any matching. A saved model keeps only the matched number.
 
     People write at most four decimals, so a number that is, to 13 digits, a root of such a one
     was matched before.

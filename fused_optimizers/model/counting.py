@@ -36,7 +36,7 @@ def check_count(count: Any) -> None:
 
 
 def usable(weight: Any) -> tuple[Any, Any]:
-    """The weight, or 0 for a bad one; and whether it is positive, or `None` if it surely is."""
+    """Return the weight, or 0 for a bad one; and if it is positive (`None`: surely)."""
     if isinstance(weight, int | float) and weight > 0:
         return weight, None
     weight = ops.cast(weight, "float32")
@@ -63,7 +63,7 @@ class Counter:
         self._has_warned = self.has_seen_added_losses = False
 
     def weight(self, terms: list[Term], x: Any, y: Any, y_pred: Any, sample_weight: Any) -> Any:
-        """The weight, or `None` for a sum. Raises if no single weight is right."""
+        """Return the weight, or `None` for a sum. Raises if no single weight is right."""
         if self.count is not None:
             return self.count(x, y, y_pred, sample_weight)
         self._check_single_weight(terms, y_pred)
@@ -126,7 +126,7 @@ class Counter:
             )
 
     def _stay_in_proportion(self, terms: list[Term]) -> bool:
-        """Whether all outputs' counts keep one ratio, as they do unless a length varies."""
+        """Tell whether all outputs' counts keep one ratio, as they do unless a length varies."""
         if not self.spans:
             return True
         shapes = [term.row_shape() for term in terms]

@@ -62,7 +62,7 @@ class Doubts:
             warnings.warn(self.message, AccumulationWarning, stacklevel=2)
 
     def watching_batch_norms(self) -> ExitStack:
-        """A block for a step. Only a call tells whether a layer trains, so the first is watched."""
+        """Return a scope that sees, in a step's first call, which BatchNormalization trains."""
         stack = ExitStack()
         if not (self._has_watched and Runner.is_eager()):
             self._has_watched = True
@@ -80,7 +80,7 @@ class Doubts:
 
 
 def goes_by_row(term: Term) -> bool:
-    """Whether a loss gives each row a value of its own, or their mean, as far as a try shows.
+    """Tell whether a loss gives each row a value of its own, or their mean, as far as a try shows.
 
     The try runs in a thread of its own, where no trace, tape or hook of the step is active.
     """

@@ -43,7 +43,7 @@ class Splitter(Protocol):
 
 
 def function_of(step: str) -> str:
-    """The model's attribute that holds this step, compiled."""
+    """Return the model's attribute that holds this step, compiled."""
     return step.replace("step", "function")
 
 
@@ -117,7 +117,7 @@ class StepHooks:
         return name in self._hooks and vars(self._model).get(name) is self._hooks[name][0]
 
     def _remove(self) -> None:
-        """A hook that someone has since replaced is theirs to keep."""
+        """Take the hooks off, but not one that someone has since replaced by their own."""
         own = vars(self._model)
         for name in list(filter(self._holds, self._hooks)):
             del own[name]
@@ -189,7 +189,7 @@ class StepHooks:
         return bool(ours) and all(optimizer._window.has_buffer for optimizer in ours)
 
     def _is_own(self) -> bool:
-        """Whether the user's code decides what the optimizer gets."""
+        """Tell whether the user's code decides what the optimizer gets."""
         is_replaced = "train_step" in self.own_steps or not self._holds("train_step")
         stock = getattr(keras.Model, "compute_loss_and_updates", None)
         return is_replaced or getattr(type(self._model), "compute_loss_and_updates", None) != stock
@@ -216,11 +216,11 @@ class StepHooks:
                 window_step.prepare_logs(self._model)
 
     def windows(self) -> list[Window]:
-        """Those of the latest `compile`. Raises if one cannot be weighed."""
+        """Return the windows of the latest `compile`. Raises if one cannot be weighed."""
         return [with_buffer(optimizer._window, *FOR_WEIGHTS) for optimizer in self._ours()]
 
     def counter(self, count: Count | None = None) -> Counter:
-        """What weighs a whole step, for the latest `compile`."""
+        """Return the counter that weighs a whole step, for the latest `compile`."""
         model, count = self._model, count or self.count
         key = (model.optimizer, compat.loss_trackers(model)[0], count)
         if not self._counter or any(a is not b for a, b in zip(key, self._counter[0], strict=True)):
@@ -242,7 +242,7 @@ class StepHooks:
     def weighing(
         self, arguments: tuple[Any, ...], count: Count | None = None
     ) -> AbstractContextManager[Any]:
-        """Around a `train_step` that is one micro-batch of the optimizer's window."""
+        """Return a scope for a `train_step` that is one micro-batch of the optimizer's window."""
         if not (windows := self.windows()):
             return ExitStack()
         is_own, counter = "train_step" in self.own_steps, self.counter(count)
@@ -252,7 +252,7 @@ class StepHooks:
 
     @backend.untraced
     def _unsplit(self, arguments: tuple[Any, ...]) -> AbstractContextManager[Any]:
-        """Around a `train_step` that is not split."""
+        """Return a scope for a `train_step` that is not split."""
         with ExitStack() as stack:
             if self._can_weigh():
                 stack.enter_context(self.doubts.watching_batch_norms())
@@ -267,7 +267,7 @@ class StepHooks:
 
     @backend.untraced
     def _doubt_own_step(self, failure: Any, *_: Any) -> None:
-        """After the step, since one that passes `weight=` has vouched for itself."""
+        """Note the doubt after the step, since one that passes `weight=` has vouched for itself."""
         if not (failure or any(o._warnings.was_given_weights for o in self._ours())):
             self.doubts.note(OWN_STEP)
 

@@ -17,7 +17,7 @@ _SUMS = ("sum", "none", None)
 
 
 def size_of(shape: Any) -> Any:
-    """The product of a shape: an int, or a tensor if a trace does not know a dimension."""
+    """Return the product of a shape: an int, or a tensor if a trace does not know a dimension."""
     return math.prod(d if isinstance(d, int) else ops.cast(d, "int32") for d in shape)
 
 
@@ -59,7 +59,7 @@ class Term:
         return self.values is not None and len(self.values.shape) > 0
 
     def basis(self) -> tuple[int | None, ...] | None:
-        """The tensors on which the count depends, by identity; `None` if only the shape does."""
+        """Return the `id`s of the tensors that the count depends on, or `None` for none."""
         if not self.is_elementwise:
             return None
         in_mask, out_mask = self._masks
@@ -72,7 +72,7 @@ class Term:
         return tuple(self.values.shape)[1:] if self.values is not None else ()
 
     def _counted(self) -> Tensor | None:
-        """How much each position counts in the divisor; `None` if all count 1."""
+        """Return how much each position counts in the divisor, or `None` if all count 1."""
         masks = [mask for mask in (*self._masks, self._weights) if mask is not None]
         counted = None
         for mask in (ops.cast(mask, "float32") for mask in masks):
@@ -80,14 +80,14 @@ class Term:
         return counted
 
     def fill(self) -> Any:
-        """The part of the positions that is no padding; 1 if all are."""
+        """Return the part of the positions that is no padding; 1 if all are."""
         if not self.is_elementwise or (counted := self._counted()) is None:
             return 1.0
         fill = ops.mean(ops.cast(ops.not_equal(counted, 0), "float32"))
         return ops.where(fill > 0, fill, 1.0)
 
     def count(self) -> Any:
-        """The number that the loss divides its sum by."""
+        """Return the number that the loss divides its sum by."""
         if self.values is None or not self.is_elementwise:
             return rows_of(self.y_pred)
         size = size_of(ops.shape(self.values))
@@ -130,13 +130,13 @@ def watching(model: Model, report: Callable[[Term], None]) -> AbstractContextMan
 
 
 def is_summed(model: Model) -> bool:
-    """Whether the model was compiled with losses, and Keras sums each of them."""
+    """Tell whether the model was compiled with losses, and Keras sums each of them."""
     losses = [loss for loss in keras.tree.flatten(model.loss) if loss is not None]
     return bool(losses) and all(getattr(x, "reduction", "") in _SUMS for x in losses)
 
 
 def added_losses(model: Model) -> list[Tensor]:
-    """The terms from `add_loss` and activity regularizers: all but the weights' regularizers."""
+    """List the terms from `add_loss` and activity regularizers, without the weights' ones."""
     losses = list(model.losses)
     regularized = sum(weight.regularizer is not None for weight in model.trainable_weights)
     return losses[: len(losses) - regularized]

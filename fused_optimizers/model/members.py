@@ -24,7 +24,7 @@ def is_tensor(value: Any) -> bool:
 
 
 def is_own(model: Model, method: str) -> bool:
-    """Whether the model's class or the model itself replaces Keras's method."""
+    """Tell whether the model's class or the model itself replaces Keras's method."""
     stock = getattr(keras.Model, method, None)
     return method in vars(model) or getattr(type(model), method, None) is not stock
 
@@ -36,7 +36,7 @@ def members(value: Any) -> list[Any]:
 
 
 def _held(model: Model) -> list[Any]:
-    """The model's attributes, and what its own code names: globals, as a perceptual loss has."""
+    """List the model's attributes, and the globals that its step and its losses name."""
     methods = ("train_step", "test_step", "compute_loss")
     code = [getattr(type(model), name) for name in methods]
     code += keras.tree.flatten(getattr(model, "loss", None))
@@ -63,13 +63,13 @@ def _held(model: Model) -> list[Any]:
 
 
 def roots_of(model: Model) -> list[Any]:
-    """The model, and the layers outside it that its step is known to reach."""
+    """Return the model, and the layers outside it that its step is known to reach."""
     inner = set(map(id, [*compat.all_layers(model), compat.graph_of(model)]))
     return [model, *(x for x in _held(model) if isinstance(x, keras.Layer) and id(x) not in inner)]
 
 
 def layers_in(callees: Sequence[Any]) -> list[Any]:
-    """The layers among them, and those at any depth in these."""
+    """List the layers among the callees, and those at any depth in them."""
     roots = (callee for callee in callees if isinstance(callee, keras.Layer))
     found = {id(x): x for root in roots for x in compat.all_layers(root)}
     inner = {id(compat.graph_of(x)) for x in found.values() if isinstance(x, keras.Sequential)}
@@ -77,14 +77,14 @@ def layers_in(callees: Sequence[Any]) -> list[Any]:
 
 
 def own_attributes(layer: Any) -> dict[str, Any]:
-    """What the user's code keeps on a layer."""
+    """Return the attributes that the user's code keeps on a layer."""
     if compat.is_of_keras(layer):
         return {}
     return {name: vars(layer)[name] for name in vars(layer).keys() - compat.keras_attributes()}
 
 
 def settings_of(model: Model) -> frozenset[Any]:
-    """The switches that an eager call may branch on: flags, texts, and whether a number is 0."""
+    """Collect what an eager call may branch on: flags, texts, and whether a number is 0."""
     layers = compat.all_layers(model)
     return frozenset(
         (id(layer), name, x if isinstance(x, str) else bool(x))
@@ -95,7 +95,7 @@ def settings_of(model: Model) -> frozenset[Any]:
 
 
 def _held_at_any_depth(model: Model) -> list[Any]:
-    """With the attributes of its layers, such as the optimizer of a compiled discriminator."""
+    """Add to `_held` what its layers hold, such as the optimizer of a compiled discriminator."""
     held = _held(model)
     layers = layers_in([model, *held])
     inner = (
@@ -106,7 +106,7 @@ def _held_at_any_depth(model: Model) -> list[Any]:
 
 
 def optimizers_of(model: Model) -> list[Any]:
-    """Those through which a step may update, without any that they wrap."""
+    """List the optimizers through which a step may update, without those that they wrap."""
     held = [x for x in _held_at_any_depth(model) if isinstance(x, keras.optimizers.Optimizer)]
     inner = {id(x) for outer in held for x in compat.inner_optimizers(outer)[1:]}
     return [optimizer for optimizer in held if id(optimizer) not in inner]
@@ -165,7 +165,7 @@ def updates_replaced(model: Model, update: Callable[..., None]) -> Iterator[None
 
 
 def ending_at_the_last_update(model: Model) -> AbstractContextManager[None]:
-    """For a step that must change nothing. What follows its updates may be out of our reach."""
+    """Return a scope that holds back a step's updates, and stops it at the last one."""
     left = len(optimizers_in_use(model)) + len(torch_optimizers_of(model))
 
     def update(*_: Any, **__: Any) -> None:
@@ -193,7 +193,7 @@ def own_weights(layer: Any) -> list[Variable]:
 
 
 def state_of(layers: Sequence[Any]) -> list[Variable]:
-    """The weights that calls may change, as they do moving statistics. Quantized kernels stay."""
+    """List the weights that calls may change, such as moving statistics, but no int8 kernel."""
     return [v for layer in layers for v in compat.own_weights(layer)[1] if "int8" not in v.dtype]
 
 

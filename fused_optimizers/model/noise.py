@@ -11,7 +11,7 @@ from ..shadowing import shadowed
 
 
 def layers_of(model: Model) -> list[Any]:
-    """The layers that draw random numbers and can be told not to."""
+    """Return the layers that draw random numbers and can be told not to."""
     return [
         layer
         for layer in compat.all_layers(model)
@@ -23,12 +23,12 @@ def layers_of(model: Model) -> list[Any]:
 
 
 def is_dropout(layer: Any) -> bool:
-    """Whether it is one of Keras's layers that do nothing to a row but add noise."""
+    """Tell whether it is one of Keras's layers that do nothing to a row but add noise."""
     return compat.is_of_keras(layer) and bool(_strengths(layer))
 
 
 def _strengths(layer: Any) -> list[str]:
-    """The attributes that say how much noise the layer makes."""
+    """Return the attributes that say how much noise the layer makes."""
     names = ("rate", "dropout", "recurrent_dropout", "stddev")
     return [name for name in names if isinstance(getattr(layer, name, None), int | float)]
 

@@ -17,7 +17,7 @@ Scaled = list[tuple[Any, list[Window]]]
 
 
 def scaled_windows(model: Model) -> Scaled:
-    """The windows from which a `LossScaleOptimizer` hides the micro-batches that overflow."""
+    """List the windows from which a `LossScaleOptimizer` hides overflowing micro-batches."""
     found = [
         (optimizer, [o._window for o in find_all(optimizer) if o._window.has_buffer])
         for optimizer in compat.inner_optimizers(getattr(model, "optimizer", None))

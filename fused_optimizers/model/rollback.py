@@ -15,7 +15,7 @@ from . import members
 
 
 def save(model: Model, with_weights: bool = False) -> Callable[[], None]:
-    """What puts back the model's state, seeds and metrics. Weights are kept on the host."""
+    """Return a function that puts back the model's state, seeds and metrics as they are now."""
     layers = compat.all_layers(model)
     state = members.state_of([layer for layer in layers if layer.trainable])
     before: list[tuple[Variable, Any]] = [
@@ -38,7 +38,7 @@ def save(model: Model, with_weights: bool = False) -> Callable[[], None]:
 
 
 def _values_of(layer: Any) -> dict[str, Any]:
-    """The attributes that hold a number, a text or a tensor."""
+    """Return the attributes that hold a number, a text or a tensor."""
     own = members.own_attributes(layer).items()
     return {name: x for name, x in own if type(x) in members.PLAIN or members.is_tensor(x)}
 
@@ -77,7 +77,7 @@ def keeping_attributes(layers: Sequence[Any]) -> Iterator[None]:
 
 
 class HostState:
-    """What layers change outside Keras's variables: generators, buffers and plain attributes."""
+    """Saves what layers change outside Keras's variables: generators, buffers and attributes."""
 
     def __init__(self, layers: Sequence[Any]) -> None:
         self._layers = layers
@@ -92,7 +92,7 @@ class HostState:
 
     @contextmanager
     def replaying(self) -> Iterator[None]:
-        """A block that begins with the state as it was, and leaves no trace."""
+        """Run the block from the saved state, and put the present state back afterwards."""
         with ExitStack() as stack:
             stack.callback(devices.save_generators())
             stack.callback(devices.save_buffers(self._layers))
@@ -104,7 +104,7 @@ class HostState:
 
 @contextmanager
 def restoring(model: Model) -> Iterator[Callable[[], None]]:
-    """A block that leaves no trace on the model. Gives a function that puts all back at once."""
+    """Put the model back as it was after the block. Yields a function that does so at once."""
     host, restore = HostState(compat.all_layers(model)), save(model, with_weights=True)
 
     def rewind() -> None:

@@ -42,7 +42,7 @@ def regularizers_times(model: Model, factor: Any) -> AbstractContextManager[None
 
 
 class Step(ExitStack):
-    """One replica's step, while it runs or is traced. Its hooks end with it."""
+    """Watches one replica's step while it runs or is traced. Its hooks end with it."""
 
     training = True
 
@@ -57,7 +57,7 @@ class Step(ExitStack):
         self._hooked_trackers: set[int] = set()
 
     def begin(self, is_own: bool) -> Self:
-        """A step that `is_own` may edit its batch, or skip the loss. So that is not run ahead."""
+        """Put the hooks on. The loss is not run ahead of an own step, which may edit its batch."""
         self._is_lazy = self.training and is_own and Runner.hides_the_loss_in_grad
         try:
             self._hook()
@@ -76,7 +76,7 @@ class Step(ExitStack):
     # The weight
 
     def weight(self) -> Any:
-        """This replica's or rank's own weight."""
+        """Return this replica's or rank's own weight."""
         if not self._has_weight and self._called_loss:  # under `jax.grad`
             self._is_lazy, (x, y, _, sample_weight) = False, self._batch
             x = keras.utils.unpack_x_y_sample_weight(self._arguments[-1])[0] if x is None else x
@@ -121,10 +121,10 @@ class Step(ExitStack):
         return loss
 
     def _before_loss(self) -> None:
-        """For a subclass that looks at what the forward pass has added to the loss."""
+        """Let a subclass look at what the forward pass has added to the loss."""
 
     def _check_terms(self, terms: list[Term], batch: list[Any]) -> None:
-        """For a subclass that doubts the weight."""
+        """Let a subclass check the loss's terms against the weight."""
 
     # The logged loss
 
@@ -144,7 +144,7 @@ class Step(ExitStack):
 
 
 class WeighedStep(Step):
-    """A `train_step` that is one micro-batch of the optimizer's window.
+    """Watches a `train_step` that is one micro-batch of the optimizer's window.
 
     `as_sum` is called if the loss turns out to be a sum, and gives the counter for that.
     """
@@ -176,7 +176,7 @@ class WeighedStep(Step):
             self._count_regularizers_once()
 
     def _count_regularizers_once(self) -> None:
-        """Over micro-batches, and over ranks."""
+        """Scale the weights' regularizers so that they count once over micro-batches and ranks."""
         ranks = devices.replicas(self._model) / devices.loss_divisor(self._model)
         share = self._in_window.share_of_regularizers() / ranks
         self.enter_context(regularizers_times(self._model, share))
@@ -209,7 +209,7 @@ class WeighedStep(Step):
             )
 
     def _goes_by_shapes(self) -> bool:
-        """Whether the weight follows from the batch's shapes alone, on the only replica."""
+        """Tell whether the weight follows from the batch's shapes alone, on the only replica."""
         has_count = self._counter.count or self._counter.sums
         has_mask = any(term.basis() for term in self._terms)
         return not (has_count or has_mask) and devices.replicas(self._model) == 1

@@ -19,19 +19,19 @@ WINDOW_TOTALS = "window_totals"
 
 
 def prepare_logs(model: Model) -> None:
-    """On JAX, a step cannot make a variable."""
+    """Make the variables for the window's logs now, since a step on JAX cannot."""
     for tracker in compat.loss_trackers(model):
         _window_totals(tracker)
     compat.note_new_state(model)
 
 
 def has_logs(model: Model) -> bool:
-    """Whether `prepare_logs` has run since the latest `compile`."""
+    """Tell whether `prepare_logs` has run since the latest `compile`."""
     return WINDOW_TOTALS in vars(compat.loss_trackers(model)[0])
 
 
 def _window_totals(tracker: Any) -> Variable:
-    """The open window's loss, its weight and its rows."""
+    """Return the open window's loss, its weight and its rows."""
     if WINDOW_TOTALS not in vars(tracker):
         with backend.building():
             totals = tracker.add_variable((3,), "zeros", tracker.dtype, name=WINDOW_TOTALS)
@@ -47,12 +47,12 @@ class WindowStep:
         self._opens_window, self._is_first_to_count = windows[0].emptiness()
 
     def share_of_regularizers(self) -> Tensor:
-        """For a summed loss: 1 in the first step that counts, and 0 in the others."""
+        """Return 1 in the window's first step that counts, and 0 in the others."""
         return ops.cast(self._is_first_to_count, "float32")
 
     @contextmanager
     def weighed_by(self, weight: Callable[[], Any], is_positive: bool = False) -> Iterator[None]:
-        """Around the optimizer's call. See `Window.weighed_by`."""
+        """Give the optimizer this weight for a call inside the block. See `Window.weighed_by`."""
         with ExitStack() as stack:
             for window in self.windows:
                 stack.enter_context(window.weighed_by(weight, is_positive))

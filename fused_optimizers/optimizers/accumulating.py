@@ -152,7 +152,7 @@ class Accumulating(Updating):
         self._window.replicas.together(build)
 
     def _build_rule(self, variables: list[Variable]) -> None:
-        """The stock `build`. It runs once, where each replica calls our own."""
+        """Run the stock `build`. It runs once, where each replica calls our own."""
         super().build(variables)
 
     # The window
@@ -415,7 +415,7 @@ class Accumulating(Updating):
 
     @_call
     def get_weights(self) -> list[np.ndarray]:
-        """A copy of all state, in the order of `variables`."""
+        """Return a copy of all state, in the order of `variables`."""
         return list(self._state.arrays())
 
     @_call
@@ -435,7 +435,7 @@ class Accumulating(Updating):
         self._warnings.count_updates_from(int(self.iterations.numpy()))
 
     def to_stock(self) -> Optimizer:
-        """The stock optimizer with these settings and this state, built on the same variables.
+        """Return the stock optimizer with these settings and this state, already built.
 
         Its checkpoints open without this package. Raises if a window is open.
         """

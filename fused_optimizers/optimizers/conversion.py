@@ -15,7 +15,7 @@ from .registry import CLASSES
 
 
 def accumulated(optimizer: Any, accumulation_steps: int) -> Accumulating:
-    """The accumulating class for `optimizer`, with the same settings.
+    """Return the accumulating class for `optimizer`, with the same settings.
 
     This is a conversion: the result holds no reference to `optimizer`, which is unchanged.
 
@@ -57,7 +57,7 @@ def _stem(name: str) -> str:
 
 
 def class_named(name: str) -> type[Accumulating]:
-    """The dedicated class that "adam", "Adam" or "AdamAccumulated" names."""
+    """Return the dedicated class that "adam", "Adam" or "AdamAccumulated" names."""
     if _stem(name) in _names():
         return _names()[_stem(name)]
     near = difflib.get_close_matches(_stem(name), _names(), n=1)
@@ -149,7 +149,7 @@ def find_all(optimizer: Any) -> list[Accumulating]:
 
 
 def unwrap(optimizer: Any) -> Accumulating:
-    """The accumulating optimizer that `optimizer` is or wraps.
+    """Return the accumulating optimizer that `optimizer` is or wraps.
 
     Under `mixed_float16`, `model.optimizer` is Keras's `LossScaleOptimizer`, which has no
     `flush` and no `pending_steps`:

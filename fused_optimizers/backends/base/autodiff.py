@@ -16,13 +16,13 @@ Gradient = Callable[[Tensors, Tensors], Tensors]
 
 
 def never(tensor: Tensor) -> Tensor:
-    """False, which a compiler can know only once it has the tensor's values."""
+    """Return False, in a way that a compiler cannot know until it has the tensor's values."""
     return ops.cos(ops.cast(ops.sum(ops.ravel(tensor)[:1]), "float32")) > 2
 
 
 @dataclass
 class Operations:
-    """What `Autodiff.observing` sees of the operations of a run."""
+    """Records what `Autodiff.observing` sees of the operations of a run."""
 
     # Is told the length along which each running sum is taken.
     on_running_sum: Callable[[int], None]
@@ -52,61 +52,61 @@ class Autodiff:
         return True
 
     def read(self, value: Any) -> Tensor:
-        """A variable's value as a tensor, through which the variable gets its gradient."""
+        """Return a variable's value as a tensor, through which the variable gets its gradient."""
         return value
 
     def detached(self, tensor: Tensor) -> Tensor:
-        """The same value, which `products` can differentiate by, and nothing else can."""
+        """Return the same value, so that only `products` can differentiate by it."""
         return self.constant(tensor)
 
     def constant(self, tensor: Tensor) -> Tensor:
         return ops.stop_gradient(tensor) if self.is_dense(tensor) and is_float(tensor) else tensor
 
     def has_value(self, tensor: Any) -> bool:
-        """False for a tensor of a trace."""
+        """Tell whether the tensor has numbers, which one of a trace does not."""
         raise NotImplementedError
 
     def is_compiled(self, layer: Any) -> bool:
-        """Whether the layer is known to keep a trace, in which its variables are fixed."""
+        """Tell whether the layer is known to keep a trace, in which its variables are fixed."""
         return False
 
     def forget_traces(self) -> None:
         """Drop what the framework has kept of the functions that it traced."""
 
     def observing(self, operations: Operations) -> AbstractContextManager[Any]:
-        """A scope for a run with values, whose operations are noted."""
+        """Return a scope for a run with values, whose operations are noted."""
         raise NotImplementedError
 
     def has_gradient_from_outside(self, operations: Operations) -> bool:
-        """In the step's thread: whether the run has read a tensor that the step differentiates."""
+        """Tell whether the run has read a tensor that the step differentiates."""
         return False
 
     def logits_of(self, tensor: Any) -> tuple[str | None, Tensor | None]:
-        """An activation and its input, if Keras's cross-entropies would read that instead."""
+        """Return an activation and its input, if Keras's cross-entropies would read that."""
         return None, None
 
     def with_logits(self, tensor: Tensor, activation: str, logits: Tensor) -> Tensor:
-        """The inverse of `logits_of`."""
+        """Give the tensor back the logits that `logits_of` found."""
         return tensor
 
     def around_the_step(self) -> AbstractContextManager[Any]:
-        """A scope for a step whose calls are cut."""
+        """Return a scope for a step whose calls are cut."""
         return nullcontext()
 
     def sources(self, tensors: Tensors) -> Tensors:
-        """Those that may be asked for their gradient."""
+        """Pick the tensors that may be asked for their gradient."""
         return {key: x for key, x in tensors.items() if self.is_dense(x) and is_float(x)}
 
     def as_rows(self, tensor: Tensor) -> Tensor:
-        """For an input that is cut. If it is a weight too, the two get a gradient each."""
+        """Prepare an input that is cut. If it is a weight too, the two get a gradient each."""
         return tensor
 
     def watching(self, layers: list[Any], weights: Tensors) -> AbstractContextManager[Any]:
-        """Around a forward pass. Adds to `weights` those that Keras does not know of."""
+        """Return a scope that adds to `weights` those in use that Keras does not know of."""
         return nullcontext()
 
     def present_settings(self) -> Callable[[], AbstractContextManager[Any]]:
-        """A way to come back to the framework's settings, later or in another thread."""
+        """Return a function whose scope brings back the framework's present settings."""
         return nullcontext
 
     def after(self, tensor: Tensor, function: Callable[[], Any]) -> Any:
@@ -120,7 +120,7 @@ class Autodiff:
         cotangents: Tensors,
         sums: Tensors | None = None,
     ) -> tuple[Tensors, Any]:
-        """The vector-Jacobian product for each source that has one, and the function's rest.
+        """Return the vector-Jacobian product for each source that has one, and the rest.
 
         `function(sources)` gives outputs under the keys of `cotangents`, and a rest. Without
         `sums`, the products can be differentiated in turn. With it, the product for a weight may
@@ -131,5 +131,5 @@ class Autodiff:
     def attach(
         self, outputs: Tensors, sources: Tensors, saved: Tensors, gradient: Gradient
     ) -> Tensors:
-        """The outputs, as a function of the sources that has this gradient."""
+        """Return the outputs as a function of the sources, whose gradient is `gradient`."""
         raise NotImplementedError

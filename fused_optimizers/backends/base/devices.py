@@ -26,31 +26,31 @@ class Devices:
         return 1
 
     def loss_divisor(self, model: Model) -> int:
-        """What Keras divides a replica's mean losses by, and multiplies its logged loss by."""
+        """Return what Keras divides a replica's mean loss by, and multiplies its logged one by."""
         return 1
 
     def local_batch(self, model: Model, batch: Any) -> Any:
-        """The first replica's part of what Keras's compiled function gets."""
+        """Return the first replica's part of what Keras's compiled function gets."""
         return batch
 
     def gathered(self, tensor: Any) -> Any:
-        """A tensor with values, with all of them on this process."""
+        """Return the whole value of a tensor that may be spread over processes."""
         return tensor
 
     def on_own_rows(self) -> AbstractContextManager[Any]:
-        """A scope for a run on one device's rows, in which no layout spreads them again."""
+        """Return a scope for a run on one device's rows, in which no layout spreads them again."""
         return nullcontext()
 
     def summed(self, model: Model, values: Sequence[Any]) -> list[Any]:
-        """On a replica: the sums of small tensors over all replicas."""
+        """Sum small tensors over all replicas. Each replica must call this."""
         return list(values)
 
     def least(self, model: Model, value: int) -> int:
-        """The smallest of the processes' values."""
+        """Return the smallest of the processes' values."""
         return value
 
     def exchanged(self, model: Model, gradients: Tensors, variables: Sequence[Variable]) -> Tensors:
-        """What to give the optimizer, so that it applies the sum of the replicas' gradients."""
+        """Return the gradients with which the optimizer applies the replicas' sum."""
         return gradients
 
     def weigh_ranks(
@@ -67,18 +67,18 @@ class Devices:
         """Raise if the way in which the weights lie on the devices rules splitting out."""
 
     def variable_scope(self, model: Model) -> AbstractContextManager[Any]:
-        """A scope in which a new variable is replicated as the model's are."""
+        """Return a scope in which a new variable is replicated as the model's are."""
         return nullcontext()
 
     def find(self) -> None:
         """Make the framework look for accelerators now, and log what it logs about that."""
 
     def data_parallel(self, count: int | None) -> tuple[AbstractContextManager[Any], int]:
-        """A scope that replicates a model on `count` devices, or on all; and their number."""
+        """Return a scope that replicates a model on `count` devices or all, and their number."""
         raise NotImplementedError
 
     def full_precision(self) -> AbstractContextManager[Any]:
-        """A scope in which no accelerator rounds float32 products, as TF32 does."""
+        """Return a scope in which no accelerator rounds float32 products, as TF32 does."""
         raise NotImplementedError
 
     # State that is in no Keras variable
@@ -87,7 +87,7 @@ class Devices:
         """Seed the framework's own global generator, if Keras's layers draw from it."""
 
     def buffers(self, layer: Any) -> list[Tensor]:
-        """The framework's own variables that the layer may change."""
+        """Return the framework's own variables that the layer may change."""
         return []
 
     def generator_state(self) -> bytes:
@@ -95,7 +95,7 @@ class Devices:
         return pickle.dumps((random.getstate(), np.random.get_state()))
 
     def save_generators(self) -> Callable[[], None]:
-        """What winds the global random generators back to where they are now."""
+        """Return a function that winds the global random generators back to where they are."""
         of_python, of_numpy = random.getstate(), np.random.get_state()
 
         def restore() -> None:
@@ -105,5 +105,5 @@ class Devices:
         return restore
 
     def save_buffers(self, layers: Sequence[Any]) -> Callable[[], None]:
-        """What puts the layers' `buffers` back."""
+        """Return a function that puts the layers' `buffers` back as they are now."""
         return lambda: None

@@ -14,7 +14,7 @@ Tensors = dict[Any, Tensor]
 
 
 class Totals(NamedTuple):
-    """What micro-batches come to."""
+    """Holds the sums over micro-batches."""
 
     gradients: Tensors
     # The "gradients" of float8 scales: new ranges, of which the widest counts.
@@ -24,7 +24,7 @@ class Totals(NamedTuple):
 
 
 class Contribution(NamedTuple):
-    """What one micro-batch gives."""
+    """Holds the results of one micro-batch."""
 
     values: Totals
     # Arrays with a row for each of its rows.
@@ -38,7 +38,7 @@ class Contribution(NamedTuple):
 
 
 class LoopResult(NamedTuple):
-    """What all micro-batches give: their totals, their rows joined, and the last changes."""
+    """Holds the results of all micro-batches: their totals, their rows joined, the last changes."""
 
     totals: Totals
     rows: Tensors
@@ -59,7 +59,7 @@ Schedule = Callable[[Any], tuple[Tensor, list[Section]]]
 
 
 class LoopBody:
-    """The body of a loop. A compiler calls `run` once for each size of micro-batch."""
+    """Runs one micro-batch. A compiler calls `run` once for each size of micro-batch."""
 
     # The keys of the state that holds seeds, and the sums of metrics. Each device has its own.
     seeds: Set[Any] = frozenset()
@@ -73,7 +73,7 @@ class LoopBody:
         raise NotImplementedError
 
     def take(self, part: Contribution) -> Contribution:
-        """The part, without the gradients that the body sums by itself."""
+        """Remove from the part the gradients that this body sums by itself, and return the rest."""
         return part
 
     # What a traced loop starts from
@@ -86,7 +86,7 @@ class LoopBody:
         return Totals(self.zero_gradients(like.gradients), ranges, numbers)
 
     def first_value(self, key: Any, like: Any) -> Tensor:
-        """For a change to something that the state does not hold."""
+        """Return the start value for a change to something that the state does not hold."""
         return ops.zeros(tuple(like.shape), like.dtype)
 
 
@@ -106,7 +106,7 @@ def dtype_of(tensor: Any) -> str:
 
 
 def is_float(tensor: Any) -> bool:
-    """Whether it can have a gradient."""
+    """Tell whether it can have a gradient."""
     return dtype_of(tensor).startswith(("float", "bfloat", "complex"))
 
 
@@ -125,7 +125,7 @@ def zeros(shape: Any, like: Any) -> Tensor:
 
 
 def finite_or_zero(value: Tensor, counts: Any) -> Tensor:
-    """`value`, without the NaN of a micro-batch whose mean is 0 / 0."""
+    """Replace by 0 the NaN of a micro-batch whose mean is 0 / 0."""
     if counts is None:
         return value
     return ops.where(ops.logical_or(counts, ops.isfinite(value)), value, ops.zeros_like(value))
@@ -154,16 +154,16 @@ class Loop:
 
     @staticmethod
     def rows_in(batch: Any) -> Any:
-        """An int, or a tensor if the trace does not know it."""
+        """Return the batch's rows: an int, or a tensor if the trace does not know them."""
         return next(filter(has_rows, keras.tree.flatten(batch))).shape[0]
 
     @property
     def count(self) -> Any:
-        """The micro-batches of one device."""
+        """The number of micro-batches that one device runs."""
         return (self.rows // self.devices + self.size - 1) // self.size
 
     def cuts(self) -> bool:
-        """Whether a device may get more than one micro-batch."""
+        """Tell whether a device may get more than one micro-batch."""
         return bool(self.schedule) or not isinstance(self.rows, int) or self.count > 1
 
     # Rows
@@ -178,7 +178,7 @@ class Loop:
         return ops.concatenate(parts)
 
     def pick(self, places: Sequence[int]) -> Any:
-        """A batch of these rows."""
+        """Return a batch of these rows."""
         return map_rows(
             lambda leaf: self.concatenate([self.take(leaf, i, 1) for i in places]), self.batch
         )
@@ -199,7 +199,7 @@ class Loop:
         return other
 
     def _sections(self) -> list[Section]:
-        """The full micro-batches, and then a short one. An empty batch is one micro-batch."""
+        """List the full micro-batches, and then a short one. An empty batch is one of them."""
         size = min(self.size, self.rows)
         number, left = divmod(self.rows, size) if size else (1, 0)
         return [Section(number, size)] + [Section(1, left)] * bool(left)
@@ -218,7 +218,7 @@ class Loop:
         return LoopResult(totals, {key: self._joined(x) for key, x in rows.items()}, changes)
 
     def _freeing_afterwards(self) -> AbstractContextManager[None]:
-        """A scope for one micro-batch, which nothing of its activations outlives."""
+        """Return a scope for one micro-batch, at whose end its activations are freed."""
         return nullcontext()
 
     def _append(self, held: Any, rows: Tensor, start: int) -> Any:
@@ -236,7 +236,7 @@ class Loop:
         return value
 
     def over_devices(self, value: Tensor) -> Tensor:
-        """Inside `LoopBody.run`: the sum over this loop's devices."""
+        """Sum a value over this loop's devices, from inside `LoopBody.run`."""
         return value
 
     # Sums
@@ -256,7 +256,7 @@ class Loop:
         )
 
     def add_gradients(self, sums: Tensors, part: Contribution) -> Tensors:
-        """The new sum for each of the part's gradients. `sums` may be overwritten."""
+        """Return the new sum for each of the part's gradients. `sums` may be overwritten."""
         terms = {i: scaled(g, part.scale) for i, g in self.finite_gradients(part).items()}
         return {i: sums[i] + term if i in sums else term for i, term in terms.items()}
 

@@ -20,7 +20,7 @@ class Stop(BaseException):
 
 
 class Footprint:
-    """The tensors of one step, as they come and go."""
+    """Records the tensors of one step, as they are made and freed."""
 
     def __init__(self, budget: float = math.inf) -> None:
         self.budget, self.live, self.peak = budget, 0, 0
@@ -36,7 +36,7 @@ class Footprint:
         weakref.finalize(holder, self.change, shape, -size)
 
     def scaled(self, factor: float, other: "Footprint | None") -> float:
-        """The peak with `factor` times the rows. What `other` has as often has no rows."""
+        """Return the peak at `factor` times the rows. Shapes that `other` has too do not grow."""
         counts = [
             Counter(shape for shape, size in f._events if size > 0) for f in (self, other) if f
         ]
@@ -50,7 +50,7 @@ class Footprint:
 
 @dataclass
 class StepSetting:
-    """One kind of step."""
+    """Describes one kind of step to the memory estimator."""
 
     model: Model
     # Those that it updates through, and whether they are stock ones.
@@ -69,7 +69,7 @@ def bytes_of(variables: Sequence[Variable]) -> int:
 
 
 class MemoryEstimator:
-    """For one kind of step on one batch. All sizes are those of one device."""
+    """Estimates what one kind of step needs for one batch. All sizes are those of one device."""
 
     # What the update holds beside the gradients, in copies of the weights.
     update_copies = 1.0
@@ -88,7 +88,7 @@ class MemoryEstimator:
 
     @staticmethod
     def may_repeat(setting: StepSetting, execution: Execution) -> bool:
-        """After it has run out of memory."""
+        """Tell whether a step that has run out of memory can be run again."""
         return True
 
     def shapes(self) -> list[tuple[int, ...]]:
@@ -96,15 +96,15 @@ class MemoryEstimator:
         return [tuple(size or 0 for size in leaf.shape) for leaf in arrays]
 
     def device_memory(self) -> tuple[float, float] | None:
-        """An accelerator's bytes in use, and the most that it can hold. `None` on a CPU."""
+        """Return an accelerator's bytes in use and its capacity, or `None` on a CPU."""
         raise NotImplementedError
 
     def reserve(self) -> float:
-        """For the compiler, which has yet to run."""
+        """Return the bytes to keep free for the compiler, which has yet to run."""
         return 0.0
 
     def need(self, size: int, room: float) -> float:
-        """The bytes that the step adds to the device. No dry run takes more than `room`."""
+        """Return the bytes that the step adds. No dry run takes more than `room`."""
         self._room = room
         one, two = self._footprints
         weights = bytes_of(self._model.trainable_variables) if self._setting.optimizers else 0

@@ -16,7 +16,7 @@ from .loop import Loop, LoopBody, LoopResult, Tensors
 
 @dataclass
 class Execution:
-    """One call of a compiled function of Keras's, which can be made again."""
+    """Stands for one call of a compiled function of Keras's, which can be made again."""
 
     call: Callable[[Callable[..., Any]], Any]
     batches: list[Any]
@@ -43,7 +43,7 @@ class WithoutAssignments(keras.StatelessScope):
 
 
 class Maximum:
-    """The largest count that a step has written, which the host can read afterwards."""
+    """Keeps the largest count that a step has written, for the host to read afterwards."""
 
     def __init__(self) -> None:
         self._value = 0
@@ -74,49 +74,49 @@ class Runner(ExitStack):
 
     @staticmethod
     def compile(model: Model, name: str, make: Callable[[], Any]) -> Any:
-        """The function that `make` compiles, for a step that has loops over micro-batches."""
+        """Call `make`, which compiles a step that has loops over micro-batches."""
         return make()
 
     @staticmethod
     def keeping_state(model: Model, function: Callable[..., Any]) -> Callable[..., Any]:
-        """The compiled function, such that the model is whole after it has raised."""
+        """Wrap the compiled function so that the model keeps its variables if it raises."""
         return function
 
     @staticmethod
     def executions(model: Model, name: str, *arguments: Any) -> Iterator[Execution]:
-        """A call's work. Training goes batch by batch, so that none is done twice."""
+        """Divide one call's work. Training goes batch by batch, so that none is done twice."""
         [batches] = arguments
         for some in [batches] if name != "train_step" else [[one] for one in batches]:
             yield Execution(partial(lambda some, function: function(some), some), some)
 
     @staticmethod
     def readable(model: Model, state: Any) -> AbstractContextManager[Any]:
-        """A scope in which the variables have their values, though `fit` may have taken those."""
+        """Return a scope in which the variables have values, though `fit` may have taken them."""
         return nullcontext()
 
     @staticmethod
     def initializing_eagerly() -> AbstractContextManager[Any]:
-        """A scope for a step whose trace may be given up. What it builds stays usable."""
+        """Return a scope for a trace that may be given up. What it builds stays usable."""
         return nullcontext()
 
     @staticmethod
     def is_eager() -> bool:
-        """Whether the running step's tensors have values, and its assignments take effect."""
+        """Tell whether the running step's tensors have values, and its assignments take effect."""
         return True
 
     @staticmethod
     def is_traced(model: Model) -> bool:
-        """Whether the model's steps will not be eager."""
+        """Tell whether the model's steps will be traced, rather than run eagerly."""
         return False
 
     @staticmethod
     def state_of(model: Model) -> Any:
-        """What `train_step` gets beside its batch."""
+        """Return what `train_step` gets beside its batch."""
         return None
 
     @staticmethod
     def logs_of(model: Model, result: Any) -> Any:
-        """Of what `train_step` has returned. The model takes over the state in it."""
+        """Take the logs from what `train_step` has returned, and give the model its state."""
         return result
 
     @staticmethod
@@ -141,11 +141,11 @@ class Runner(ExitStack):
         return (batch,)
 
     def alone(self) -> AbstractContextManager[Any]:
-        """A scope for `call`, in which it waits for no other process: they may call less often."""
+        """Return a scope in which `call` waits for no other process, which may call less often."""
         return nullcontext()
 
     def call(self, arguments: tuple[Any, ...]) -> Any:
-        """The step's logs or predictions."""
+        """Run the step on one micro-batch, and return its logs or predictions."""
         return self.step(*arguments)
 
     def keep(self, tracker: Any, value: Tensor) -> Callable[[], Tensor]:
@@ -156,7 +156,7 @@ class Runner(ExitStack):
     def streaming(
         self, variables: Sequence[Variable], take: Callable[[int, Tensor], bool]
     ) -> AbstractContextManager[Any]:
-        """A scope for `call`, in which `take` may get each new gradient, with its place.
+        """Return a scope in which `take` is offered each gradient as soon as it exists.
 
         One that it accepts is freed, and the step sees `None`.
         """
@@ -165,12 +165,12 @@ class Runner(ExitStack):
     # The batch
 
     def scan(self, body: LoopBody) -> LoopResult:
-        """For a body that keeps its state in the model's variables."""
+        """Run the loop for a body that keeps its state in the model's variables."""
         return self.loop.scan(body, {})
 
     def apply(self, optimizer: Any, gradients: list[Any], variables: Sequence[Variable]) -> None:
         optimizer.apply(gradients, variables)
 
     def result(self, value: Any) -> Any:
-        """What Keras expects of the step, given its logs or predictions."""
+        """Return what Keras expects of the step, given its logs or predictions."""
         return value

@@ -25,7 +25,7 @@ def is_traced(structure: Any) -> bool:
 
 
 def devices_for(rows: int) -> tuple[int, Any, str | None]:
-    """The number of devices among which the rows are divided, their mesh, and its axis."""
+    """Return the number of devices among which the rows are divided, their mesh, and its axis."""
     if (distribution := keras.distribution.distribution()) is None or ON_OWN_ROWS.get():
         return 1, None, None
     mesh, axis = distribution.device_mesh.backend_mesh, distribution.batch_dim_name

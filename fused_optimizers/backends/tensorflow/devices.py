@@ -44,7 +44,7 @@ class TensorFlowDevices(Devices):
         return [x for x in held if isinstance(x, tf.Variable) and not x.trainable]
 
     def save_buffers(self, layers: Sequence[Any]) -> Callable[[], None]:
-        """Only for the row check, which is eager. A call that changes one is never cut."""
+        """Return a function that restores the buffers. Only the eager row check needs one."""
         held = (x for layer in layers for x in self.buffers(layer) if tf.executing_eagerly())
         before = [(x, x.numpy()) for x in held]
 

@@ -42,7 +42,7 @@ def _is_rows(gradient: Any) -> bool:
 
 @contextmanager
 def _replicas_apart() -> Iterator[None]:
-    """Around the tracing of a loop's body, in which replicas cannot meet."""
+    """Reword the error of a layer that makes replicas meet inside a loop's body."""
     try:
         yield
     except RuntimeError as error:
@@ -56,7 +56,7 @@ def _replicas_apart() -> Iterator[None]:
 
 
 def _invariant(leaf: Any) -> Any:
-    """The shape that a loop's variable keeps. Only a ragged one grows."""
+    """Return the shape that a loop's variable keeps. Only a ragged one grows."""
     if not isinstance(leaf, tf.RaggedTensor):
         return leaf.shape
     shape = [None, *leaf.shape[1:]]

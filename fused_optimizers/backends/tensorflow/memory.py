@@ -31,7 +31,7 @@ _NO_WORKSPACE = re.compile(
 
 @cache
 def _capacity(kind: str) -> float:
-    """The bytes that the smallest device of this kind can hold. Only a session tells them."""
+    """Ask a session for the bytes that the smallest device of this kind can hold."""
     with tf.compat.v1.Session(graph=tf.Graph()) as session:
         return min(x.memory_limit_bytes for x in session.list_devices() if x.device_type == kind)
 
@@ -44,7 +44,7 @@ def _bytes(tensor: Any) -> int | None:
 
 
 def _owners(operations: list[Any]) -> dict[Any, Any]:
-    """For each tensor in memory of the step's own, the tensor for which that was taken."""
+    """Map each tensor of the step to the one whose memory it shares, or to itself."""
     owners: dict[Any, Any] = {}
     for op in (op for op in operations if op.type not in _GIVEN):
         for x in op.outputs:
@@ -57,7 +57,7 @@ def _is_used(tensor: Any) -> bool:
 
 
 def _follow_loop(loop: Any, footprint: Footprint) -> bool:
-    """A recurrent layer's loop keeps, in lists, what each turn leaves for the gradient."""
+    """Count what a recurrent layer's loop keeps for the gradient. Tell if that was known."""
     if (body := getattr(loop, "_body_graph", None)) is None:
         return False
     given = (x.op.inputs[0] for x in loop.inputs if x.op.type == "TensorListFromTensor")

@@ -33,7 +33,7 @@ _CHANGED = (
 
 @contextmanager
 def _without_hooks(weights: Iterable[Tensor]) -> Iterator[None]:
-    """A weight's hooks must see its gradient once: the sum."""
+    """Take the weights' hooks off for a while, since they must see only the summed gradient."""
     with ExitStack() as stack:
         for hooks in filter(None, map(compat.gradient_hooks, weights)):
             stack.callback(hooks.update, dict(hooks))
@@ -46,7 +46,7 @@ def _is_weight(tensor: Tensor) -> bool:
 
 
 def _sample(tensors: Iterable[Tensor]) -> Tensor:
-    """A few numbers of each weight. A write through `.data` passes torch's own check."""
+    """Take a few numbers of each weight, to see a write through `.data`, which torch misses."""
     weights = [x.detach() for x in tensors if _is_weight(x)]
     rows = [x.ravel()[:: x.numel() // 16 + 1].float() for x in weights if x.is_contiguous()]
     rows = [row.to(rows[0].device) for row in rows]
@@ -97,7 +97,7 @@ def _listed(argument: Any) -> Any:
 
 
 def _kernel_choices() -> list[tuple[Callable[[Any], None], Any]]:
-    """What `sdpa_kernel` and `cudnn.flags` set: each with its setter, and its present value."""
+    """Return each setting of `sdpa_kernel` and `cudnn.flags` as its setter and its value."""
     cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
     kernels = ("flash", "mem_efficient", "math", "cudnn")
     choices = [

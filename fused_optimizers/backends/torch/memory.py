@@ -24,7 +24,7 @@ def _storages(values: Any) -> dict[int, torch.Tensor]:
 
 
 def _on_meta(function: Any, arguments: Any, keywords: dict[str, Any]) -> tuple[Any, Any]:
-    """The operation's inputs and result, with shapes but without memory."""
+    """Run the operation on shapes alone, and return its inputs and its result."""
     keywords = keywords | ({"device": "meta"} if "device" in keywords else {})
     given = tree.map_structure(
         lambda x: x.to("meta") if isinstance(x, torch.Tensor) else x, (arguments, keywords)
@@ -38,7 +38,7 @@ def _new(given: Any, result: Any) -> list[torch.Tensor]:
 
 
 class _StorageCounter:
-    """From the operation that would pass the budget on, it follows the shapes alone."""
+    """Counts the memory of each operation. Once over the budget, it computes only shapes."""
 
     def __init__(self, footprint: Footprint) -> None:
         super().__init__()
@@ -48,7 +48,9 @@ class _StorageCounter:
         self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         footprint, keywords, foreseen = self._footprint, kwargs or {}, None
-        with suppress(Exception):  # some results' shapes depend on the data
+        with suppress(
+            RuntimeError, TypeError, ValueError
+        ):  # some results' shapes depend on the data
             foreseen = _on_meta(function, args, keywords)
         size = sum(x.untyped_storage().nbytes() for x in _new(*foreseen)) if foreseen else 0
         if max(footprint.peak, footprint.live + size) <= footprint.budget:

@@ -42,12 +42,12 @@ class Slot:
 
 
 def is_plain(leaf: Any) -> bool:
-    """Whether a leaf of a form is an array's slot, or a constant that can hide no array."""
+    """Tell whether a leaf of a form is an array's slot, or a constant that can hide no array."""
     return isinstance(leaf, Slot | int | float | str | bytes | np.generic | np.dtype | None)
 
 
 def unpack(structure: Any, name: str, with_attached: bool = True) -> tuple[Any, Tensors]:
-    """The structure with a `Slot` for each array, and the arrays under keys that begin so."""
+    """Return the structure with a `Slot` for each array, and the arrays by their keys."""
     arrays: Tensors = {}
     numbers = count()
 

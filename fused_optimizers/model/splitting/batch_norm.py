@@ -57,7 +57,7 @@ def check_passes(passes: Any) -> int | Literal["exact"]:
 
 
 def served(model: Model, layers: Sequence[Any], passes: int | str) -> list[Any]:
-    """The BatchNormalization layers that may train in a cut call. Others see the whole batch."""
+    """List the BatchNormalization layers that may train in a cut call."""
     norms = [x for x in layers if isinstance(x, keras.layers.BatchNormalization) and x.trainable]
     if passes == 1:
         return norms
@@ -66,14 +66,14 @@ def served(model: Model, layers: Sequence[Any], passes: int | str) -> list[Any]:
 
 
 class Passes:
-    """How many passes the user allows, and how many were taken."""
+    """Holds how many passes the user allows, and how many were taken."""
 
     def __init__(self, most: int | Literal["exact"]) -> None:
         self.most = most
         self.taken: Any = None
 
     def prepare(self, model: Model) -> None:
-        """Outside the step, since TensorFlow counts in a variable."""
+        """Make the counter outside the step, since on TensorFlow it is a variable."""
         if self.taken is None and self.most == "exact":
             with devices.variable_scope(model):
                 self.taken = Runner.maximum()
@@ -94,7 +94,7 @@ def _tables(tensors: Tensors, *kinds: str) -> Tensors:
 
 
 class _Pooled(Wrapper):
-    """A call whose BatchNormalization layers use the statistics of all micro-batches."""
+    """Runs a call so that its BatchNormalization uses the statistics of all micro-batches."""
 
     def __init__(self, forward: Forward, loop: base.Loop) -> None:
         super().__init__(forward)
@@ -136,7 +136,7 @@ class _Pooled(Wrapper):
         return Result(result.rows, result.sums, changes)
 
     def _moments(self, inputs: Tensor, mask: Tensor | None, axis: int) -> Tensor:
-        """The count, mean and variance for each channel. Squares are taken around the mean."""
+        """Return each channel's count, mean and variance. Squares are taken around the mean."""
 
         def total(x: Tensor) -> Tensor:
             return self.loop.over_devices(_total(x, mask, axis))
@@ -154,16 +154,15 @@ class _Pooled(Wrapper):
 
 def _with_moments(forward: Forward, moments: Callable[..., Any]) -> ExitStack:
     stack = ExitStack()
-    stack.enter_context(
-        setting(RECOMPUTES_BLOCKS, False)
-    )  # a block's second run would miss these moments
+    # A block's second run would miss these moments.
+    stack.enter_context(setting(RECOMPUTES_BLOCKS, False))
     for layer in forward.batch_norms:
         stack.enter_context(compat.wrap_moments(layer, partial(moments, layer)))
     return stack
 
 
 def _total(x: Tensor, mask: Tensor | None, axis: int) -> Tensor:
-    """The sum for each channel."""
+    """Return the sum for each channel."""
     x = x if mask is None else ops.where(ops.cast(ops.expand_dims(mask, -1), "bool"), x, 0)
     return ops.sum(x, [i for i in range(len(x.shape)) if i != axis % len(x.shape)])
 
@@ -174,7 +173,7 @@ def _along(by_channel: Tensor, like: Tensor, axis: int) -> Tensor:
 
 
 def _pool(table: Tensor) -> Tensor:
-    """The mean and variance of all entries' rows together."""
+    """Return the mean and variance of all entries' rows together."""
     counts, means, variances = table[:, 0], table[:, 1], table[:, 2]
     shares = counts / ops.maximum(ops.sum(counts, 0), 1)
     mean = ops.sum(shares * means, 0)
@@ -182,14 +181,14 @@ def _pool(table: Tensor) -> Tensor:
 
 
 def _fixed(values: Tensors) -> Tensors:
-    """What the tables of moments come to."""
+    """Pool each table of moments, and count the values behind it."""
     tables = {key.removeprefix(_MOMENTS): x for key, x in _tables(values, _MOMENTS).items()}
     counts = {_COUNT + call: ops.maximum(ops.sum(x[:, 0], 0), 1) for call, x in tables.items()}
     return counts | {_POOLED + call: _pool(x) for call, x in tables.items()}
 
 
 class _Given(Wrapper):
-    """A call whose BatchNormalization layers find their pooled moments among its values.
+    """Runs a call whose BatchNormalization layers find their pooled moments among its values.
 
     For the calls in `wanted` it also returns this micro-batch's share of the first two moments
     around that mean. With `loop`, the gradient of the moments flows through those shares.
@@ -225,7 +224,7 @@ class _Given(Wrapper):
 
 
 class _PooledVectorJacobianProduct(Wrapper):
-    """The vector-Jacobian product, with what the other micro-batches add through the statistics."""
+    """Adds to the vector-Jacobian product what other micro-batches pass through the statistics."""
 
     def __init__(
         self, pooled: _Pooled, calls: list[str], sources: list[str], outputs: list[str]
@@ -251,7 +250,7 @@ class _PooledVectorJacobianProduct(Wrapper):
 
 
 def _layer_by_layer(forward: Forward, values: Tensors, rows: Tensors, size: int) -> Tensors:
-    """The outputs, with one cut call for each layer's moments. It is slow, and has any gradient."""
+    """Compute the outputs with one cut call for each layer. It is slow, but has any gradient."""
     for key in sorted(_tables(values, _POOLED)):
         call = key.removeprefix(_POOLED)
         with forward.replaying():
@@ -264,12 +263,12 @@ def _layer_by_layer(forward: Forward, values: Tensors, rows: Tensors, size: int)
 
 
 def _detached(tensors: Tensors) -> Tensors:
-    """Before a loop, or TensorFlow's tape would keep what each turn of it computes."""
+    """Detach the tensors before a loop, or TensorFlow's tape would keep each turn's results."""
     return {key: autodiff.detached(x) for key, x in tensors.items()}
 
 
 def _change(old: Tensors, new: Tensors) -> Tensor:
-    """The largest relative change of a table's counts, means, variances or gradients."""
+    """Return the largest relative change of a table's counts, means, variances or gradients."""
 
     def of(key: str) -> Tensor:
         change, size = (ops.sum(ops.square(x), (0, 2)) for x in (new[key] - old[key], new[key]))
@@ -279,7 +278,7 @@ def _change(old: Tensors, new: Tensors) -> Tensor:
 
 
 def _rounding(layers: Sequence[Any], calls: int) -> float:
-    """The relative change that is only rounding. Each layer amplifies that of those before it.
+    """Return the relative change that is only rounding. Each layer amplifies earlier ones'.
 
     For the 49 layers of ResNet50V2 in float32 this is 3e-4. There, reversing the rows of the large
     batch changes its own gradient by 6e-3.
@@ -304,7 +303,7 @@ class _InPasses(Recomputation):
         calls: int,
         less: int,
     ) -> Any:
-        """`advance` gives the next value, and tables from before and after."""
+        """Repeat a pass until the tables settle. `advance` also gives the old and new tables."""
         most, rounding = self._passes.most, _rounding(self._pooled.forward.batch_norms, calls)
 
         def turn(carried: tuple[Any, Any, Any]) -> tuple[Any, Any]:
@@ -384,7 +383,7 @@ class _InPasses(Recomputation):
         saved: Tensors,
         cotangents: Tensors,
     ) -> Tensors:
-        """The gradient of the gradient, as for a gradient penalty. The passes cannot give it."""
+        """Take the gradient of the gradient, as for a penalty. The passes cannot give it."""
         given = _detached(saved)
         skipped = set(cotangent_keys.values())
 

@@ -48,13 +48,13 @@ def name_of(block: Any) -> str:
 
 
 def find(roots: Sequence[Any]) -> list[Any]:
-    """The blocks of these layers. Where nothing repeats, each large layer in them is one."""
+    """List the blocks in these layers. Where nothing repeats, each large layer is one."""
     found = [block for root in roots for block in _blocks_in(root)]
     return found or [x for root in roots for x in _large_parts(root)]
 
 
 def _large_parts(layer: Any) -> list[Any]:
-    """The layers directly in it that have activations of their own; in a graph, once per call."""
+    """List the layers directly inside this one that keep activations of their own."""
     if graph := compat.graph_of(layer):
         parts = [node.operation for node in compat.nodes_of(graph)]
         holders = [x for x in parts if len(members.layers_in([x])) > 1]
@@ -70,7 +70,7 @@ def _large_parts(layer: Any) -> list[Any]:
 
 
 def _blocks_in(layer: Any) -> list[Any]:
-    """A repeated part is a block, unless it holds more blocks itself, as one of two towers does."""
+    """List the repeated parts. One that holds more blocks itself, like a tower, gives those."""
     parts, found = _large_parts(layer), {}
     repeats = Counter(map(type, parts))
     for part in parts:
@@ -85,7 +85,7 @@ def _size(tensor: Any) -> int:
 
 
 def _stretches(layer: Any, has_blocks: Callable[[Any], bool]) -> list[Stretch]:
-    """A stretch ends at a narrow point, once it holds several times what passes on from it."""
+    """Divide a flat graph at its narrow points, into stretches that are worth recomputing."""
     if not (graph := compat.graph_of(layer)):
         return []
     nodes = Nodes(graph)

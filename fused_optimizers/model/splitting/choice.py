@@ -47,7 +47,7 @@ def is_even(batch: Any) -> bool:
 def by_types(
     model: Model, name: str, has_own_step: bool, options: SplitOptions, batch: Any
 ) -> SplitPlan:
-    """The plan as far as it is known without running anything."""
+    """Make the plan as far as it is known without running anything."""
     optimizers = (
         members.optimizers_of(model) if has_own_step else [getattr(model, "optimizer", None)]
     )
@@ -93,14 +93,14 @@ def is_loss_by_row(loss: Any) -> bool:
 
 
 def reduces_rows(loss_or_metric: Any, y_pred: Any) -> bool:
-    """Whether the `axis` of one of Keras's losses or metrics is the batch's."""
+    """Tell whether the `axis` of one of Keras's losses or metrics is the batch's."""
     axis = compat.axis_of(loss_or_metric)
     ranks = [max(len(x.shape), 1) for x in keras.tree.flatten(y_pred) if x is not None]
     return axis is None or any(a % rank == 0 for a in keras.tree.flatten(axis) for rank in ranks)
 
 
 def for_long_rows(model: Model, plan: SplitPlan, batch: Any) -> SplitPlan:
-    """The plan of `by_types`, with the blocks of `recompute` and the head of `positions`."""
+    """Add to the plan the blocks of `recompute` and the head of `positions`."""
     recompute, positions = plan.options.recompute, plan.options.positions
     if plan.name == "predict_step" or not (recompute or positions):
         return plan
@@ -129,7 +129,7 @@ def for_long_rows(model: Model, plan: SplitPlan, batch: Any) -> SplitPlan:
 def checked(
     model: Model, plan: SplitPlan, judge: Judge, batch: Any, counter: Callable[[], Counter]
 ) -> SplitPlan:
-    """The plan, after a few rows have shown whether one pass is right, and how to trim it."""
+    """Finish the plan: run a few rows to see whether one pass is right, and how to trim it."""
     if not plan.one_pass:
         return plan
     keywords = {"training": plan.trains} if compat.takes_training(model) else {}
@@ -201,7 +201,7 @@ def _trimmed(model: Model, plan: SplitPlan, forward: Forward | None, batch: Any)
 
 
 def call_of(model: Model, x: Any, keywords: Any) -> Forward | None:
-    """The call that Keras's step makes. A model with a step of its own may have no such call."""
+    """Catch the call of the model that Keras's step makes. Returns `None` if that fails."""
     found = []
 
     def call(stock: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:

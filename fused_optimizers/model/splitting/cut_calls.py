@@ -30,7 +30,7 @@ from .verdict import Cause, Verdict, label
 
 @dataclass(frozen=True)
 class Cutting:
-    """How the calls of one step are cut."""
+    """Says how the calls of one step are cut."""
 
     size: int
     passes: batch_norm.Passes
@@ -124,7 +124,7 @@ class CutCalls(ExitStack):
         return Verdict(layer, layer, Cause.STATISTICS) if trains else None
 
     def cut(self, forward: Forward, verdict: Verdict, trimming: Padding | None = None) -> Any:
-        """What a clean call returns."""
+        """Run a clean call in micro-batches, and return its outputs for the whole batch."""
         rows = {key: autodiff.as_rows(forward.inputs[key]) for key in verdict.cut}
         size = self._cutting.size * verdict.positions
         is_even = len({x.shape[0] for x in rows.values()} - {None}) <= 1

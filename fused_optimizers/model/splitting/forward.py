@@ -26,7 +26,7 @@ ONCE = "once "
 
 
 class Outputs(NamedTuple):
-    """What one run gives."""
+    """Holds the results of one run."""
 
     # What the call returns, and what it leaves in attributes.
     tensors: Tensors
@@ -51,7 +51,7 @@ class _Scope(keras.StatelessScope):
 
 
 def has_changed(layer: Any, cause: Cause) -> ValueError:
-    """The error for a layer that was clean when it was checked."""
+    """Make the error for a layer that was clean when it was checked, and no longer is."""
     return ValueError(
         f"{label(layer)} now {cause.value}, which it did not when `split_batches` checked it. "
         "Make it do so at each call, if need be with a factor of 0, and it sees the whole batch."
@@ -59,7 +59,7 @@ def has_changed(layer: Any, cause: Cause) -> ValueError:
 
 
 class Forward(Function):
-    """`call(*arguments[0], **arguments[1])`, which runs `callees`: layers, or operations."""
+    """Stands for `call(*arguments[0], **arguments[1])`, which runs the layers in `callees`."""
 
     def __init__(
         self,
@@ -85,13 +85,13 @@ class Forward(Function):
         self.batch_norms: Sequence[Any] = ()
 
     def find_layers(self) -> None:
-        """At the start, and again after the layers were built."""
+        """Collect the callees' layers. Building them may add more, so call this again then."""
         self.layers = members.layers_in(self.callees)
         self.host = rollback.HostState(self.layers)
         self._seeds = members.seeds_in(self.layers)
 
     def outside_the_step(self) -> Self:
-        """A copy that takes the variables' values from the present scope, not the step's."""
+        """Return a copy that takes the variables' values from the present scope, not the step's."""
         other = copy(self)
         other._outer = dict(getattr(compat.stateless_scope(), "state_mapping", {}))
         other.read = set()
@@ -110,7 +110,7 @@ class Forward(Function):
         return value if value is None else autodiff.read(value)
 
     def values(self, variables: Iterable[Variable]) -> Tensors:
-        """The values of these variables, and of the call's seeds."""
+        """Return the values of these variables, and of the call's seeds."""
         known = {self.key_of(v): v for v in (*variables, *self._seeds)}
         known = {key: variable for key, variable in known.items() if key not in self.direct}
         return {k: x for k, v in known.items() if (x := self._value_of(v)) is not None}
@@ -120,13 +120,13 @@ class Forward(Function):
         return set(map(self.key_of, self._seeds))
 
     def changed_state(self, changes: Tensors) -> list[Variable]:
-        """The changed variables that are neither seeds nor a training BatchNormalization's."""
+        """List the changed variables, but for seeds and a training BatchNormalization's."""
         allowed = self.seeds | set(map(self.key_of, members.state_of(self.batch_norms)))
         keys = (key.removeprefix(ONCE) for key in changes)
         return [self.variables[key] for key in keys if key not in allowed]
 
     def owner_of(self, variable: Variable) -> Any:
-        """The innermost layer that holds the variable."""
+        """Return the innermost layer that holds the variable."""
         held = ((x, (*x.variables, *x.metrics_variables)) for x in reversed(self.layers))
         return next((x for x, own in held if any(v is variable for v in own)), self.callee)
 
@@ -139,7 +139,7 @@ class Forward(Function):
         return [key for key, v in weights.items() if v.trainable and "float16" in v.dtype]
 
     def saved(self, values: Tensors) -> Tensors:
-        """What a later run needs, safe from the assignments that may come before it."""
+        """Return what a later run needs, with copies of what may be assigned to before it."""
         saved = {key: x for key, x in values.items() if key not in self.variables}
         state = self.seeds | set(map(self.key_of, members.state_of(self.layers)))
         for key in sorted(self.read - self.direct):
@@ -156,7 +156,7 @@ class Forward(Function):
 
     @backend.untraced
     def run(self, tensors: Tensors) -> Outputs:
-        """`tensors` holds the inputs, and the values that stand in for variables."""
+        """Make the call. `tensors` holds its inputs, and the values that stand in for variables."""
         scope = _Scope(self.key_of, self.on_read)
         scope.state_mapping.update(self._outer)
         for key in tensors.keys() & self.variables.keys():
@@ -177,7 +177,7 @@ class Forward(Function):
         return Outputs(results, losses, changes)
 
     def call_on(self, inputs: Tensors) -> Any:
-        """The plain call, with all its effects, on other inputs."""
+        """Make the plain call, with all its effects, on other inputs."""
         arguments, keywords = arrays.pack(self.form, inputs)
         return self.call(*arguments, **keywords)
 
@@ -219,7 +219,7 @@ class Forward(Function):
 
 
 class WholeForward(Forward):
-    """A call that is not cut. It may mix rows, add any loss and change its state."""
+    """Stands for a call that is not cut. It may mix rows, add any loss and change its state."""
 
     def changed_state(self, changes: Tensors) -> list[Variable]:
         return []

@@ -66,7 +66,7 @@ class GraphRun:
         return Forward([node.operation for node in nodes], call, (given, {}))
 
     def _judge(self, node: Any) -> Verdict | None:
-        """`None` for a node that gets no rows. `Verdict.cut` refers to the node's own inputs."""
+        """Check one node, or return `None` if it gets no rows."""
         judge, forward = self._calls.judge, self._forward([node])
         outputs = self._nodes.edges([node])[1]
         if not any(has_rows(x) and judge.length_of(x) > 1 for x in forward.inputs.values()):

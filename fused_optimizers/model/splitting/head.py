@@ -57,7 +57,7 @@ def require_by_position(callee: Any, call: Callable[..., Any], sample: Any, kind
 
 
 def _made_up(tensor: Any) -> Tensor:
-    """One row of four positions."""
+    """Make up one row of four positions for this symbolic tensor."""
     if len(tensor.shape) < 2 or None in tensor.shape[2:]:
         raise CannotServe(f"its last layers take an input of the shape {tensor.shape}")
     numbers = np.random.default_rng(0).uniform(0.1, 0.9, (1, 4, *tensor.shape[2:]))
@@ -95,7 +95,7 @@ class Head:
         self._graph = graph
 
     def sample(self) -> Any:
-        """The model's outputs for four made-up positions."""
+        """Return the model's outputs for four made-up positions."""
         inputs = map(_made_up, self.trunk.outputs)
         return compat.outputs_of(self._graph, Nodes(self._graph).as_function(self._nodes)(*inputs))
 

@@ -67,7 +67,7 @@ class InPlaceSum(ExitStack):
         return [self._window.buffers[positions[place]] for place in places]
 
     def start(self, places: list[int], unit: float) -> Tensors:
-        """Ahead of a traced loop: the sums that it is to carry, in multiples of `unit`."""
+        """Return the sums that a traced loop is to start from, in multiples of `unit`."""
         if not places:
             return {}
         buffers, self.is_carried = self._buffers(places), backend.is_atomic()

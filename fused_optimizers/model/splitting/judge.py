@@ -32,7 +32,7 @@ MOST_ROWS = 4
 
 
 class Source(NamedTuple):
-    """What stands for a tensor of the step: some of its rows, and how many it has."""
+    """Stands for a tensor of the step: it holds some of its rows, and how many it has."""
 
     rows: Any
     length: int | None
@@ -58,7 +58,7 @@ class Verdicts:
 
 
 def signature_of(callee: Any, form: Any) -> tuple[Any, ...]:
-    """What the calls have in common that share a verdict.
+    """Return a key that is equal for the calls that share a verdict.
 
     A layer's `__call__` adds `mask=None`, and `stateless_call` does not. Those are one call.
     """
@@ -73,7 +73,7 @@ def signature_of(callee: Any, form: Any) -> tuple[Any, ...]:
 
 
 def by_type(forward: Forward) -> Verdict | None:
-    """The verdict on a call that one pass could serve, but that cannot be run twice."""
+    """Return the verdict on a call whose layers cannot be run twice, or else `None`."""
     for layer in forward.layers:
         if any(map(compat.is_overwritten, compat.own_weights(layer)[0])):
             return Verdict(forward.callee, layer, Cause.FLOAT8)
@@ -117,7 +117,7 @@ class Judge:
         return self.verdicts.of_calls[signature]
 
     def of_block(self, forward: Forward) -> Verdict:
-        """A block without a `cause` can be run again."""
+        """Check that the block can be run again. If so, its verdict has no `cause`."""
         signature = *map(id, forward.callees), signature_of(forward.callee, forward.form)
         if signature not in self.verdicts.of_blocks:
             with shadowed(self, _count=min(self._size, 2)):
@@ -126,7 +126,7 @@ class Judge:
         return self.verdicts.of_blocks[signature]
 
     def judge(self, forward: Forward, kind: type[RowCheck] = RowCheck) -> tuple[Verdict, Any]:
-        """The verdict, and for a clean call a few rows of its outputs, which stand for all."""
+        """Return the verdict, and for a clean call a few rows of its outputs."""
         verdict, length = self._proposal(forward)
         leaves = keras.tree.flatten(forward.form)
         if not all(arrays.is_plain(x) or isinstance(x, keras.Variable) for x in leaves):
@@ -155,7 +155,7 @@ class Judge:
         return (self._shape[0] or MOST_ROWS) if length is None else length
 
     def _proposal(self, forward: Forward) -> tuple[Verdict, int]:
-        """Which inputs to cut: those as long as the batch, or else as long as the first."""
+        """Choose the inputs to cut: those as long as the batch, or else as long as the first."""
         lengths = {key: self.length_of(x) for key, x in forward.inputs.items() if has_rows(x)}
         rows, longer = self._shape[0] or 1, [n for n in lengths.values() if n > 1]
         length = rows if rows in longer else next(iter(longer or lengths.values()))
@@ -221,7 +221,7 @@ class Judge:
         return ops.take(rows, np.arange(length) % rows.shape[0], 0)
 
     def _made_up(self, tensor: Any, length: int) -> Any:
-        """Floats between 0 and 1. Others are 1 and then 0: tokens, indices or masks, all valid."""
+        """Make up floats between 0 and 1; or ones and then zeros, valid as tokens or masks."""
         unknown = (*self._shape, 0)[1] or 8
         sizes = [length, *(unknown if size is None else size for size in tensor.shape[1:])]
         shape = tuple(sizes[: len(tensor.shape)])

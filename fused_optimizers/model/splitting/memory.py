@@ -26,7 +26,7 @@ _GROUP_FILES = {
 
 
 def of_process() -> tuple[float, float]:
-    """The bytes that it holds, and those that it can still get."""
+    """Return the bytes that this process holds, and those that it can still get."""
     import psutil
 
     if platform.libc_ver()[0] == "glibc":  # which counts what was freed, until it is asked
@@ -40,7 +40,7 @@ def of_process() -> tuple[float, float]:
 
 
 def _free_in_groups() -> Iterator[int]:
-    """What is left of a container's limit, which may stand in any group above the process."""
+    """Yield what is left of each container's limit above the process."""
     for line in _OWN_GROUPS.read_text().splitlines() if _OWN_GROUPS.exists() else ():
         _, controllers, path = line.split(":", 2)
         if controllers not in _GROUP_FILES:
@@ -63,7 +63,7 @@ def of_unbuilt_state(model: Model, optimizers: list[Any]) -> float:
 
 
 def _copies(optimizer: Any) -> float:
-    """Its state in copies of the weights, from a clone that is built on one small weight.
+    """Measure the optimizer's state in copies of the weights, on a clone with one small weight.
 
     The clone is made from attributes, since a user's optimizer need not have a config.
     """

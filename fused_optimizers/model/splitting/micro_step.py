@@ -36,7 +36,7 @@ def refusal(reason: str) -> CannotCombine:
 
 @dataclass
 class Attempt:
-    """The batch that Keras's function is being called with."""
+    """Holds the batch that Keras's function is being called with."""
 
     # The batch with its values, and on JAX the state beside it.
     batch: Any = None
@@ -48,7 +48,7 @@ class Attempt:
 
 @dataclass
 class BatchRecord:
-    """How one batch is split, and what its micro-batches have shown. It outlives their trace."""
+    """Records how one batch is split, and what its micro-batches have shown when traced."""
 
     plan: SplitPlan
     attempt: Attempt
@@ -84,7 +84,7 @@ class BatchRecord:
 
 
 class MicroStep(Step):
-    """`test_step`, on one micro-batch."""
+    """Runs `test_step` on one micro-batch."""
 
     training = False
 
@@ -117,7 +117,7 @@ class MicroStep(Step):
 
     @cached_property
     def _weighing(self) -> tuple[Any, Any, Any]:
-        """The weight; what it counts; and whether it is positive, or `None` if it surely is."""
+        """Return the weight, its factor, and whether it is positive (`None`: surely)."""
         weight, counts = usable(1.0 if self._counter.sums else checked_weight(self.weight()))
         scale = weight if counts is None else ops.where(counts, weight, _TINY_WEIGHT)
         return weight, scale, counts
@@ -194,10 +194,12 @@ class MicroStep(Step):
 
 
 class TrainingMicroStep(MicroStep):
-    """`train_step`, on one micro-batch."""
+    """Runs `train_step` on one micro-batch."""
 
     training = True
     _gradients: list[Tensor | None] | None = None
+    # Whether the loss has been multiplied by `_loss_factor`.
+    _is_scaled = False
 
     # What takes each gradient during the backward pass, if anything does.
     take: Callable[[Contribution], Contribution] | None = None
@@ -244,7 +246,7 @@ class TrainingMicroStep(MicroStep):
 
     @backend.untraced
     def _scale_loss(self, stock: Callable[[Tensor], Tensor], loss: Tensor) -> Tensor:
-        loss = stock(loss)
+        loss, self._is_scaled = stock(loss), True
         return loss * ops.cast(self._loss_factor, loss.dtype)
 
     @backend.untraced
@@ -315,9 +317,9 @@ class TrainingMicroStep(MicroStep):
 
     @cached_property
     def _factor(self) -> tuple[Any, Any]:
-        """A part's `scale` and `counts`."""
+        """The `scale` and `counts` of this micro-batch's `Contribution`."""
         _, scale, counts = self._weighing
-        if "_loss_factor" in vars(self):
+        if self._is_scaled:
             scale = _float32(scale) / _float32(self._loss_factor)
         if not self._record.has_unit:
             self._record.has_unit = True
@@ -327,7 +329,7 @@ class TrainingMicroStep(MicroStep):
 
 @contextmanager
 def _no_writes_to_weights(model: Model) -> Iterator[None]:
-    """For the rest of a `train_step`, whose update is put off until the last micro-batch."""
+    """Refuse assignments to weights after the step's update, which is put off until the end."""
 
     def refuse(variable: Variable, *_: Any) -> NoReturn:
         raise refusal(

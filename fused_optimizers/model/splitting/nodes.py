@@ -17,7 +17,7 @@ def inputs_of(node: Any) -> list[int]:
 
 
 class Nodes:
-    """The nodes of a graph, for one of its calls. `operation_fn` is as Keras gives it."""
+    """Runs a graph's nodes, for one of its calls. `operation_fn` is as Keras gives it."""
 
     def __init__(self, graph: Any, operation_fn: Callable[[Any], Any] = lambda x: x) -> None:
         self._graph, self._operation_fn = graph, operation_fn
@@ -33,7 +33,7 @@ class Nodes:
         return compat.outputs_of(self._graph, [values[id(x)] for x in self._graph.outputs])
 
     def edges(self, nodes: Sequence[Any]) -> tuple[list[int], list[int]]:
-        """The tensors that these nodes take from the rest of the graph, and those they give it."""
+        """Return the tensors that these nodes take from the rest of the graph, and give to it."""
         taken = Counter(key for node in nodes for key in inputs_of(node))
         made = dict.fromkeys(id(x) for node in nodes for x in node.outputs)
         return [k for k in taken if k not in made], [k for k in made if self._uses[k] > taken[k]]
@@ -52,7 +52,7 @@ class Nodes:
     def as_function(
         self, nodes: Sequence[Any], apply: Callable[[Sequence[Any], Values], None] | None = None
     ) -> Callable[..., list[Any]]:
-        """The nodes as a function from the first of their `edges` to the second."""
+        """Return the nodes as a function from the first of their `edges` to the second."""
         inputs, outputs = self.edges(nodes)
 
         def call(*tensors: Any) -> list[Any]:

@@ -41,7 +41,7 @@ _LARGEST_HALF = float(np.finfo("float16").max)
 
 
 def optimizer_of(model: Model, plan: SplitPlan) -> Any:
-    """The optimizer through which `train_step` updates."""
+    """Return the optimizer through which `train_step` updates."""
     # A sub-model may keep the optimizer of its own training. The step must then leave that alone.
     inner = {id(getattr(layer, "optimizer", None)) for layer in members.layers_in(plan.roots)[1:]}
     found = [x for x in plan.optimizers if x is model.optimizer or id(x) not in inner]
@@ -85,7 +85,7 @@ def run(
 
 
 class EvaluationPass(LoopBody):
-    """A `test_step`."""
+    """Runs `test_step` over a batch's micro-batches."""
 
     def __init__(self, runner: base.Runner, record: BatchRecord) -> None:
         self._model, self._runner, self._record = runner.model, runner, record
@@ -127,7 +127,7 @@ class EvaluationPass(LoopBody):
 
     @backend.untraced
     def _add_loss(self, layer: Any, stock: Callable[[Any], None], losses: Any) -> None:
-        """The micro-batches' losses are averaged, or else summed. Each term must suit that."""
+        """Scale a term of `add_loss` so that it comes out right when micro-batches are combined."""
         record = self._record
         for loss in keras.tree.flatten(losses):
             if compat.is_symbolic() or not ops.is_tensor(loss):
@@ -147,7 +147,7 @@ class EvaluationPass(LoopBody):
                 stock(loss if is_mean else times(loss, 1 / record.share))
 
     def _over_replicas(self, totals: Totals) -> Totals:
-        """Each replica then weighs and logs as one device would. Its rows stay its own."""
+        """Sum the totals over replicas, so that each weighs and logs as one device would."""
         own = ("squares", "parts", "weight of parts") if self._loss_divisor > 1 else ()
         names = [
             name
@@ -184,7 +184,7 @@ class EvaluationPass(LoopBody):
 
 
 class TrainingPass(EvaluationPass):
-    """A `train_step`. The optimizer is called once for the batch, as it is unsplit."""
+    """Runs `train_step` over a batch's micro-batches, and then calls the optimizer once."""
 
     def __init__(self, runner: base.Runner, record: BatchRecord) -> None:
         super().__init__(runner, record)
@@ -276,7 +276,7 @@ class TrainingPass(EvaluationPass):
         return ops.cast(weight, "float32") / self._loss_divisor
 
     def _mean_gradients(self, totals: Totals) -> Tensors:
-        """This replica's part of the batch's gradients."""
+        """Return this replica's part of the batch's gradients."""
         divisor = (
             self._divisor(totals) / self._record.unit / (1 if self._sums else self._loss_divisor)
         )

@@ -39,7 +39,7 @@ def refusal(reason: str) -> ValueError:
 
 
 class Source(NamedTuple):
-    """An array that tells padding from text."""
+    """Names an array that tells padding from text."""
 
     key: str
     # The value that it has in the padding.
@@ -57,7 +57,7 @@ class Source(NamedTuple):
 
 @dataclass(frozen=True)
 class Padding:
-    """How one call is trimmed. Keys are those of `arrays.unpack`."""
+    """Says how one call is trimmed. Keys are those of `arrays.unpack`."""
 
     sources: tuple[Source, ...]
     # The inputs that are trimmed; and for each output with positions, the input that it follows.
@@ -69,7 +69,7 @@ class Padding:
     sample: Any = None
 
     def lengths(self, tensors: Tensors) -> Tensor:
-        """For each row: the last position that any source marks, in parts of the padded length."""
+        """Return each row's last position that any source marks, in parts of the padded length."""
         longest: Any = 1
         for mask in (source.mask(tensors) for source in self.sources):
             length = ops.shape(mask)[1]
@@ -99,7 +99,7 @@ class Padding:
 
 @contextmanager
 def trimming(model: Model, padding: Padding) -> Iterator[None]:
-    """A scope for Keras's step, whose call of the model is trimmed. A loss's own calls are not."""
+    """Trim the call that Keras's step makes of the model, but no call that a loss makes."""
 
     @backend.untraced
     def compute_loss(stock: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
@@ -110,11 +110,15 @@ def trimming(model: Model, padding: Padding) -> Iterator[None]:
         yield
 
 
+def _unpacked(batch: Any) -> tuple[list[Any], list[Tensors]]:
+    """Unpack x, y and the sample weights. Those of x get their keys in the model's call."""
+    parts = keras.utils.unpack_x_y_sample_weight(batch)
+    pairs = list(map(arrays.unpack, parts, ("input", "target", "weight")))
+    return [form for form, _ in pairs], [tensors for _, tensors in pairs]
+
+
 def tensors_of(batch: Any) -> Tensors:
-    """A batch's arrays. Those of x have the keys that they have in the model's call."""
-    x, y, weights = keras.utils.unpack_x_y_sample_weight(batch)
-    parts = ((x, "input"), (y, "target"), (weights, "weight"))
-    return {key: x for part in parts for key, x in arrays.unpack(*part)[1].items()}
+    return {key: x for part in _unpacked(batch)[1] for key, x in part.items()}
 
 
 # The check of a call
@@ -136,7 +140,7 @@ def _length(x: Any) -> int:
 
 
 def _sources_of(forward: Forward, tensors: Tensors) -> list[Source]:
-    """The inputs that are named or attached as masks, and those that a layer makes a mask of."""
+    """Find the inputs that are named or attached as masks, or that a layer makes a mask of."""
     slots = [x for x in keras.tree.flatten_with_path(forward.form) if isinstance(x[1], arrays.Slot)]
     names = [x.name for x in getattr(compat.graph_of(forward.callee), "inputs", ())]
     found = [Source(slot.keys[1]) for _, slot in slots if slot.has_mask]
@@ -164,7 +168,7 @@ def _sources_of(forward: Forward, tensors: Tensors) -> list[Source]:
 
 
 def _short_row(tensors: Tensors, sources: Sequence[Source], keys: Sequence[str]) -> Tensors:
-    """The row with text in its first positions, and with what marks padding in all others."""
+    """Rebuild the row with text in its first positions, and padding in all others."""
     row = {key: on_host(x).copy() for key, x in tensors.items()}
     lengths = {key: -(-_SHORT * _length(row[key]) // widths.PARTS) for key in keys}
     for key in keys:
@@ -182,7 +186,7 @@ def _short_row(tensors: Tensors, sources: Sequence[Source], keys: Sequence[str])
 
 
 def _differ(padded: Any, trimmed: Any, tolerance: float) -> bool:
-    """Whether they differ where both have positions."""
+    """Tell whether they differ where both have positions."""
     a, b = (on_host(x).astype("float64") for x in (padded, trimmed))
     if a.ndim != b.ndim:
         return True
@@ -198,7 +202,7 @@ def _tolerance(forward: Forward) -> float:
 def of_call(
     forward: Forward, rows: Tensors, others: Tensors, usual_rows: int, fallback: int = 0
 ) -> Padding | None:
-    """How to trim a call, given some of its rows. Raises if it reads its padding.
+    """Find how to trim a call, given some of its rows. Raises if it reads its padding.
 
     Without a source among its inputs, those of the length `fallback` are trimmed.
     """
@@ -225,9 +229,9 @@ def of_call(
 
 
 def of_model(forward: Forward, batch: Any) -> Padding | None:
-    """For the model's call on a batch. A causal model may have no source but its targets."""
+    """Find how to trim the model's call. A causal one may have no source but its targets."""
     tensors = tensors_of(batch)
-    rows = {key: x for key, x in tensors.items() if key.startswith("input") and has_rows(x)}
+    rows = {key: x for key, x in _unpacked(batch)[1][0].items() if has_rows(x)}
     others = {key: x for key, x in forward.inputs.items() if key not in rows}
     # The call may get its inputs in another dtype, or with masks that Keras has added.
     rows = {key: ops.cast(x, dtype_of(forward.inputs[key])) for key, x in rows.items()}
@@ -238,7 +242,7 @@ def of_model(forward: Forward, batch: Any) -> Padding | None:
 def _compare(
     forward: Forward, values: Tensors, row: Tensors, short: Tensors
 ) -> tuple[dict[str, int], Tensors]:
-    """How many positions the trimmed row's outputs lack, and those outputs. Raises on a change."""
+    """Run the row padded and trimmed, and raise on a change. Also says what its outputs lack."""
     # The layers that are running; and a few numbers of each call's output, to name the culprit.
     running, seen, tolerance = list[Any](), list[tuple[Any, Any]](), _tolerance(forward)
 
@@ -283,15 +287,12 @@ def _compare(
 def of_step(
     model: Model, padding: Padding, forward: Forward, batch: Any, scope: Callable[..., Any]
 ) -> Padding:
-    """For outputs with positions: add the targets' sources, and check the loss and the metrics.
+    """Add the sources among the targets and weights, and check the loss and the metrics.
 
     The step runs inside `scope(padding, batch)`.
     """
-    tensors = tensors_of(arrays.map_arrays(devices.gathered, batch))
-    weights, targets = (
-        [key for key, x in tensors.items() if key.startswith(kind) and _length(x) > 1]
-        for kind in ("weight", "target")
-    )
+    tensors, (forms, parts) = tensors_of(batch), _unpacked(batch)
+    targets, weights = ([key for key, x in part.items() if _length(x) > 1] for part in parts[1:])
     sources = (*padding.sources, *map(Source, weights))
     ignored = [
         x for x in map(compat.ignored_class, keras.tree.flatten(model.loss)) if x is not None
@@ -307,11 +308,7 @@ def of_step(
                 text = widths.trimmed(ones := ops.ones_like(row[key]))
                 rest = short[key] if candidates is not sources or key in weights else ones
                 short[key] = ops.concatenate([text, rest[:, text.shape[1] :]], 1)
-        parts = keras.utils.unpack_x_y_sample_weight(batch)
-        names = ("input", "target", "weight")
-        one = tuple(
-            arrays.pack(arrays.unpack(*x)[0], short) for x in zip(parts, names, strict=True)
-        )
+        one = tuple(arrays.pack(form, short) for form in forms)
         logs = partial(_logs, model, forward, one, partial(scope, padding, one))
         full, *others = logs(widths.PARTS, 0.0), logs(_SHORT, 3.0), logs(_SHORT, -3.0)
         tolerance = _tolerance(forward)
@@ -328,7 +325,7 @@ def of_step(
 def _logs(
     model: Model, forward: Forward, batch: Any, scope: Callable[[], Any], width: int, filler: float
 ) -> dict[str, Any]:
-    """The loss and the metrics of one batch, which leaves no trace."""
+    """Compute the loss and the metrics of one batch, and leave no trace."""
     x, y, weights = batch
     keywords = {"training": forward.form[1].get("training")} if compat.takes_training(model) else {}
     with ExitStack() as stack:

@@ -19,7 +19,7 @@ from .verdict import Cause, Verdict, label
 
 @dataclass(frozen=True)
 class SplitOptions:
-    """The arguments of `split_batches`, but for the size."""
+    """Holds the arguments of `split_batches`, but for the size."""
 
     count: Count | None = None
     whole_batch_loss: bool | None = None
@@ -66,7 +66,7 @@ class SplitPlan:
 
     @contextmanager
     def by_position(self, batch: Any) -> Iterator[None]:
-        """A scope for the step on this batch, in which `positions` and `trim_padding` act."""
+        """Make `positions` and `trim_padding` act, for one step on this batch."""
         with ExitStack() as stack:
             if self.scores:
                 stack.enter_context(self.scores.in_place_of_outputs(batch))
@@ -97,7 +97,7 @@ class SplitPlan:
         return [verdict.callee for verdict in self._found() if verdict.cause]
 
     def whole_calls(self) -> list[str]:
-        """A sentence for each call that sees the whole batch."""
+        """Write a sentence for each call that sees the whole batch."""
         whole = {id(x.callee): x for x in self._found() if x.cause}
         return [
             f"{x.why}, so it sees the whole batch."
@@ -111,7 +111,7 @@ class SplitPlan:
         return [layer for verdict in verdicts for layer in verdict.batch_norms]
 
     def savings(self) -> list[str]:
-        """A sentence each for the blocks, the head and the padding."""
+        """Write a sentence each for the blocks, the head and the padding."""
         lines = [f"Recomputed: {listed(self.blocks, 50, name_of)}."] * bool(self.blocks)
         lines += filter(None, [self.kept_blocks()])
         if head := self.head:
@@ -123,7 +123,7 @@ class SplitPlan:
     # Warnings
 
     def kept_blocks(self) -> str | None:
-        """What `recompute` was asked to do, and cannot."""
+        """Write a warning if `recompute` finds no blocks, or cannot run some again."""
         if self.options.recompute and self.trains and not self.blocks:
             return "`recompute=True` finds no blocks in this model. Give it a list of layers."
         reasons = dict.fromkeys(x.why for x in self.verdicts.of_blocks.values() if x.cause)
@@ -131,7 +131,7 @@ class SplitPlan:
         return f"Some blocks keep their activations, since {kept}." if kept else None
 
     def inexact(self) -> str | None:
-        """What the user's word for one pass does not make right."""
+        """Write a warning if the user has declared one pass for a model that is not clean."""
         verdict, remedy = self.of_model, "Leave out `count=` and `whole_batch_loss=False`"
         if not (self.one_pass and verdict):
             return None
@@ -154,7 +154,7 @@ class SplitPlan:
         return None
 
     def mostly_whole(self) -> str | None:
-        """A warning if most weights are in layers that see the whole batch."""
+        """Write a warning if most weights are in layers that see the whole batch."""
         whole = self.whole_layers()
         cut = {id(v) for layer in members.layers_in(self.cut_layers()) for v in layer.weights}
         uncut = {id(v): v for x in members.layers_in(whole) for v in members.own_weights(x)}
@@ -168,7 +168,7 @@ class SplitPlan:
         )
 
     def rounds_steps_away(self) -> str | None:
-        """A warning for a stock optimizer on 16-bit weights, which computes in their dtype."""
+        """Write a warning if a stock optimizer computes in the dtype of 16-bit weights."""
         rules = (x for each in self.optimizers for x in compat.inner_optimizers(each))
         stock = [x for x in rules if not (find_all(x) or isinstance(x, compat.WRAPPERS))]
         for rule in (x for x in stock if x.built):
@@ -181,7 +181,7 @@ class SplitPlan:
         return None
 
     def out_of_memory(self) -> str | None:
-        """A note for the error: what saw the whole batch, and how to declare a shortcut."""
+        """Write a note for the error: what saw the whole batch, and how to declare a shortcut."""
         if self.one_pass:
             return _METRICS if self.keeps_outputs else None
         return (

@@ -40,12 +40,12 @@ class Result(NamedTuple):
 
 
 class Function:
-    """Of `values`, which each micro-batch gets whole, and of its own `rows`."""
+    """Is a function of `values`, which each micro-batch gets whole, and of its own `rows`."""
 
     layers: list[Any]
 
     def __call__(self, values: Tensors, rows: Tensors, sums: Tensors | None = None) -> Result:
-        """`sums` is given if the result will not be differentiated: see `Autodiff.products`."""
+        """Run it. `sums` is given if nothing will differentiate the result: see `products`."""
         raise NotImplementedError
 
     @property
@@ -54,24 +54,24 @@ class Function:
         raise NotImplementedError
 
     def first_value(self, key: str, like: Any) -> Tensor:
-        """For a change to something that `values` does not hold."""
+        """Return the start value for a change to something that `values` does not hold."""
         return ops.zeros(tuple(like.shape), like.dtype)
 
     def narrow_weights(self, values: Tensors) -> list[str]:
-        """The keys of the values that are trainable, and have 16 bits."""
+        """Return the keys of the values that are trainable, and have 16 bits."""
         return []
 
     def saved(self, values: Tensors) -> Tensors:
-        """After a run: the values that a later one needs."""
+        """Pick, after a run, the values that a later run needs."""
         return values
 
     def replaying(self) -> AbstractContextManager[Any]:
-        """A block in which it runs as it did the first time."""
+        """Return a block in which it runs as it did the first time."""
         raise NotImplementedError
 
 
 class Wrapper(Function):
-    """A function that runs another."""
+    """Runs another function, and passes the questions about it on."""
 
     def __init__(self, function: Function) -> None:
         self.function, self.layers = function, function.layers
@@ -88,7 +88,7 @@ class Wrapper(Function):
 
 
 class VectorJacobianProduct(Wrapper):
-    """The gradient of each output, its cotangent, comes as an input: see `cotangent_key`."""
+    """Computes a function's gradients, and takes those of its outputs as further inputs."""
 
     def __init__(self, function: Function, sources: list[str], outputs: list[str]) -> None:
         super().__init__(function)
@@ -154,14 +154,14 @@ class Recomputation:
         return Result(joined, totals.gradients, changes)
 
     def one_pass(self, function: Function, values: Tensors, rows: Tensors) -> Result:
-        """Over all micro-batches, and without a gradient."""
+        """Run the function over all micro-batches, without a gradient."""
         values = _each(autodiff.detached, values)
         loop = Loop(_each(autodiff.detached, rows), self.size, self._schedule)
         totals, joined, changes = loop.scan(_Pass(function, values, False), values)
         return Result(joined, totals.gradients, changes)
 
     def forward(self, function: Function, values: Tensors, rows: Tensors) -> tuple[Result, Tensors]:
-        """The result, and what else `backward` needs among its values."""
+        """Return the result, and what else `backward` needs among its values."""
         return self.one_pass(function, values, rows), {}
 
     def backward(
@@ -172,7 +172,7 @@ class Recomputation:
         rows: Tensors,
         cotangents: Result,
     ) -> Result:
-        """The gradients of the sources, given those of some outputs."""
+        """Return the gradients of the sources, given those of some outputs."""
         product = VectorJacobianProduct(function, sources, [*cotangents.rows, *cotangents.sums])
         by_row, whole = (
             {product.cotangent_key(k): x for k, x in xs.items()} for xs in cotangents[:2]
@@ -223,13 +223,13 @@ class InOnePart(Recomputation):
 
 
 def _parted(tensors: Tensors, keys: list[str]) -> tuple[Tensors, Tensors]:
-    """Those under other keys, and those under these."""
+    """Divide the tensors into those under other keys, and those under these."""
     others = {k: x for k, x in tensors.items() if k not in keys}
     return others, {k: tensors[k] for k in keys if k in tensors}
 
 
 def attached(result: Result, saved: Tensors, notes: Tensors, gradient: Any) -> Result:
-    """The result with a gradient: a `Gradient` that first takes the keys of the sources."""
+    """Give the result a gradient. `gradient` is a `Gradient` that first takes the sources' keys."""
     sources = autodiff.sources(saved)
     outputs = {key: x for key, x in (result.rows | result.sums).items() if is_float(x)}
     if not (sources and outputs):

@@ -18,7 +18,7 @@ _logger = logging.getLogger("fused_optimizers")
 
 
 class Run(NamedTuple):
-    """How one kind of step has run. `rows` are those of its largest batch, on each device."""
+    """Records how one kind of step has run. `rows` are its largest batch's, on each device."""
 
     plan: SplitPlan
     size: int

@@ -43,7 +43,7 @@ class Unclean(BaseException):
 
 
 class _Seen(NamedTuple):
-    """What is kept of one tensor of a run."""
+    """Holds what is kept of one tensor of a run."""
 
     maker: Any
     shape: tuple[int, ...]
@@ -72,7 +72,7 @@ def _seen(maker: Any, tensor: Any) -> _Seen:
 
 
 class RowCheck:
-    """`sample` holds a few rows of the inputs that are to be cut, and `whole` the other inputs.
+    """Checks one call. `sample` holds a few rows of the inputs to cut, and `whole` the others.
 
     The BatchNormalization layers in `served` may train: passes will give them the batch's moments.
     """
@@ -97,7 +97,7 @@ class RowCheck:
         self._poisoned: Callable[[Any], bool] = lambda layer: True
 
     def check(self) -> Tensors:
-        """The sample's outputs. Raises `Unclean`, and leaves no trace on the model."""
+        """Return the sample's outputs, or raise `Unclean`. It leaves no trace on the model."""
         forward = self._forward
         self._regularized = [x for x in forward.layers if _is_by_element(x.activity_regularizer)]
         with ExitStack() as stack:
@@ -148,8 +148,8 @@ class RowCheck:
         reads, read = [], self._forward.read
         for _ in range(2 * autodiff.keeps_traces):
             read.clear()
-            with suppress(Exception, Unclean):
-                self._run(self._all[-1:])
+            with suppress(Unclean):  # the runs that follow raise it again
+                self._try(self._all[-1:])
             reads.append(set(read))
         if reads and reads[1] < reads[0]:
             autodiff.forget_traces()
@@ -203,11 +203,18 @@ class RowCheck:
         self._factors = np.where(np.array(self._all) == self._all[row], 1.0, np.nan)
         try:
             for self._poisoned in (lambda layer: True, lambda layer: layer and layer.weights):
-                with suppress(Exception):
-                    return self._run(places)
+                if run := self._try(places):
+                    return run
             return None
         finally:
             self._factors = None
+
+    def _try(self, places: list[int]) -> Run | None:
+        """Run the call on rows that the user's layer may refuse, with an error of any type."""
+        try:
+            return self._run(places)
+        except Exception:
+            return None
 
     def _with_nan(self, x: Any) -> Any:
         if not (autodiff.is_dense(x) and is_float(x) and x.shape[:1] == (self._count,)):
@@ -216,7 +223,7 @@ class RowCheck:
         return x * ops.convert_to_tensor(factors, dtype_of(x))
 
     def _run(self, places: Sequence[int]) -> Run:
-        """On these rows of the sample. Each run begins with the same seeds."""
+        """Run the call on these rows of the sample. Each run begins with the same seeds."""
         forward, rows = self._forward, self._sample.pick(places)
         if self._factors is not None and self._poisoned(None):
             rows = {key: self._with_nan(x) for key, x in rows.items()}
@@ -249,7 +256,7 @@ class RowCheck:
         return self._seen
 
     def _call(self, layer: Any, stock: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-        """A call of a layer inside the call that is checked."""
+        """Note the inputs and outputs of a layer inside the call that is checked."""
         if compat.is_symbolic():
             return stock(*arguments, **keywords)
         self._calls[id(layer)] += 1
@@ -296,7 +303,7 @@ class RowCheck:
 
 
 class ReplayCheck(RowCheck):
-    """For a call that is not cut, but recomputed: a second run must give the same bits."""
+    """Checks a call that is not cut, but recomputed: a second run must give the same bits."""
 
     def _compare(self) -> Tensors:
         self._check_for_kept_traces()
@@ -308,7 +315,7 @@ class ReplayCheck(RowCheck):
 
 
 def keeping_no_activations(layers: Sequence[Any]) -> ExitStack:
-    """A scope for a trial run, which must fit even where a row's activations do not."""
+    """Return a scope for a trial run, which must fit even where a row's activations do not."""
     stack = ExitStack()
     stack.enter_context(autodiff.observing(Operations(lambda _: None)))
     for layer in layers:
@@ -317,7 +324,7 @@ def keeping_no_activations(layers: Sequence[Any]) -> ExitStack:
 
 
 def weights_without_zeros(forward: Forward, of_keras: bool = False) -> Tensors:
-    """A weight of zero, as in a gate or a warm-up, could hide what its layer will do later.
+    """Return the weights' values. A zero, as in a gate, could hide what a layer will do later.
 
     So zeros become small numbers in the user's layers, and with `of_keras` in all.
     """
@@ -336,7 +343,7 @@ _MISSING = _Seen(None, (), "", (-1, -1), np.zeros(0))
 
 
 def _is_dropout(layer: Any) -> bool:
-    """One whose `noise_shape` names the batch's size must stay on, so that it fails."""
+    """Tell whether to switch it off. One whose `noise_shape` names the rows must stay on."""
     return noise.is_dropout(layer) and (getattr(layer, "noise_shape", None) or [1])[0] in (None, 1)
 
 
@@ -356,7 +363,7 @@ def _plain_attributes(layer: Any) -> dict[str, Any]:
 
 
 def _contents(layer: Any) -> list[Any]:
-    """What a layer holds beside Keras's variables: buffers, and tensors in lists or dicts."""
+    """List what a layer holds beside Keras's variables: buffers, and tensors in containers."""
     held = (x for x in members.own_attributes(layer).values() if keras.tree.is_nested(x))
     tensors = [id(x) for each in held for x in members.members(each) if members.is_tensor(x)]
     return [tensors, [on_host(x).tobytes() for x in devices.buffers(layer)]]

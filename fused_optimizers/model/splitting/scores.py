@@ -31,7 +31,7 @@ def _with_mask(tensor: Tensor, mask: Tensor | None) -> Tensor:
 
 
 class Scores:
-    """For a model with one output of the shape (rows, positions, classes).
+    """Computes the scores of a model with one output of the shape (rows, positions, classes).
 
     `outputs` is a sample of it, with 4 positions. Raises `CannotServe` if the loss or a metric
     does not go position by position.
@@ -78,7 +78,7 @@ class Scores:
         return ops.cast(count, self._loss.dtype)
 
     def _shares(self, batch: Any, outputs: Tensor) -> Tensor:
-        """For a loss that is one number: what it sums, spread evenly over the positions."""
+        """Spread the sum behind a loss that is one number evenly over the positions."""
         count = self._divisor(batch, outputs)
         outputs = arrays.map_arrays(partial(_without_gradient, count == 0), outputs)
         total = ops.where(count == 0, 0, self._loss_values(batch, outputs) * count)
@@ -101,7 +101,7 @@ class Scores:
             )
 
     def _score(self, batch: Any, outputs: Tensor) -> tuple[Any, ...]:
-        """The loss's values, the outputs' mask, and each metric's values."""
+        """Return the loss's values, the outputs' mask, and each metric's values."""
         loss = (self._shares if self._count else self._loss_values)(batch, outputs)
         constant = arrays.map_arrays(ops.stop_gradient, outputs)
         metrics = [_metric_values(metric, batch, constant) for metric in self._metrics]
@@ -112,7 +112,7 @@ class Scores:
 
     @contextmanager
     def in_place_of_outputs(self, batch: Any) -> Iterator[None]:
-        """A scope for a step on this batch, in which the model's call returns the scores."""
+        """Make the model's call return the scores, for one step on this batch."""
         batch = tuple(keras.utils.unpack_x_y_sample_weight(batch))
         y, losses, places = _targets(batch), [], {}
 
@@ -169,13 +169,13 @@ def _metric_values(metric: Any, batch: Any, outputs: Tensor) -> Tensor:
 
 
 def _for_count(batch: Any, outputs: Tensor | None) -> tuple[Any, ...]:
-    """The arguments of `count`. Without outputs, it gets zeros with their rows and positions."""
+    """Return the arguments of `count`. Without outputs, it gets zeros in their place."""
     blank = ops.zeros((1, 4, 1)) if outputs is None else outputs
     return batch[0], batch[1], blank, batch[2]
 
 
 def _by_position(batch: Any, y: Tensor, width: Any) -> Any:
-    """The batch's first positions. An array that has none becomes `None`."""
+    """Cut each array to its first positions. One that has no positions becomes `None`."""
 
     def cut(x: Any) -> Any:
         return x[:, :width] if tuple(getattr(x, "shape", ()))[1:2] == tuple(y.shape)[1:2] else None
@@ -193,7 +193,7 @@ def _first_positions(batch: Any, length: int) -> Any:
 
 
 def _restored(owner: Any, values: Tensor, y: Tensor) -> Tensor:
-    """A loss's or a metric's values at the targets' width. Padding counts unless it is ignored."""
+    """Pad a loss's or a metric's values to the targets' width, with its `ignore_class` mask."""
     values = arrays.map_arrays(partial(widths.padded, width=ops.shape(y)[1]), values)
     if compat.mask_of(values) is None or (ignored := compat.ignored_class(owner)) is None:
         return values
@@ -201,5 +201,5 @@ def _restored(owner: Any, values: Tensor, y: Tensor) -> Tensor:
 
 
 def _without_gradient(where: Tensor, x: Tensor) -> Tensor:
-    """A mean over no positions is 0 / 0, and so is its gradient."""
+    """Stop the gradient where a mean has no positions, since it is 0 / 0 there."""
     return ops.where(where, ops.stop_gradient(x), x)

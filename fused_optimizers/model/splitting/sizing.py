@@ -22,7 +22,7 @@ _REMEDIES = (
 
 
 def largest_that_fits(start: int, rows: int, excess: Callable[[int], float]) -> int:
-    """A size up to `start` without `excess`, and preferably a divisor of `rows`; else 0.
+    """Find a size up to `start` without `excess`, preferably a divisor of `rows`; else 0.
 
     `excess(0)` is known without measuring. Memory grows about linearly with the size, so each
     next size is where the line through the last two crosses the limit.
@@ -60,7 +60,7 @@ class Sizer:
 
     @property
     def size(self) -> int | None:
-        """That of training, once there is one."""
+        """The size for training, or until there is one, that of another step."""
         return self._sizes.get("train_step") or next(iter(self._sizes.values()), None)
 
     # Before a batch
@@ -76,7 +76,7 @@ class Sizer:
             self._sizes.setdefault(name, 1)  # the step will say what is wrong
 
     def forget(self, name: str) -> None:
-        """The step has changed, and needs a new search."""
+        """Drop the size of a step that has changed, so that it gets a new search."""
         self._tried.pop(name, None)
         self._sizes.pop(name, None)
         self._limited.discard(name)
@@ -121,7 +121,7 @@ class Sizer:
             self._sizes[name] = max(size, self._sizes.get(name, 0))
 
     def _memory(self, estimator: base.MemoryEstimator) -> tuple[float, float]:
-        """The bytes in use outside a step, and the most that there may be."""
+        """Return the bytes in use outside a step, and the most that there may be."""
         if on_device := estimator.device_memory():
             used, most = on_device
         else:
@@ -145,7 +145,7 @@ class Sizer:
     # A batch that runs out of memory all the same
 
     def begin(self, trains: bool) -> None:
-        """Before a batch. Once weights are being written, it cannot be done again."""
+        """Clear the update's mark before a batch. Once that is set, there is no second try."""
         if trains and self._updating is None and keras.backend.backend() != "jax":
             with devices.variable_scope(self._model):
                 self._updating = keras.Variable(
@@ -155,7 +155,7 @@ class Sizer:
             self._updating.assign(0.0)
 
     def mark_the_update(self) -> Any:
-        """Inside the step. In a graph, the update must wait for the result."""
+        """Note, inside the step, that its update begins. A graph's must wait for the result."""
         if self._updating is None:
             return None
         self._updating.assign(1.0)
@@ -169,7 +169,7 @@ class Sizer:
         error: Exception,
         shrink_one_row: Callable[[], bool],
     ) -> bool:
-        """After a failure. Returns whether the batch is to be done again, with less memory."""
+        """Halve the size after an error, and tell whether to run the batch again."""
         has_written = self._updating is not None and bool(self._updating.numpy())
         if name not in self._sizes or has_written or not MemoryEstimator.is_out_of_memory(error):
             return False

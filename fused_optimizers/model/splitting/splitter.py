@@ -107,7 +107,7 @@ class Splitter:
         return call
 
     def _is_one_part(self, plan: SplitPlan) -> bool:
-        """Whether the running batch is so small that its blocks get BatchNormalization whole."""
+        """Tell whether the running batch is one part, so that its blocks see all its rows."""
         batch = self._attempt.batch if plan.blocks and not plan.one_pass else None
         return batch is not None and rows_of(batch) <= self._size_for(plan.name)
 
@@ -161,7 +161,7 @@ class Splitter:
         return plan
 
     def _kind_of(self, name: str, batch: Any) -> Any:
-        """What a plan depends on. An eager step also follows each change of a layer's settings."""
+        """Return what a plan depends on. An eager step's also depends on the layers' settings."""
         ranks = tuple(len(getattr(x, "shape", ())) for x in keras.tree.flatten(batch))
         settings = Runner.is_traced(self._model) or members.settings_of(self._model)
         return ranks, choice.is_even(batch), settings, self._options_for(name) is self.options
@@ -222,7 +222,7 @@ class Splitter:
     def _around(
         self, plan: SplitPlan, batch: Any, calls: type[CutCalls] | None = None, size: int = 0
     ) -> Iterator[None]:
-        """A scope for the model's own step on this batch, with the hooks that the plan needs."""
+        """Put on the hooks that the plan needs, for the model's own step on this batch."""
         with ExitStack() as stack:
             if calls or plan.blocks:
                 real = None if Runner.is_eager() else self._attempt.batch

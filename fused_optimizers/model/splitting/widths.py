@@ -37,7 +37,7 @@ def trimmed(x: Tensor) -> Tensor:
 
 
 def padded(x: Tensor, width: Any) -> Tensor:
-    """`x` at this width. A mask is false in the new positions, and others repeat their last."""
+    """Extend `x` to this width. A mask is false in the new positions; others repeat their last."""
     if WIDTH.get() == PARTS:
         return x
     own = ops.shape(x)[1]
@@ -59,7 +59,7 @@ def _at(width: int) -> Callable[[], AbstractContextManager[Any]]:
 def schedule(
     lengths: Tensor, size: int, growth: int, usual_rows: int, usual_length: int
 ) -> tuple[Tensor, list[Section]]:
-    """The rows from the shortest on, in micro-batches with the positions of `size` full rows.
+    """Order the rows by length, and group them so that a group has room for `size` full rows.
 
     None has more than `growth` times `size` rows. The usual rows and length are those of the first
     batch, since a trace may not know its own.
@@ -87,7 +87,7 @@ def schedule(
 
 
 def _cheapest(lengths: np.ndarray, size: int, growth: int, overhead: int) -> list[Section]:
-    """The micro-batches of sorted rows that compute the fewest positions, with their overhead."""
+    """Group sorted rows so as to compute the fewest positions, counting each group's overhead."""
     costs, starts = np.zeros(len(lengths) + 1), [0]
     for end, width in enumerate(lengths, 1):
         first = max(end - min(size * PARTS // width, size * growth), 0)

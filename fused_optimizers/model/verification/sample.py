@@ -22,7 +22,7 @@ class Sample:
 
 
 def take_sample(model: Model, given: Batch, steps: int, count: int | None = None) -> Sample:
-    """In `steps` parts. Of a dataset it takes as many batches, or `count`."""
+    """Take a sample in `steps` parts. Of a dataset, take as many batches, or `count`."""
     if _is_dataset(given[0]):
         batches = [_preprocessed(model, batch) for batch in _first_batches(given, count or steps)]
     else:
