@@ -4,7 +4,7 @@ model:
   function: keras_hub.models:CausalLM.from_preset
   arguments:
     preset: &preset hf://distilbert/distilgpt2
-    preprocessor:
+    preprocessor:  # without it, rows are padded to 1,024 tokens
       function: keras_hub.models:CausalLMPreprocessor.from_preset
       arguments: {preset: *preset, sequence_length: 24}
 data:

@@ -1,7 +1,7 @@
 """Train a small ResNet on Fashion-MNIST at batch 32, with only 2 images in memory at a time.
 
 Its BatchNormalization needs all 32. Run as a script, this prints the accuracy, the time and the
-peak of memory for the large batch, and for 1, 3 and 5 `batch_norm_passes`.
+peak of memory for the large batch, and for 1, 3 and "exact" `batch_norm_passes`.
 """
 
 import statistics
@@ -37,7 +37,7 @@ def resnet(
 
 
 def train(
-    images: np.ndarray, labels: np.ndarray, passes: int | None, seed: int
+    images: np.ndarray, labels: np.ndarray, passes: int | str | None, seed: int
 ) -> tuple[keras.Model, float]:
     """Returns the model, and the seconds for one update. Without `passes`, nothing is split."""
     keras.utils.set_random_seed(seed)
@@ -48,20 +48,20 @@ def train(
     if passes:
         fo.split_batches(model, 2, batch_norm_passes=passes)
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "BatchNormalization couples rows")  # with 1 pass
+        warnings.filterwarnings("ignore", "BatchNormalization took")
         model.train_on_batch(images[:BATCH_SIZE], labels[:BATCH_SIZE])  # compiles
         start, rest = time.perf_counter(), (images[BATCH_SIZE:], labels[BATCH_SIZE:])
         model.fit(*rest, BATCH_SIZE, shuffle=False, verbose=0)
     return model, (time.perf_counter() - start) * BATCH_SIZE / len(rest[0])
 
 
-def run(passes: int | None, seed: int) -> tuple[float, float]:
+def run(passes: int | str | None, seed: int) -> tuple[float, float]:
     model, seconds = train(*fashion.load("train", UPDATES * BATCH_SIZE), passes, seed)
     return model.evaluate(*fashion.load("t10k", 10_000), BATCH_SIZE, verbose=0)[1], seconds
 
 
 if __name__ == "__main__":
-    for passes in (None, 1, 3, 5):
+    for passes in (None, 1, 3, "exact"):
         results, peaks = zip(
             *(fashion.in_a_new_process(run, passes, seed) for seed in SEEDS), strict=True
         )

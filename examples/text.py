@@ -1,7 +1,7 @@
 """Next-character prediction on the standard library's docstrings, padded to one length.
 
 The lines differ much in length. Keras's built-in accumulation counts every micro-batch equally
-and drifts from the large batch; `weigh_batches` stays on it.
+and drifts from the large batch; `AdamAccumulated` stays on it.
 
     python examples/text.py drift.png
 """
@@ -70,9 +70,8 @@ def drift(rows: int = 512, epochs: int = 12) -> dict[str, list[float]]:
     large = model(keras.optimizers.Adam(0.01))
     small = {
         "Keras's built-in": model(keras.optimizers.Adam(0.01, gradient_accumulation_steps=16)),
-        "AdamAccumulated + weigh_batches": (weighed := model(fo.AdamAccumulated(16, 0.01))),
+        "AdamAccumulated": model(fo.AdamAccumulated(16, 0.01)),
     }
-    fo.weigh_batches(weighed)
 
     def weights(trained: keras.Model) -> np.ndarray:
         return np.concatenate([w.ravel() for w in trained.get_weights()])

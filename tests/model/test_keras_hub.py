@@ -54,14 +54,16 @@ def test_verify_takes_raw_strings():
 @ignore_open_window
 def test_the_manual_s_route_resumes_inside_a_window(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(keras_hub.models.CausalLM, "from_preset", lambda preset: task())
+    monkeypatch.setattr(keras_hub.models.CausalLM, "from_preset", lambda preset, **_: task())
     page, names = ROOT / "docs/recipes.md", {"keras": keras, "fo": fo, "lines": LINES}
     *training, resuming = (code for code in snippets(page) if "task" in code)
     run_snippet("".join(training), page, names)
-    unbroken = names["task"]
+    assert int(names["task"].optimizer.iterations.numpy()) == len(LINES) // 2
+    names["task"] = unbroken = task(fo.AdamAccumulated(4, 1e-4, carry_over=True))
     fit(unbroken, LINES, None, 4, 1)
     assert int(unbroken.optimizer.pending_steps) == 2
     run_snippet(resuming, page, names)
+    unbroken.optimizer.carry_over = False  # as the page's new optimizer has it
     assert_identical(fit(names["task"], LINES, None, 4), fit(unbroken, LINES, None, 4))
     # The page warns of this. If KerasHub mends it, the warning can go.
     assert not isinstance(keras.saving.load_model("task.keras").optimizer, fo.Accumulating)
