@@ -41,7 +41,7 @@ def train(k: int | None, stages: int = 16, seed: int = 0) -> Logs:
     model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True))
 
     def follow(epoch: int) -> int:
-        scale = float(optimizer.noise_scale)  # in micro-batches, since these are not weighed
+        scale = float(optimizer.noise_scale)  # in micro-batches
         return 2 if np.isnan(scale) else int(2 ** np.round(np.log2(np.clip(scale, 2, LARGEST_K))))
 
     def rate(epoch: int) -> float:

@@ -67,6 +67,8 @@ class Statistics:
         # The last norm, and the averages of noise and signal.
         self.estimates = window.add_state("gradient_statistics", BLANK[2])
         self.variables = [self._squares, self._tally, self.estimates]
+        # Whether the weights are those that `fit` gives unasked. The unit is then a micro-batch.
+        self.has_unasked_weights = False
 
     @contextmanager
     def made_of(self, parts: Parts) -> Iterator[None]:
@@ -113,14 +115,15 @@ class Statistics:
             parts.squares if all(mask) else ops.where(np.array(mask), parts.squares, 0.0)
         )
 
-    def close(self, square: Tensor, divisor: Tensor) -> None:
+    def close(self, square: Tensor, divisor: Tensor, was_given_weights: bool) -> None:
         """Update the estimates after an update, given the squared norm of the window's sums."""
         # On torch, the counters are on the host, and the squares on the device.
         count, weight, basis = ops.unstack(ops.convert_to_tensor(backend.read(self._tally)))
         length = ops.sqrt(square) / (self._window.optimizer.loss_scale_factor or 1)
         norm, of_mean = length / ops.cast(divisor, "float32"), ops.square(length / basis)
         noise = (self._squares.value - of_mean * weight) / ops.maximum(count - 1, 1.0)
-        new = ops.stack([noise, of_mean - noise / weight])
+        unit = weight / count if self.has_unasked_weights and not was_given_weights else 1.0
+        new = ops.stack([noise / unit, of_mean - noise / weight])
         is_sound = ops.logical_and(count > 1.5, ops.all(ops.isfinite(new)))
         old = ops.convert_to_tensor(self.estimates.value)[1:]
         averages = ops.where(is_sound, DECAY * old + (1 - DECAY) * new, old)

@@ -85,7 +85,9 @@ class Updating(Mixin):
             replicas.each(self._apply_on_replica)
             if self._window.statistics:
                 with backend.after(backend.progress()):
-                    self._window.statistics.close(update.square, update.weight)
+                    self._window.statistics.close(
+                        update.square, update.weight, self._warnings.was_given_weights
+                    )
 
         with writing, shadowed(self, _running=update, update_step=step, **stand_ins):
             if self._is_plain_arithmetic(update, weights):

@@ -206,6 +206,8 @@ class StepHooks:
         sums = count == "sum" or self._added_losses_sum or loss_terms.is_summed(self._model)
         for optimizer in self._ours():
             optimizer._loss_sums = sums and self.is_weighing
+            if statistics := optimizer._window.statistics:
+                statistics.has_unasked_weights = not (self.weighs or self.splitter or sums)
         self._scaled = overflow.scaled_windows(self._model)
         for window in (window for _, windows in self._scaled for window in windows):
             window.may_skip = True

@@ -304,9 +304,9 @@ class Accumulating(Updating):
     def noise_scale(self) -> Tensor:
         """The batch size beyond which a larger one helps little (arXiv 1812.06162).
 
-        A scalar tensor, averaged over about 50 updates. It counts rows or tokens if micro-batches
-        are weighed or split, and otherwise micro-batches. It is NaN until a window has held two,
-        and infinite while the noise hides the signal. It needs `track_statistics=True`.
+        A scalar tensor, averaged over about 50 updates. It counts micro-batches; or rows or
+        tokens with `weight=`, `weigh_batches` or `split_batches`. It is NaN until a window has held
+        two, and infinite while the noise hides the signal. It needs `track_statistics=True`.
         """
         return self._statistics("noise_scale").noise_scale()
 

@@ -204,6 +204,14 @@ def test_the_unit_is_what_the_loss_averages_over(way):
     assert_statistics(optimizer, linear_windows(X, Y, [4] * 11, counts))
 
 
+@pytest.mark.filterwarnings("ignore:An epoch is shorter")
+def test_with_the_class_alone_the_unit_is_a_micro_batch_of_the_mean_size():
+    optimizer = tracked(4)
+    fit(compiled(linear(), optimizer, "mse", FAST_MODE), X, Y, 16, 1)  # flushed after three
+    in_rows = estimates(linear_windows(X, Y, [16, 16, 12]))[1]
+    assert float(optimizer.noise_scale) == pytest.approx(in_rows / (44 / 3), rel=1e-4)
+
+
 @pytest.mark.parametrize("splits", [False, True])
 def test_under_mixed_float16(splits):
     optimizer = tracked(1 if splits else 11)

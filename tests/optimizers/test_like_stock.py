@@ -97,6 +97,7 @@ def test_eager_calls_and_then_fit(options):
 
 
 @pytest.mark.backends("jax")
+@pytest.mark.filterwarnings("ignore:An epoch is shorter")
 def test_float8_with_a_flush():
     model = mlp()
     model.quantize("float8")
@@ -165,7 +166,7 @@ def test_flushing_leaves_asynchronous_dispatch_on():
     start = large.get_weights()
     weights = fit(small, X, Y, 4, callbacks=[Listener(), fo.callbacks.FlushAtEpochEnd()])
     assert_same_training(weights, fit(large, X, Y, 16), start)
-    assert sum(t is not threading.main_thread() for t in threads) == 10 * stock_is_async
+    assert sum(t is not threading.main_thread() for t in threads) == 12 * stock_is_async
 
 
 def allows_tf32():

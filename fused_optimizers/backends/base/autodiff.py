@@ -73,6 +73,10 @@ class Autodiff:
     def forget_traces(self) -> None:
         """Drop what the framework has kept of the functions that it traced."""
 
+    def tracing_anew(self) -> AbstractContextManager[Any]:
+        """Return a scope that uses no trace from outside it, and leaves none for later calls."""
+        return nullcontext()
+
     def observing(self, operations: Operations) -> AbstractContextManager[Any]:
         """Return a scope for a run with values, whose operations are noted."""
         raise NotImplementedError

@@ -6,16 +6,20 @@ recomputed block, and of a loop whose length depends on the data.
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from itertools import count
 from typing import Any
 
 import jax
 from jax import numpy as jnp
 from jax.experimental import sparse
+from jax.experimental.xla_metadata import set_xla_metadata
 
 from ...shadowing import wrapped
 from ..base.autodiff import Autodiff, Gradient, Operations, never
 from ..base.loop import Tensors
 from .loop import is_traced
+
+_TRACES = count()
 
 
 class JaxAutodiff(Autodiff):
@@ -23,6 +27,10 @@ class JaxAutodiff(Autodiff):
 
     def forget_traces(self) -> None:
         jax.clear_caches()
+
+    def tracing_anew(self) -> AbstractContextManager[Any]:
+        """JAX keeps a trace for each value of this metadata, which changes no operation."""
+        return set_xla_metadata(fused_optimizers_trace=str(next(_TRACES)))
 
     def is_dense(self, tensor: Any) -> bool:
         return not isinstance(tensor, sparse.JAXSparse)

@@ -4,7 +4,7 @@ A clean call is cut. Any other call runs as it does unsplit, and the rule holds 
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
@@ -80,6 +80,7 @@ class CutCalls(ExitStack):
         given = list(filter(has_rows, arrays.unpack((arguments, keywords), "")[1].values()))
         if given and not self._cutting.trims and not any(map(self._is_cut, given)):
             return self.inside(stock, *arguments, **keywords)
+        verdict = None
         if given:
             forward = Forward([layer], partial(self.inside, stock), (arguments, keywords))
             if verdict := by_type(forward) or self._alone(forward):
@@ -87,7 +88,9 @@ class CutCalls(ExitStack):
             elif not (verdict := self.judge.of_call(forward)).cause:
                 return self.cut(forward, verdict, self._padding(forward, verdict))
         self._hook([layer])  # `build` may have added layers
-        with compat.wrap_graph(layer, self._run_graph):
+        keeps_a_trace = verdict and verdict.cause is Cause.COMPILED
+        scope = autodiff.tracing_anew() if keeps_a_trace else nullcontext()
+        with scope, compat.wrap_graph(layer, self._run_graph):
             return stock(*arguments, **keywords)
 
     @backend.untraced

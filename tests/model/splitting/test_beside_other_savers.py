@@ -58,7 +58,7 @@ def test_a_remat_function_that_the_model_keeps(loss):
             return self.head(self.kept(x))
 
     kinds = iter([Keeping, Rematerialised])
-    assert_exact(lambda: next(kinds)(), loss, most_rows=4)
+    assert_exact(lambda: next(kinds)(), loss, most_rows=4, validation_data=(X, Y))
 
 
 @pytest.mark.parametrize("middle", [[], [Centring]], ids=["clean", "unclean"])
