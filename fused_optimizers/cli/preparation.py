@@ -108,9 +108,9 @@ def _weigh_and_split(run: Run, model: Model) -> None:
                 batch_norm_passes=fit.batch_norm_passes or "exact",
                 count=fit.count,
                 memory_limit=int(fit.memory_limit) if fit.memory_limit else None,
-                recompute=_blocks(model, fit.recompute),
+                recompute=_blocks(model, fit.recompute or False),
                 positions=fit.positions,
-                trim_padding=fit.trim_padding,
+                trim_padding=bool(fit.trim_padding),
             )
 
 

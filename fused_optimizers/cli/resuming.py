@@ -182,8 +182,11 @@ class Checkpointer(keras.callbacks.Callback):
                 variable.assign(value)
 
     def _restore_callbacks(self, progress: dict[str, Any], groups: dict[str, list[Any]]) -> None:
-        pairs = zip(self._prepared.callbacks, progress["callbacks"], strict=False)
-        for i, (callback, state) in enumerate(pairs):
+        # With `flush_at_epoch_end`, the first callback is ours. Only one of the runs may have it.
+        first = int(progress["settings"]["fit"].get("flush_at_epoch_end", False))
+        callbacks = self._prepared.callbacks[bool(self._prepared.run.fit.flush_at_epoch_end) :]
+        pairs = zip(callbacks, progress["callbacks"][first:], strict=False)
+        for i, (callback, state) in enumerate(pairs, first):
             vars(callback).update(state)
             if f"best_weights_{i}" in groups:
                 callback.best_weights = groups[f"best_weights_{i}"]

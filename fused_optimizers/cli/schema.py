@@ -198,11 +198,11 @@ class Fit(Section):
     """`exact` by default. A number limits the passes, and 1 keeps each micro-batch's statistics."""
     count: Annotated[Literal["sum"], AnyCase] | None = None
     """`sum` declares a loss that divides by nothing."""
-    recompute: Annotated[bool | list[Text], _BLOCKS] = False
+    recompute: Annotated[bool | list[Text], _BLOCKS] | None = None
     """True runs each of the model's blocks again for its gradient. A list names the layers."""
     positions: Count | None = None
     """The positions that the model's head and the loss take at a time."""
-    trim_padding: bool = False
+    trim_padding: bool | None = None
     """True sorts each batch by length, and leaves out the padding of each micro-batch."""
     memory_limit: Annotated[int | str, BeforeValidator(_bytes)] | None = None
     """For `auto`, the most that a device may hold: bytes, or a size such as 16GB."""

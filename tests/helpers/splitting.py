@@ -98,12 +98,13 @@ def assert_as_unsplit(
     count=None,
     split=None,
     most_rows=None,
+    tolerance=1e-4,
     **fit,
 ):
     """The same `fit` gives the same weights, updates, callback calls and logs."""
     small = make(optimizer or keras.optimizers.SGD(**SETTINGS))
     large = make(stock or keras.optimizers.SGD(**SETTINGS))
-    if not large.built:
+    if not large.built and batch_size:
         large(keras.tree.map_structure(lambda column: column[:batch_size], x))
     start, calls = large.get_weights(), (Calls(), Calls())
     vars(small)["split"] = fo.split_batches(small, size, count=count, **split or {})
@@ -113,7 +114,7 @@ def assert_as_unsplit(
             Probe.rows.clear()
             model.fit(x, y, batch_size, **options, **fit)
             assert model is large or most_rows is None or max(Probe.rows) <= most_rows
-    assert_same_training(small.get_weights(), large.get_weights(), start)
+    assert_same_training(small.get_weights(), large.get_weights(), start, tolerance)
     assert int(small.optimizer.iterations.numpy()) == int(large.optimizer.iterations.numpy())
-    assert calls[0].logs == pytest.approx(calls[1].logs, rel=1e-4, abs=1e-6)
+    assert calls[0].logs == pytest.approx(calls[1].logs, rel=tolerance, abs=1e-6)
     return small, large

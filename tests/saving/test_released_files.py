@@ -66,10 +66,11 @@ def continued(saved):
 
 
 @pytest.mark.backends("tensorflow")
-def test_a_run_folder_of_version_1(tmp_path):
+def test_a_run_folder_of_version_1(tmp_path, capsys):
     project = shutil.copytree(FORMAT_1 / "run", tmp_path / "run")
     saved = dict(np.load(project / "out/checkpoint.npz"))
     assert run(project, "fit.epochs=4", flag="--resume") == 0
+    assert "epoch 2; fit.epochs was 2 and is now 4.\n" in capsys.readouterr().out
     large, start = continued(saved)
     halving = keras.callbacks.LearningRateScheduler(lambda epoch: [0.1, 0.05][epoch])
     assert_same_training(trained(project), fit(large, X, Y, 32, callbacks=[halving]), start)

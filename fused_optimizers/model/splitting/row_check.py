@@ -291,7 +291,8 @@ class RowCheck:
             self.rematerialised.add(key)
 
     def _note_running_sum(self, length: int) -> None:
-        self._summed_lengths.append((self._stack[-1], length))
+        if not isinstance(self._stack[-1], keras.layers.TextVectorization):  # it sums row lengths
+            self._summed_lengths.append((self._stack[-1], length))
 
     def _moments(self, layer: Any, _: Any, inputs: Any, mask: Any) -> tuple[Any, Any]:
         """The framework would run a rematerialised layer again, without the pooled moments."""

@@ -321,8 +321,10 @@ def test_ordinary_features_with_an_optimizer_that_has_no_config(feature, whole):
         return compiled(model, optimizer, ["mse"] * len(model.outputs), FAST_MODE)
 
     y = (Y[:16], Y[16:32]) if feature == "two outputs" else Y[:16]
-    split = {"whole_batch_loss": whole}
-    assert_as_unsplit(make, X[:16], y, 16, "auto", Unsaved(5), Unsaved(5), split=split)
+    # A bfloat16 layer rounds each micro-batch's gradient to 8 bits, and the large batch's once.
+    options = {"tolerance": 2**-8} if feature == "mixed precision" else {}
+    options["split"] = {"whole_batch_loss": whole}
+    assert_as_unsplit(make, X[:16], y, 16, "auto", Unsaved(5), Unsaved(5), **options)
 
 
 def test_each_framework_s_words_for_a_full_device():

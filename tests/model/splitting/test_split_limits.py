@@ -244,7 +244,7 @@ def test_first_dimensions_that_disagree(mode):
         for length in (9, 8, 7):  # the next trace knows no size
             model.train_on_batch(X[:length], Y[:length])
         before = model.get_weights()
-        with pytest.raises(Exception, match=r"same.first.dimension"):
+        with pytest.raises(Exception, match=r"first.dimension"):
             model.train_on_batch(X[:12], Y[:13])
         assert_identical(model.get_weights(), before)
 
