@@ -89,6 +89,8 @@ class Fitting(ExitStack):
         self._flushed = [o for o in optimizers if o._window.has_buffer and not o.carry_over]
         self._data: compat.EpochData | None = None
         self._is_evaluating = self._has_trained = self._has_warned = False
+        # The micro-batches and the k of each window that held a whole epoch, and was not full.
+        self._short: list[tuple[int, int]] = []
         # Each optimizer's count of updates when the data began.
         self._updates = {id(o): int(o.iterations.numpy()) for o in self._flushed}
         _running[id(model)] = self
@@ -121,6 +123,7 @@ class Fitting(ExitStack):
                 self.end_data()
             for callback in self._flushers:
                 callback._flush()
+            self._warn_of_a_short_epoch()
         return stock(*arguments)
 
     def _doubt_the_step(self) -> None:
@@ -136,20 +139,24 @@ class Fitting(ExitStack):
 
     def end_data(self) -> None:
         """Apply the open windows, as the large batch's last, short batch is applied."""
-        short = []
         for optimizer in self._flushed:
             if pending := int(optimizer.pending_steps):
                 had_none = int(optimizer.iterations.numpy()) == self._updates[id(optimizer)]
                 if had_none and self._data and self._data.least_length() <= pending:
-                    short.append((pending, optimizer.accumulation_steps))
+                    self._short.append((pending, optimizer.accumulation_steps))
                 optimizer.flush()
             self._updates[id(optimizer)] = int(optimizer.iterations.numpy())
-        if short and not self._has_warned:
+
+    def _warn_of_a_short_epoch(self) -> None:
+        """Warn after the steps. If it raised inside one, JAX's `fit` would lose its state."""
+        if self._short and not self._has_warned:
             self._has_warned = True
             warnings.warn(
                 "An epoch is shorter than one window: the data end after {} of {} "
                 "(`accumulation_steps`) micro-batches, so each update holds only those. For a "
-                "window that spans epochs, give the optimizer `carry_over=True`.".format(*short[0]),
+                "window that spans epochs, give the optimizer `carry_over=True`.".format(
+                    *self._short[0]
+                ),
                 AccumulationWarning,
                 stacklevel=2,
             )

@@ -286,3 +286,12 @@ def test_a_wrapper_passes_accumulation_steps_on():
     assert wrapper.inner_optimizer.accumulation_steps == wrapper.accumulation_steps == 5
     with pytest.raises(ValueError, match="accumulation_steps"):
         wrapper.accumulation_steps = 0
+
+
+def test_the_warning_of_a_short_epoch_as_an_error_loses_no_weight():
+    x, y = regression(12)
+    small, large = mlp(fo.SGDAccumulated(4, 0.1)), mlp(keras.optimizers.SGD(0.1))
+    start = large.get_weights()
+    with pytest.raises(fo.AccumulationWarning, match="shorter than one window"):
+        fit(small, x, y, 4, 1)
+    assert_same_training(small.get_weights(), fit(large, x, y, 12, 1), start)

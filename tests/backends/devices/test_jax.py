@@ -65,7 +65,7 @@ def test_an_open_window_continues_on_other_devices(count, tmp_path):
     large = mlp(keras.optimizers.SGD(0.1))
     start = large.get_weights()
     with on(2).scope():
-        model = mlp(fo.SGDAccumulated(3, 0.1))
+        model = mlp(fo.SGDAccumulated(3, 0.1, carry_over=True))
         model.set_weights(start)
         fo.weigh_batches(model)
         fit(model, X[:12], Y[:12], 8, 1)
