@@ -28,7 +28,7 @@ def test_history_and_a_logger_listed_before_it_see_all_keys(wrapped, tmp_path):
     windows = linear_windows(X, Y, [4] * 5)
     norms, scales = zip(estimates(windows), estimates(windows * 2), strict=True)
     assert logs["gradient_norm"] == pytest.approx(norms, rel=1e-4)
-    assert logs["noise_scale"] == pytest.approx(scales, rel=1e-4)
+    assert logs["noise_scale"] == pytest.approx(np.divide(scales, 4), rel=1e-4)
     assert (logs["updates"], logs["skipped_steps"]) == ([2, 4], [0, 0])
     rows = list(csv.DictReader((tmp_path / "log.csv").read_text().splitlines()))
     assert {key: [float(row[key]) for row in rows] for key in logs} == logs

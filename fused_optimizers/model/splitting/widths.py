@@ -19,8 +19,11 @@ from ...protocols import Tensor
 from ...shadowing import setting
 
 PARTS = 256
-# The narrower widths of a compiled step. Each adds the time of one more compilation.
-_FIXED = (16, 32, 64, 96, 128)
+# The widths of a compiled step, each of which adds a compilation; and the largest share of the
+# batch's rows in a micro-batch. That is small, since rows that do not fill one go on to the next.
+_FIXED = ((12, 1 / 2), (24, 1 / 4), (40, 1 / 8), (64, 1 / 8), (96, 1 / 8), (144, 1 / 16))
+# A batch without padding takes the first of these, and a few long rows the second.
+_FULL = ((PARTS, 1), (PARTS, 1 / 16))
 # A micro-batch costs about as much as this many positions, whatever its size.
 _OVERHEAD = 128
 
@@ -70,15 +73,16 @@ def schedule(
         return ops.argsort(lengths), _cheapest(in_order, size, growth, overhead)
     rows, is_known = ops.shape(lengths)[0], lengths.shape[0] is not None
     size = min(size, rows) if is_known else size
-    # Rows that do not fill a micro-batch go on to the next width. Few do if a micro-batch has at
-    # most a quarter of the rows, and the sizes divide each other.
-    full = max((rows if is_known else usual_rows) // size, 1)
-    most, sections, done = min(full & -full, max(full // 4, 1), growth), [], 0
-    for width in (*(x for x in _FIXED if x * usual_length >= 2 * PARTS), PARTS):
-        own_size = size * 2 ** int(np.log2(min(PARTS // width, most)))
-        number = (ops.sum(ops.cast(ops.less_equal(lengths, width), "int32")) - done) // own_size
-        sections.append(Section(number, own_size, _at(width)))
-        done += number * own_size
+    full, least = max((rows if is_known else usual_rows) // size, 1), 1 if size % 2 else 1 / 2
+    # In short rows, the narrowest width would save little. All sizes divide each other.
+    narrow = [x for x in _FIXED[usual_length < 2 * PARTS :] if x[0] * usual_length >= 2 * PARTS]
+    factors = ((width, min(PARTS / width, full * x, growth)) for width, x in (*narrow, *_FULL))
+    shapes = [(width, int(size * max(2 ** np.floor(np.log2(x)), least))) for width, x in factors]
+    sections, done = [], 0
+    for width, size in dict.fromkeys(shapes):
+        number = (ops.sum(ops.cast(ops.less_equal(lengths, width), "int32")) - done) // size
+        sections.append(Section(number, size, _at(width)))
+        done += number * size
     if not is_known:
         sections.append(Section(ops.minimum(rows % size, 1), ops.maximum(rows % size, 1)))
     elif rows % size:

@@ -62,7 +62,7 @@ def test_one_row_that_does_not_fit_is_not_run():
     assert max(run["of the room"]) < 1
     assert "Not even one row fits" in run["error"] and "`recompute`" in run["error"]
     needed = run["error"].split("needs about ")[1].split(" MB")[0]
-    assert int(needed.replace(",", "")) > 2000
+    assert int(needed.replace(",", "")) > 4 * 205  # with `recompute`, a few layers' outputs
 
 
 @pytest.mark.parametrize("whole", [False, True])
