@@ -1,6 +1,6 @@
 """One long row of a language model: stock Keras, `RematScope`, and `recompute` with `positions`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -8,7 +8,7 @@ import keras
 
 import fused_optimizers as fo
 
-from .contenders import MODES, fit_seconds
+from .contenders import BACKEND, MODES, fit_seconds
 from .memory import apart, held_megabytes, peak_of, returning_freed_memory
 from .timing import Row, in_turns
 from .workloads import DISTILGPT2, LOSS
@@ -17,7 +17,7 @@ WAYS = ("stock", "RematScope", "ours")
 BUDGET_MB = 2000
 
 
-def _step(way: str, mode: str, tokens: int) -> Callable[[], float]:
+def _step(way: str, mode: str, tokens: int) -> partial[float]:
     """A function that makes one update, and returns its seconds."""
     work = replace(DISTILGPT2, rows=1, k=1, tokens=tokens)
     model = work.model(remat=way == "RematScope")
@@ -31,7 +31,10 @@ def _step(way: str, mode: str, tokens: int) -> Callable[[], float]:
 def _megabytes(way: str, mode: str, tokens: int) -> Row:
     """Above what a CPU's process holds between steps. The first step also checks and compiles."""
     step = _step(way, mode, tokens)
-    first, held = peak_of(step), held_megabytes()
+    first = peak_of(step)
+    if BACKEND == "torch":  # Keras keeps the last gradients, which are no state
+        step.args[0].zero_grad()
+    held = held_megabytes()
     return {"MB": peak_of(step) - held, "first step MB": first - held}
 
 
@@ -40,7 +43,7 @@ def long_rows() -> Iterator[Row]:
     for mode in MODES:
         with returning_freed_memory():
             sizes = {way: apart(_megabytes, way, mode, 1024) for way in WAYS}
-        times = in_turns({way: _step(way, mode, 1024) for way in WAYS}, 3)
+        times = in_turns({way: _step(way, mode, 1024) for way in WAYS}, 2)
         for way in WAYS:
             row = {"mode": mode, "way": way, **sizes[way], "ms": times[way]}
             yield row | {

@@ -128,7 +128,8 @@ def finite_or_zero(value: Tensor, counts: Any) -> Tensor:
     """Replace by 0 the NaN of a micro-batch whose mean is 0 / 0."""
     if counts is None:
         return value
-    return ops.where(ops.logical_or(counts, ops.isfinite(value)), value, ops.zeros_like(value))
+    zero = ops.zeros((), dtype_of(value))  # a graph would keep a constant of the full shape
+    return ops.where(ops.logical_or(counts, ops.isfinite(value)), value, zero)
 
 
 def scaled(gradient: Tensor, scale: Any) -> Tensor:

@@ -155,7 +155,8 @@ class Loop(loop.Loop):
             so_far, offset, left, sections = advance(so_far, 0, Section(1, left)), left, 0, None
         for section in sections or [Section(count, size)]:
             done, so_far = repeat(so_far, offset, section)
-            offset += section.number * section.size
+            # Through `done`, each section waits for the last. A graph would run them all at once.
+            offset += (done if sections else section.number) * section.size
         if not sections and (not isinstance(left, int) or left):
             with tf.control_dependencies([done]):
                 so_far = advance(so_far, offset, Section(1, left), done)

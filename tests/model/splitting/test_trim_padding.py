@@ -1,5 +1,7 @@
 """`trim_padding` gives stock Keras's weights and logs on the padded batch, or an error."""
 
+import time
+
 import keras
 import numpy as np
 import pytest
@@ -319,3 +321,32 @@ def test_a_training_metric_counts_the_padding_on_jax():
     fo.split_batches(model, 2, **TRIM)
     with pytest.raises(ValueError, match="the metric 'accuracy' counts padded"):
         model.train_on_batch(TOKENS, TARGETS)
+
+
+@pytest.mark.backends("tensorflow")
+def test_a_graph_runs_one_width_at_a_time_and_keeps_no_zeros_for_each():
+    import tensorflow as tf
+
+    running, most = [], []
+
+    def wait(x):
+        running.append(x), most.append(len(running)), time.sleep(0.1), running.pop()
+        return np.float32(0)
+
+    class Waiting(layers.Layer):
+        supports_masking = True
+
+        def call(self, x):
+            zero = tf.numpy_function(wait, [tf.stop_gradient(x)], "float32", stateful=False)
+            return x + tf.ensure_shape(zero, ())
+
+    model = keras.Sequential([layers.Embedding(50, 4, mask_zero=True), Waiting(), layers.Dense(50)])
+    model.build((None, None))
+    tokens = (np.arange(64) < np.array([5, 5, 20, 20, 64, 64])[:, None]).astype("int32")
+    fo.split_batches(compiled(model, "sgd", token_loss(), "graph"), 1, **TRIM)
+    model.train_on_batch(tokens, tokens), most.clear(), model.train_on_batch(tokens, tokens)
+    assert len(most) > 2 and max(most) == 1
+    graph = tf.function(model.train_step).get_concrete_function((tokens, tokens)).graph
+    nodes = (node for x in graph.as_graph_def().library.function for node in x.node_def)
+    constants = (node.attr["value"].tensor for node in nodes if node.op == "Const")
+    assert [4, 50] not in ([dim.size for dim in x.tensor_shape.dim] for x in constants)
