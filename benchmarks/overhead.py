@@ -48,7 +48,7 @@ def _rows(work: Workload | Images, updates: int, rounds: int) -> Iterator[Row]:
 
 def overhead() -> Iterator[Row]:
     """An update's time over the large batch's, with tiny micro-batches."""
-    return _rows(SMALL, updates=3, rounds=9)
+    return _rows(SMALL, updates=3, rounds=7)
 
 
 def conv_overhead() -> Iterator[Row]:
