@@ -13,7 +13,7 @@ import fused_optimizers as fo
 from .memory import apart, held_megabytes, peak_of
 from .timing import Row, seconds
 
-PIXELS = 160
+PIXELS = 96
 
 
 WAYS = {
@@ -51,7 +51,7 @@ def _step(split: Any, rows: slice = slice(None)) -> Row:
 
 
 def batch_norm() -> Iterator[Row]:
-    """An untrained ResNet50V2 on 32 random images of 160 x 160, in micro-batches of 8."""
+    """An untrained ResNet50V2 on 32 random images of 96 x 96, in micro-batches of 8."""
     large = apart(_step, None)
     for way, split in WAYS.items():
         row = {"way": way} | apart(_step, split, slice(None, None, 1 if split else -1))
