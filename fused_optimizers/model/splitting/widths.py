@@ -75,7 +75,7 @@ def schedule(
     size = min(size, rows) if is_known else size
     full, least = max((rows if is_known else usual_rows) // size, 1), 1 if size % 2 else 1 / 2
     # In short rows, the narrowest width would save little. All sizes divide each other.
-    narrow = [x for x in _FIXED[usual_length < 2 * PARTS :] if x[0] * usual_length >= 2 * PARTS]
+    narrow = [x for x in _FIXED[usual_length < 2 * PARTS :] if x[0] * usual_length > PARTS]
     factors = ((width, min(PARTS / width, full * x, growth)) for width, x in (*narrow, *_FULL))
     shapes = [(width, int(size * max(2 ** np.floor(np.log2(x)), least))) for width, x in factors]
     sections, done = [], 0
