@@ -10,11 +10,10 @@ import numpy as np
 
 import fused_optimizers as fo
 
-from .memory import apart, held_megabytes, peak_of
+from .memory import apart, held_megabytes, is_on_cpu, peak_of
 from .timing import Row, seconds
 
-PIXELS = 96
-
+PIXELS = 96 if is_on_cpu() else 224
 
 WAYS = {
     "the large batch, with its rows reversed": None,
@@ -51,10 +50,12 @@ def _step(split: Any, rows: slice = slice(None)) -> Row:
 
 
 def batch_norm() -> Iterator[Row]:
-    """An untrained ResNet50V2 on 32 random images of 96 x 96, in micro-batches of 8."""
+    """An untrained ResNet50V2 on 32 random images, in micro-batches of 8."""
     large = apart(_step, None)
     for way, split in WAYS.items():
-        row = {"way": way} | apart(_step, split, slice(None, None, 1 if split else -1))
+        row = {"pixels": PIXELS, "way": way} | apart(
+            _step, split, slice(None, None, 1 if split else -1)
+        )
         error = np.linalg.norm(row.pop("gradient") - large["gradient"])
         yield row | {
             "times the large batch": row["seconds"] / large["seconds"],

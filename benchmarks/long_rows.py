@@ -9,12 +9,13 @@ import keras
 import fused_optimizers as fo
 
 from .contenders import BACKEND, MODES, fit_seconds
-from .memory import apart, held_megabytes, peak_of, returning_freed_memory
+from .memory import apart, held_megabytes, is_on_cpu, peak_of, returning_freed_memory
 from .timing import Row, in_turns
 from .workloads import DISTILGPT2, LOSS
 
 WAYS = ("stock", "RematScope", "ours")
 BUDGET_MB = 2000
+TOKENS, POSITIONS, ROUNDS = (1024, 128, 2) if is_on_cpu() else (4096, 512, 5)
 
 
 def _step(way: str, mode: str, tokens: int) -> partial[float]:
@@ -24,7 +25,7 @@ def _step(way: str, mode: str, tokens: int) -> partial[float]:
     optimizer = fo.AdamAccumulated(1) if way == "ours" else keras.optimizers.Adam()
     model.compile(optimizer, LOSS, jit_compile=mode in ("xla", "jit"))
     if way == "ours":
-        fo.split_batches(model, 1, recompute=True, positions=128)
+        fo.split_batches(model, 1, recompute=True, positions=POSITIONS)
     return partial(fit_seconds, model, work.data(1), 1)
 
 
@@ -39,13 +40,13 @@ def _megabytes(way: str, mode: str, tokens: int) -> Row:
 
 
 def long_rows() -> Iterator[Row]:
-    """One row of 1,024 tokens at distilgpt2's shape. MB are above the weights and their state."""
+    """One long row at distilgpt2's shape. MB are above the weights and their state."""
     for mode in MODES:
         with returning_freed_memory():
-            sizes = {way: apart(_megabytes, way, mode, 1024) for way in WAYS}
-        times = in_turns({way: _step(way, mode, 1024) for way in WAYS}, 2)
+            sizes = {way: apart(_megabytes, way, mode, TOKENS) for way in WAYS}
+        times = in_turns({way: _step(way, mode, TOKENS) for way in WAYS}, ROUNDS)
         for way in WAYS:
-            row = {"mode": mode, "way": way, **sizes[way], "ms": times[way]}
+            row = {"mode": mode, "tokens": TOKENS, "way": way, **sizes[way], "ms": times[way]}
             yield row | {
                 "memory of stock": sizes[way]["MB"] / sizes["stock"]["MB"],
                 "time of stock": times[way] / times["stock"],

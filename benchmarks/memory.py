@@ -1,6 +1,7 @@
 """Peak memory. Each case runs in a process of its own, since a peak cannot be reset."""
 
 import ctypes
+import gc
 import math
 import multiprocessing
 import os
@@ -27,7 +28,7 @@ def peak_megabytes() -> float:
     """Of the accelerator, if there is one; otherwise of the process."""
     import keras
 
-    if not _is_on_cpu():
+    if not is_on_cpu():
         return _peak_on(keras.ops.zeros(1).device, keras.backend.backend()) / 1e6
     if sys.platform == "darwin":
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
@@ -42,18 +43,33 @@ def returning_freed_memory() -> AbstractContextManager[Any]:
 
 
 def peak_of(action: Callable[[], object]) -> float:
-    """The megabytes that the process holds at most during the action. It needs Linux."""
-    Path("/proc/self/clear_refs").write_text("5")
+    """The megabytes that are held at most during the action. On a CPU, it needs Linux.
+
+    JAX cannot reset an accelerator's peak, so there it is the peak since the process began.
+    """
+    import keras
+
+    if is_on_cpu():
+        Path("/proc/self/clear_refs").write_text("5")
+    elif (backend := keras.backend.backend()) == "tensorflow":
+        sys.modules[backend].config.experimental.reset_memory_stats("GPU:0")
+    elif backend == "torch":
+        sys.modules[backend].cuda.reset_peak_memory_stats()
     action()
     return peak_megabytes()
 
 
 def held_megabytes() -> float:
+    import keras
+
+    gc.collect()
+    if keras.backend.backend() == "jax" and not is_on_cpu():
+        return keras.ops.zeros(1).device.memory_stats()["bytes_in_use"] / 1e6
     ctypes.CDLL(None).malloc_trim(0)
     return peak_of(lambda: None)
 
 
-def _is_on_cpu() -> bool:
+def is_on_cpu() -> bool:
     import keras
 
     return "cpu" in str(keras.ops.zeros(1).device).lower()

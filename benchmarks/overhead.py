@@ -8,6 +8,7 @@ import fused_optimizers as fo
 
 from . import loops
 from .contenders import BACKEND, MODES, fit_seconds
+from .memory import is_on_cpu
 from .timing import Row, in_turns, seconds
 from .workloads import DISTILGPT2, LOSS, RESNET, SMALL, Images, Workload
 
@@ -58,4 +59,4 @@ def conv_overhead() -> Iterator[Row]:
 
 def real_overhead() -> Iterator[Row]:
     """An update's time over the large batch's, for a model of distilgpt2's shape."""
-    return _rows(DISTILGPT2, updates=1, rounds=2)
+    return _rows(DISTILGPT2, *((1, 2) if is_on_cpu() else (4, 3)))

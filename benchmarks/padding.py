@@ -1,6 +1,7 @@
 """Padded text: what `trim_padding` gains, and what it costs a batch without padding."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 
 import keras
@@ -10,11 +11,14 @@ import retrieval
 import fused_optimizers as fo
 
 from .contenders import MODES, fit_seconds
+from .memory import is_on_cpu
 from .timing import Row, in_turns, seconds
-from .workloads import Workload
+from .workloads import DISTILGPT2, Workload
 
 TEXT = Workload("docstrings", 4, 256, 8000, rows=4, tokens=256, k=8, is_tied=True)
 UPDATES = 2
+if not is_on_cpu():
+    TEXT, UPDATES = replace(DISTILGPT2, rows=16, tokens=256), 4
 LOSS = keras.losses.SparseCategoricalCrossentropy(True, reduction="mean_with_sample_weight")
 
 
@@ -40,7 +44,7 @@ def _timer(way: str, mode: str) -> Callable[[tuple[np.ndarray, ...]], float]:
 
 
 def padding() -> Iterator[Row]:
-    """A transformer of 5M weights on 32 docstrings padded to 256 words, 4 rows at a time."""
+    """A transformer on docstrings padded to 256 words. Times are over the large batch's."""
     padded, (x, y) = _rows(), TEXT.data(UPDATES)
     full, fill = (x, y, np.ones(y.shape, "float32")), float(padded[2].mean())
     one = tuple(array[: TEXT.k * TEXT.rows] for array in padded)

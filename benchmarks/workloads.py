@@ -1,12 +1,14 @@
 """Models of given sizes, with random weights and random data."""
 
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import keras
 import numpy as np
 from keras import layers
 from resnet import resnet
+
+from .memory import is_on_cpu
 
 
 @dataclass
@@ -92,3 +94,5 @@ LOSS = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 SMALL = Workload("15M weights, 8 x (2 x 32)", 4, 512, 2000, rows=2, tokens=32, k=8)
 RESNET = Images("ResNet, 8 x 4 images", rows=4, k=8)
 DISTILGPT2 = Workload("distilgpt2, 4 x (4 x 128)", 6, 768, 50257, 4, 128, k=4, is_tied=True)
+if not is_on_cpu():  # micro-batches that keep an accelerator busy
+    DISTILGPT2 = replace(DISTILGPT2, name="distilgpt2, 4 x (8 x 512)", rows=8, tokens=512)
