@@ -229,9 +229,13 @@ def set_attribute(operation: Any, name: str, value: Any) -> None:
     _framework_name("tensorflow", lambda: operation._set_attr, "_set_attr")(name, value)
 
 
-def gradient_hooks(tensor: Any) -> Any:
-    """Return a torch tensor's hooks, as a dict that may be changed; or `None`."""
-    return _framework_name("torch", lambda: tensor._backward_hooks, "_backward_hooks")
+def gradient_hooks(tensor: Any) -> tuple[Any, Any]:
+    """Return a torch tensor's hooks before and after `.grad` is set: live dicts, or `None`."""
+    return _framework_name(
+        "torch",
+        lambda: (tensor._backward_hooks, tensor._post_accumulate_grad_hooks),
+        "_backward_hooks",
+    )
 
 
 def torch_device() -> Any:

@@ -13,6 +13,9 @@ from ... import compat
 from ...protocols import Model, Tensor, Variable
 from .loop import Loop, LoopBody, LoopResult, Tensors
 
+# Gets a variable's place and a gradient for it, and tells whether it has taken that.
+Taker = Callable[[int, Tensor], bool]
+
 
 @dataclass
 class Execution:
@@ -154,11 +157,12 @@ class Runner(ExitStack):
         return lambda: value
 
     def streaming(
-        self, variables: Sequence[Variable], take: Callable[[int, Tensor], bool]
+        self, variables: Sequence[Variable], take: Taker, take_term: Taker
     ) -> AbstractContextManager[Any]:
         """Return a scope in which `take` is offered each gradient as soon as it exists.
 
-        One that it accepts is freed, and the step sees `None`.
+        One that it accepts is freed, and the step sees `None`. A recomputed call's gradient is a
+        sum of terms. `take_term` is offered each, and the gradient then lacks those it accepts.
         """
         raise NotImplementedError
 

@@ -22,7 +22,7 @@ from ..base.autodiff import Autodiff, Gradient, Operations
 from ..base.loop import Tensors
 from .devices import devices
 from .loop import add_in_place
-from .step import LEAST_SIZE_FOR_A_HOOK
+from .step import LEAST_SIZE_FOR_A_HOOK, TAKERS_OF_TERMS
 
 _CHANGED = (
     "Under `split_batches`, a call is run again for its gradient, and its weights or inputs have "
@@ -35,7 +35,7 @@ _CHANGED = (
 def _without_hooks(weights: Iterable[Tensor]) -> Iterator[None]:
     """Take the weights' hooks off for a while, since they must see only the summed gradient."""
     with ExitStack() as stack:
-        for hooks in filter(None, map(compat.gradient_hooks, weights)):
+        for hooks in filter(None, (compat.gradient_hooks(x)[0] for x in weights)):
             stack.callback(hooks.update, dict(hooks))
             hooks.clear()
         yield
@@ -218,7 +218,9 @@ class TorchAutodiff(Autodiff):
             """Frees each gradient as soon as it exists, which saves a copy of the weights."""
             if gradient is None or gradient.is_sparse:
                 return None
-            sums.update(add_in_place(sums, {key: gradient}, 1.0))
+            take = TAKERS_OF_TERMS.get(id(sources[key]))
+            if not (take and take(gradient)):
+                sums.update(add_in_place(sums, {key: gradient}, 1.0))
             added.add(key)
             return gradient.new_zeros(()).expand_as(gradient)
 

@@ -66,6 +66,10 @@ def unpack(structure: Any, name: str, with_attached: bool = True) -> tuple[Any, 
     return keras.tree.map_structure(slot, structure), arrays
 
 
+def slots_in(form: Any) -> list[Slot]:
+    return [leaf for leaf in keras.tree.flatten(form) if isinstance(leaf, Slot)]
+
+
 def map_arrays(function: Callable[[Tensor], Tensor], structure: Any) -> Any:
     """Apply the function to each array, and to the mask and the logits that it carries."""
     form, found = unpack(structure, "")

@@ -13,8 +13,9 @@ Entries are replaced as a pass goes. Replacing them all between passes diverges.
 import numbers
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from enum import Enum, auto
 from functools import partial
-from itertools import count
+from itertools import count, takewhile
 from typing import Any, Literal, NoReturn
 
 import keras
@@ -39,9 +40,7 @@ from .recompute import (
     attached,
 )
 
-_INDEX, _MOMENTS, _GRADIENTS = "micro-batch", "moments ", "gradients "
-# For a call of a layer: its pooled mean and variance, and the number of values behind them.
-_POOLED, _COUNT = "pooled ", "count "
+_INDEX = "micro-batch"
 _ROUNDING_OF_16_BITS = {"float16": 2.0**-10, "bfloat16": 2.0**-7}
 
 
@@ -89,8 +88,30 @@ class Passes:
         )
 
 
-def _tables(tensors: Tensors, *kinds: str) -> Tensors:
-    return {key: x for key, x in tensors.items() if key.startswith(kinds)}
+class _PerCall(Enum):
+    """The tensors that exist once for each call of a BatchNormalization. Calls count from 0."""
+
+    # The two tables.
+    MOMENTS = auto()
+    GRADIENTS = auto()
+    # The pooled mean and variance, and the number of values behind them.
+    POOLED = auto()
+    COUNT = auto()
+    # A micro-batch's share of the moments, and a zero whose gradient is its entry in `GRADIENTS`.
+    SHARE = auto()
+    PROBE = auto()
+
+    def key(self, call: int) -> str:
+        return f"{self.name} {call:04}"
+
+    def calls_in(self, tensors: Tensors) -> list[int]:
+        return list(takewhile(lambda call: self.key(call) in tensors, count()))
+
+    def among(self, tensors: Tensors) -> Tensors:
+        return {key: tensors[key] for key in map(self.key, self.calls_in(tensors))}
+
+
+_MOMENTS, _GRADIENTS, _POOLED, _COUNT, _SHARE, _PROBE = _PerCall
 
 
 class _Pooled(Wrapper):
@@ -99,6 +120,7 @@ class _Pooled(Wrapper):
     def __init__(self, forward: Forward, loop: base.Loop) -> None:
         super().__init__(forward)
         self.forward, self.loop, self._layers = forward, loop, forward.batch_norms
+        self._table_keys: set[str] = set()
         # Each micro-batch advances the moving statistics from the call's values, and the last wins.
         forward.advance_once |= set(map(forward.key_of, members.state_of(self._layers)))
 
@@ -109,7 +131,7 @@ class _Pooled(Wrapper):
         return ops.zeros((self.loop.count, *entry.shape[-2:]), dtype_of(entry))
 
     def first_value(self, key: str, like: Any) -> Tensor:
-        return self.blank(like) if key.startswith(_MOMENTS) else super().first_value(key, like)
+        return self.blank(like) if key in self._table_keys else super().first_value(key, like)
 
     def is_own(self, values: Tensors) -> Tensor:
         """Picks this micro-batch's entry of a table."""
@@ -123,15 +145,15 @@ class _Pooled(Wrapper):
         def moments(
             layer: Any, _: Any, inputs: Tensor, mask: Tensor | None
         ) -> tuple[Tensor, Tensor]:
-            call, own = f"{len(tables):04}", self._moments(inputs, mask, layer.axis)
-            table = values[_MOMENTS + call] if _MOMENTS + call in values else self.blank(own)
-            table = ops.where(is_own, own, table)
-            tables[_MOMENTS + call] = autodiff.constant(table)
+            key, own = _MOMENTS.key(len(tables)), self._moments(inputs, mask, layer.axis)
+            table = ops.where(is_own, own, values[key] if key in values else self.blank(own))
+            tables[key] = autodiff.constant(table)
             mean, variance = ops.unstack(_pool(table))
             return mean, variance
 
         with _with_moments(self.forward, moments):
             result = self.forward(values, rows)
+        self._table_keys.update(tables)
         changes = result.changes | tables | {_INDEX: values[_INDEX] + 1}
         return Result(result.rows, result.sums, changes)
 
@@ -182,9 +204,9 @@ def _pool(table: Tensor) -> Tensor:
 
 def _fixed(values: Tensors) -> Tensors:
     """Pool each table of moments, and count the values behind it."""
-    tables = {key.removeprefix(_MOMENTS): x for key, x in _tables(values, _MOMENTS).items()}
-    counts = {_COUNT + call: ops.maximum(ops.sum(x[:, 0], 0), 1) for call, x in tables.items()}
-    return counts | {_POOLED + call: _pool(x) for call, x in tables.items()}
+    tables = list(enumerate(_MOMENTS.among(values).values()))
+    counts = {_COUNT.key(call): ops.maximum(ops.sum(x[:, 0], 0), 1) for call, x in tables}
+    return counts | {_POOLED.key(call): _pool(x) for call, x in tables}
 
 
 class _Given(Wrapper):
@@ -195,7 +217,7 @@ class _Given(Wrapper):
     """
 
     def __init__(
-        self, forward: Forward, wanted: Sequence[str], loop: base.Loop | None = None
+        self, forward: Forward, wanted: Sequence[int], loop: base.Loop | None = None
     ) -> None:
         super().__init__(forward)
         self._forward, self._wanted, self._loop = forward, set(wanted), loop
@@ -208,14 +230,14 @@ class _Given(Wrapper):
 
         @backend.untraced
         def moments(layer: Any, _: Any, inputs: Tensor, mask: Tensor | None) -> Any:
-            used = values[_POOLED + (call := f"{next(numbers):04}")]
+            used = values[_POOLED.key(call := next(numbers))]
             if call in self._wanted:
                 offsets = inputs - _along(used[0], inputs, layer.axis)
                 totals = [_total(x, mask, layer.axis) for x in (offsets, offsets * offsets)]
-                shares[f"share {call}"] = share = ops.stack(totals) / values[_COUNT + call]
-            if self._loop:  # the probe is a zero, whose gradient is this micro-batch's entry
-                shares[f"share {call}"] = share = self._loop.over_devices(share)
-                used = used + (share - autodiff.constant(share)) + values[f"probe {call}"]
+                shares[_SHARE.key(call)] = share = ops.stack(totals) / values[_COUNT.key(call)]
+            if self._loop:
+                shares[_SHARE.key(call)] = share = self._loop.over_devices(share)
+                used = used + (share - autodiff.constant(share)) + values[_PROBE.key(call)]
             return used[0], used[1]
 
         with _with_moments(self._forward, moments):
@@ -227,9 +249,9 @@ class _PooledVectorJacobianProduct(Wrapper):
     """Adds to the vector-Jacobian product what other micro-batches pass through the statistics."""
 
     def __init__(
-        self, pooled: _Pooled, calls: list[str], sources: list[str], outputs: list[str]
+        self, pooled: _Pooled, calls: list[int], sources: list[str], outputs: list[str]
     ) -> None:
-        probes, shares = ([f"{kind} {call}" for call in calls] for kind in ("probe", "share"))
+        probes, shares = (list(map(kind.key, calls)) for kind in (_PROBE, _SHARE))
         given = _Given(pooled.forward, calls, pooled.loop)
         self.product = VectorJacobianProduct(given, sources + probes, outputs + shares)
         super().__init__(self.product)
@@ -238,24 +260,24 @@ class _PooledVectorJacobianProduct(Wrapper):
     def __call__(self, values: Tensors, rows: Tensors, sums: Tensors | None = None) -> Result:
         is_own, added = self._pooled.is_own(values), {}
         for call in self._calls:
-            others = ops.sum(ops.where(is_own, 0, values[_GRADIENTS + call]), 0)
-            added[self.product.cotangent_key(f"share {call}")] = others
-            added[f"probe {call}"] = ops.zeros_like(others)
+            others = ops.sum(ops.where(is_own, 0, values[_GRADIENTS.key(call)]), 0)
+            added[self.product.cotangent_key(_SHARE.key(call))] = others
+            added[_PROBE.key(call)] = ops.zeros_like(others)
         result = self.product(values | added, rows, sums)
         for call in self._calls:
-            entry = result.sums.pop(f"probe {call}", added[f"probe {call}"])
-            result.changes[_GRADIENTS + call] = ops.where(is_own, entry, values[_GRADIENTS + call])
+            entry = result.sums.pop(_PROBE.key(call), added[_PROBE.key(call)])
+            table = _GRADIENTS.key(call)
+            result.changes[table] = ops.where(is_own, entry, values[table])
         result.changes[_INDEX] = values[_INDEX] + 1
         return result
 
 
 def _layer_by_layer(forward: Forward, values: Tensors, rows: Tensors, size: int) -> Tensors:
     """Compute the outputs with one cut call for each layer. It is slow, but has any gradient."""
-    for key in sorted(_tables(values, _POOLED)):
-        call = key.removeprefix(_POOLED)
+    for call, key in enumerate(_POOLED.among(values)):
         with forward.replaying():
             result = Recomputation(size)(_Given(forward, [call]), values, rows)
-        shift, square = ops.unstack(result.sums[f"share {call}"])
+        shift, square = ops.unstack(result.sums[_SHARE.key(call)])
         values = values | {key: ops.stack([values[key][0] + shift, square - ops.square(shift)])}
     with forward.replaying():
         result = Recomputation(size)(_Given(forward, []), values, rows)
@@ -329,13 +351,13 @@ class _InPasses(Recomputation):
         values, rows = _detached(values), _detached(rows)
 
         def advance(last: Result) -> tuple[Result, Tensors, Tensors]:
-            old = _tables(last.changes, _MOMENTS)
+            old = _MOMENTS.among(last.changes)
             result = self.one_pass(function, values | old, rows)
             return result, old, result.changes
 
         first = self.one_pass(function, values, rows)
-        result = self._repeat(advance, first, len(_tables(first.changes, _MOMENTS)), 1)
-        return result, _tables(result.changes, _MOMENTS)
+        result = self._repeat(advance, first, len(_MOMENTS.among(first.changes)), 1)
+        return result, _MOMENTS.among(result.changes)
 
     def backward(
         self,
@@ -345,13 +367,9 @@ class _InPasses(Recomputation):
         rows: Tensors,
         cotangents: Result,
     ) -> Result:
-        moments = _tables(values, _MOMENTS)
-        if not moments:
+        if not (calls := _MOMENTS.calls_in(values)):
             return Recomputation(self.size).backward(function, sources, values, rows, cotangents)
-        calls, outputs = (
-            [key.removeprefix(_MOMENTS) for key in moments],
-            [*cotangents.rows, *cotangents.sums],
-        )
+        outputs = [*cotangents.rows, *cotangents.sums]
         some, last = (
             _PooledVectorJacobianProduct(self._pooled, calls, s, outputs) for s in ([], sources)
         )
@@ -362,10 +380,10 @@ class _InPasses(Recomputation):
         values, rows = map(_detached, given)
 
         def advance(old: Tensors) -> tuple[Tensors, Tensors, Tensors]:
-            new = _tables(self.one_pass(some, values | old, rows).changes, _GRADIENTS)
+            new = _GRADIENTS.among(self.one_pass(some, values | old, rows).changes)
             return new, old, new
 
-        blank = {_GRADIENTS + c: ops.zeros_like(moments[_MOMENTS + c][:, 1:]) for c in calls}
+        blank = {_GRADIENTS.key(c): ops.zeros_like(values[_MOMENTS.key(c)][:, 1:]) for c in calls}
         tables = self._repeat(advance, blank, len(calls), 2)
         self._pooled.forward.host.rewind()
         result = self.one_pass(last, values | tables, rows)

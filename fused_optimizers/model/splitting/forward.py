@@ -21,9 +21,6 @@ from . import arrays
 from .recompute import Function, Result
 from .verdict import Cause, label
 
-# Marks a change that the next micro-batch does not get: each starts from the call's value.
-ONCE = "once "
-
 
 class Outputs(NamedTuple):
     """Holds the results of one run."""
@@ -80,6 +77,7 @@ class Forward(Function):
         self.around_replay: Callable[[], AbstractContextManager[Any]] = ExitStack
         # The variables that advance once for the call, not once for each micro-batch.
         self.advance_once: set[str] = set()
+        self._assigned: dict[str, Variable] = {}  # by the key of its change
         # For `__call__`: the rows of the whole call, and the layers that may change their state.
         self.rows: Any = None
         self.batch_norms: Sequence[Any] = ()
@@ -122,8 +120,15 @@ class Forward(Function):
     def changed_state(self, changes: Tensors) -> list[Variable]:
         """List the changed variables, but for seeds and a training BatchNormalization's."""
         allowed = self.seeds | set(map(self.key_of, members.state_of(self.batch_norms)))
-        keys = (key.removeprefix(ONCE) for key in changes)
-        return [self.variables[key] for key in keys if key not in allowed]
+        return [
+            v for v in map(self._assigned.__getitem__, changes) if self.key_of(v) not in allowed
+        ]
+
+    def _key_of_change(self, key: str) -> str:
+        """A change under the variable's own key becomes its value in the next micro-batch."""
+        change = f"final {key}" if key in self.advance_once else key
+        self._assigned[change] = self.variables[key]
+        return change
 
     def owner_of(self, variable: Variable) -> Any:
         """Return the innermost layer that holds the variable."""
@@ -172,7 +177,7 @@ class Forward(Function):
             self.owners = list(map(owner_of, scope.losses))
         left = list(map(_tensors_set_since, self.layers, before))
         self.output_form, results = arrays.unpack((outputs, left), "output")
-        changes = {ONCE * (k in self.advance_once) + k: x for k, x in scope.assigned.items()}
+        changes = {self._key_of_change(key): x for key, x in scope.assigned.items()}
         losses = {f"loss {i:03}": loss for i, loss in enumerate(scope.losses)}
         return Outputs(results, losses, changes)
 
@@ -207,7 +212,7 @@ class Forward(Function):
     def finish(self, result: Result) -> Any:
         """Make the call's changes, and return what it returns for the whole batch."""
         for key, value in result.changes.items():
-            if (variable := self.variables.get(key.removeprefix(ONCE))) is not None:
+            if (variable := self._assigned.get(key)) is not None:
                 variable.assign(value)
         tensors = result.rows | result.sums
         for layer, (key, dtype) in zip(self.owners, self._loss_dtypes.items(), strict=True):

@@ -223,7 +223,12 @@ class TrainingMicroStep(MicroStep):
         if is_dynamic or self._optimizer.loss_scale_factor:
             self.enter_context(wrapped(self._optimizer, "scale_loss", self._scale_loss))
         if self.take:
-            self.enter_context(self._runner.streaming(self._record.variables, self._take_early))
+            takers = self._take_early, self._take_term
+            self.enter_context(self._runner.streaming(self._record.variables, *takers))
+
+    def _take_term(self, place: int, term: Tensor) -> bool:
+        """A gradient that the model or the loss asks for is not the step's. A norm needs a sum."""
+        return self._called_loss and not self.tracks and self._take_early(place, term)
 
     @backend.untraced
     def _take_early(self, place: int, gradient: Tensor) -> bool:

@@ -148,12 +148,9 @@ class EvaluationPass(LoopBody):
 
     def _over_replicas(self, totals: Totals) -> Totals:
         """Sum the totals over replicas, so that each weighs and logs as one device would."""
-        own = ("squares", "parts", "weight of parts") if self._loss_divisor > 1 else ()
-        names = [
-            name
-            for name in sorted(totals.numbers)
-            if name not in own and not name.endswith(" rows")
-        ]
+        own = {f"{name} rows" for name in self._record.trackers}
+        own |= {"squares", "parts", "weight of parts"} if self._loss_divisor > 1 else set()
+        names = sorted(totals.numbers.keys() - own)
         sums = devices.summed(self._model, [totals.numbers[name] for name in names])
         return totals._replace(numbers=totals.numbers | dict(zip(names, sums, strict=True)))
 

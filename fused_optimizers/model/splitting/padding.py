@@ -90,10 +90,11 @@ class Padding:
         short = {key: widths.trimmed(given[key]) for key in self.inputs if key in given}
         arguments, keywords = arrays.pack(form, given | short)
         form, made = arrays.unpack(stock(*arguments, **keywords), "output")
-        for key, x in made.items():  # with its mask and its logits
-            if source := self.outputs.get(" ".join(key.split()[:2])):
+        for slot in arrays.slots_in(form):
+            if source := self.outputs.get(slot.key):
                 left_out = ops.shape(given[source])[1] - ops.shape(short[source])[1]
-                made[key] = widths.padded(x, ops.shape(x)[1] + left_out)
+                for key in slot.keys:  # with its mask and its logits
+                    made[key] = widths.padded(made[key], ops.shape(made[key])[1] + left_out)
         return arrays.pack(form, made)
 
 

@@ -190,3 +190,88 @@ def test_an_output_in_a_reference_cycle_does_not_outlive_its_micro_batch(cuts):
     model.train_on_batch(X, Y)
     assert alive == [0] * 12 * (1 + cuts)
     assert gc.isenabled()
+
+
+# The terms of a recomputed call's gradient, on torch
+
+TEXT = np.random.default_rng(0).integers(0, 4096, (2, 4, 12)).astype("int32")
+
+
+class Tied(keras.layers.Layer):
+    def __init__(self):
+        super().__init__()
+        self.table = self.add_weight((4096, 16), keras.initializers.RandomNormal(0, 0.5, seed=0))
+
+    def call(self, x, reverse=False):
+        return (
+            keras.ops.matmul(x, self.table.value.T) if reverse else keras.ops.take(self.table, x, 0)
+        )
+
+
+def tied(optimizer):
+    tokens, table = keras.Input((None,), dtype="int32"), Tied()
+    model = keras.Model(tokens, table(keras.ops.tanh(table(tokens)), reverse=True))
+    return compiled(model, optimizer, keras.losses.SparseCategoricalCrossentropy(True), "eager")
+
+
+@pytest.mark.backends("torch")
+def test_a_head_holds_one_gradient_of_its_table_at_a_time():
+    import torch
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    made, alive = weakref.WeakSet(), []
+
+    class Counting(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            if torch.is_tensor(result) and result.untyped_storage().nbytes() == 4 * 4096 * 16:
+                made.add(result.untyped_storage())
+                alive.append(sum(x.data_ptr() not in state for x in made))
+            return result
+
+    optimizer, options = fo.SGDAccumulated(1, **SETTINGS), {"positions": 5}
+    weights = np.random.default_rng(0).random((4, 12), "float32")
+    model, _ = assert_as_unsplit(tied, *TEXT, 4, 3, optimizer, split=options, sample_weight=weights)
+    state = {v.value.data_ptr() for v in model.weights + optimizer.variables}
+    with Counting():
+        model.train_on_batch(*TEXT)
+    assert max(alive) == 1
+
+
+@pytest.mark.backends("torch")
+def test_a_hook_and_the_statistics_get_whole_gradients():
+    def with_a_hook(optimizer):
+        model = tied(optimizer)
+        model.weights[0].value.register_hook(lambda g: g / g.norm())
+        return model
+
+    options = {"positions": 5}
+    assert_as_unsplit(with_a_hook, *TEXT, 4, 4, fo.SGDAccumulated(1, **SETTINGS), split=options)
+    both = [fo.SGDAccumulated(1, **SETTINGS, track_statistics=True) for _ in range(2)]
+    for optimizer, split in zip(both, (options, {}), strict=True):
+        assert_as_unsplit(tied, *TEXT, 4, 2, optimizer, split=split)
+    assert float(both[0].noise_scale) == pytest.approx(float(both[1].noise_scale), rel=1e-4)
+
+
+@pytest.mark.backends("torch")
+def test_a_gradient_that_the_loss_takes_is_not_the_step_s():
+    import torch
+
+    class Penalised(keras.Sequential):
+        def compute_loss(self, x, y, y_pred, *rest, **options):
+            if not torch.is_grad_enabled():  # Keras is building it
+                return super().compute_loss(x, y, y_pred, *rest, **options)
+            outputs = self(x := x.clone().requires_grad_())
+            [slopes] = torch.autograd.grad(outputs.sum(), x, create_graph=True)
+            return super().compute_loss(x, y, y_pred, *rest, **options) + slopes.square().mean()
+
+    def make(optimizer):
+        model = compiled(
+            Penalised([keras.Input((5,)), *wide(None).layers]), optimizer, "mse", "eager"
+        )
+        blocks[:] = blocks or model.layers[:-1]
+        return model
+
+    blocks = []
+    options = {"recompute": blocks, "whole_batch_loss": False}
+    assert_as_unsplit(make, X, Y, 12, 6, fo.SGDAccumulated(1, **SETTINGS), split=options)
