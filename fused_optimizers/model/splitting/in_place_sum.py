@@ -11,7 +11,7 @@ from ...backends import backend
 from ...backends.base.loop import Tensors
 from ...core.buffer import BufferWindow
 from ...optimizers.accumulating import Accumulating
-from ...protocols import Tensor, Variable
+from ...protocols import Variable
 
 
 def is_possible(optimizer: Any, loss_sums: bool) -> bool:
@@ -80,7 +80,7 @@ class InPlaceSum(ExitStack):
             for place, total in zip(places, backend.values(buffers), strict=True)
         }
 
-    def add(self, gradients: Tensors, scale: Tensor) -> None:
+    def add(self, gradients: Tensors, scale: Any) -> None:
         self.open()
         stale = [place for place in gradients if place not in self.places]
         begun = [place for place in gradients if place in self.places]

@@ -20,6 +20,7 @@ from ...shadowing import wrapped
 from ..counting import CannotCombine, Counter, usable
 from ..step import Step, regularizers_times
 from . import arrays
+from .in_place_sum import InPlaceSum
 from .plan import SplitPlan
 
 # What a micro-batch without weight counts. It vanishes beside any other, and a batch of nothing
@@ -201,8 +202,8 @@ class TrainingMicroStep(MicroStep):
     # Whether the loss has been multiplied by `_loss_factor`.
     _is_scaled = False
 
-    # What takes each gradient during the backward pass, if anything does.
-    take: Callable[[Contribution], Contribution] | None = None
+    # The sum that takes each gradient during the backward pass, if one does.
+    early_sum: InPlaceSum | None = None
     # Whether the part's numbers must hold what `track_statistics` needs.
     tracks = False
 
@@ -222,7 +223,7 @@ class TrainingMicroStep(MicroStep):
         is_dynamic = isinstance(self._optimizer, keras.optimizers.LossScaleOptimizer)
         if is_dynamic or self._optimizer.loss_scale_factor:
             self.enter_context(wrapped(self._optimizer, "scale_loss", self._scale_loss))
-        if self.take:
+        if self.early_sum:
             takers = self._take_early, self._take_term
             self.enter_context(self._runner.streaming(self._record.variables, *takers))
 
@@ -233,12 +234,20 @@ class TrainingMicroStep(MicroStep):
     @backend.untraced
     def _take_early(self, place: int, gradient: Tensor) -> bool:
         variable = self._record.variables[place]
-        if not self.take or not self._has_weight or is_overwritten(variable):
+        if not (self.early_sum and self._has_weight and self._early_scale) or is_overwritten(
+            variable
+        ):
             return False
         gradients = {place: backend.gradient(gradient, variable)}
         self._measure(gradients)
-        self.take(Contribution(Totals(gradients, {}, {}), {}, {}, *self._factor))
+        self.early_sum.add(gradients, self._early_scale)
         return True
+
+    @cached_property
+    def _early_scale(self) -> float | None:
+        """The gradients' factor, or `None` without a weight. Each reading waits for the device."""
+        scale, counts = self._factor
+        return float(scale) * self._record.unit if counts is None or counts else None
 
     @cached_property
     def _loss_factor(self) -> Any:

@@ -208,7 +208,8 @@ class TrainingPass(EvaluationPass):
         step.tracks = any(window.statistics for window in self._windows)
         # A step of the model's own may look at its gradients first.
         if self._sum and runner.streams and self._optimizer.built and not record.plan.has_own_step:
-            record.variables, step.take = self._model.trainable_weights, self.take
+            record.variables = record.variables or self._model.trainable_weights
+            step.early_sum = self._sum
             self._sum.open()  # in this thread: on an accelerator, the backward pass runs in another
         return step.run()
 
