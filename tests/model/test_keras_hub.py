@@ -34,21 +34,20 @@ def task(optimizer=None, reduction="mean_with_sample_weight", lora=False):
 @pytest.mark.parametrize(
     "options", [{}, {"reduction": "sum_over_batch_size"}, {"lora": True}], ids=str
 )
-def test_a_weighed_task_equals_its_large_batch(options):
+def test_a_task_with_the_class_alone_equals_its_large_batch(options):
     small, large = (
         task(fo.SGDAccumulated(3, 0.5), **options),
         task(keras.optimizers.SGD(0.5), **options),
     )
     start = large.get_weights()
-    fo.weigh_batches(small)
     assert_same_training(fit(small, LINES, None, 4), fit(large, LINES, None, 12), start)
 
 
 def test_verify_takes_raw_strings():
     model = task(fo.SGDAccumulated(4))
-    assert "uneven counts of tokens" in str(fo.verify(model, LINES[:8]))
-    fo.weigh_batches(model)
     assert fo.verify(model, LINES[:8]).exact
+    fo.weigh_batches(model, count=lambda *_: 1)  # a short line then counts as much as a long one
+    assert not fo.verify(model, LINES[:8]).exact
 
 
 @ignore_open_window

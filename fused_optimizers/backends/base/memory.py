@@ -1,4 +1,8 @@
-"""What a step needs of memory, found without changing anything. This default watches tensors."""
+"""What a step needs of memory, found without changing anything. This default watches tensors.
+
+To read the real peak of one row would be simpler. But a row that does not fit would then pass the
+limit, and on a CPU the system ends such a process without an error to catch.
+"""
 
 import math
 import weakref
