@@ -53,9 +53,8 @@ def batch_norm() -> Iterator[Row]:
     """An untrained ResNet50V2 on 32 random images, in micro-batches of 8."""
     large = apart(_step, None)
     for way, split in WAYS.items():
-        row = {"pixels": PIXELS, "way": way} | apart(
-            _step, split, slice(None, None, 1 if split else -1)
-        )
+        order = slice(None, None, 1 if split else -1)
+        row = {"pixels": PIXELS, "way": way} | apart(_step, split, order)
         error = np.linalg.norm(row.pop("gradient") - large["gradient"])
         yield row | {
             "times the large batch": row["seconds"] / large["seconds"],

@@ -234,12 +234,11 @@ class TrainingMicroStep(MicroStep):
     @backend.untraced
     def _take_early(self, place: int, gradient: Tensor) -> bool:
         variable = self._record.variables[place]
-        if not (self.early_sum and self._has_weight and self._early_scale) or is_overwritten(
-            variable
-        ):
+        if is_overwritten(variable) or not (self._has_weight and self._early_scale):
             return False
         gradients = {place: backend.gradient(gradient, variable)}
         self._measure(gradients)
+        assert self.early_sum
         self.early_sum.add(gradients, self._early_scale)
         return True
 
