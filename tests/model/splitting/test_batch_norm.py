@@ -175,7 +175,6 @@ def test_verify_knows_of_it():
     assert "batch_norm_passes=2" in cause
 
 
-@pytest.mark.quick
 def test_a_gradient_of_a_gradient():
     class Penalized(Script):
         def setup(self):

@@ -41,7 +41,6 @@ def runs_in_one_step(layer, model, x, y):
     return layer.seen()
 
 
-@pytest.mark.quick
 @traced_modes
 def test_both_options_with_padding_weights_a_metric_and_validation(mode):
     model = assert_exact(

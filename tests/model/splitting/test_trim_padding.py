@@ -53,7 +53,6 @@ def assert_trimmed(model, x, y, weights=None, most=0.5):
     assert 0 < min(shape[1] for shape in shapes_in(model)) <= most * LENGTH
 
 
-@pytest.mark.quick
 @traced_modes
 def test_a_causal_model_with_a_metric_a_short_batch_and_validation(mode):
     model = assert_exact(
