@@ -3,18 +3,31 @@
 from . import callbacks as callbacks
 from .model import compiling as _compiling
 from .model.batch_norm import match_batch_norm as match_batch_norm
+from .model.hooks import weigh_batches as weigh_batches
 from .model.legacy import load_legacy_model as load_legacy_model
 from .model.planning import Plan as Plan
 from .model.planning import plan as plan
-from .model.splitting import Split as Split
-from .model.splitting import split_batches as split_batches
-from .model.verification import Report as Report
-from .model.verification import verify as verify
-from .model.weighing import weigh_batches as weigh_batches
-from .optimizers import *  # noqa: F403
+from .model.splitting.api import Split as Split
+from .model.splitting.api import split_batches as split_batches
+from .model.verification.comparison import Report as Report
+from .model.verification.comparison import verify as verify
 from .optimizers.accumulating import Accumulating as Accumulating
+from .optimizers.adam import AdamAccumulated as AdamAccumulated
+from .optimizers.adam import AdamaxAccumulated as AdamaxAccumulated
+from .optimizers.adam import AdamWAccumulated as AdamWAccumulated
+from .optimizers.adam import LambAccumulated as LambAccumulated
+from .optimizers.adam import NadamAccumulated as NadamAccumulated
+from .optimizers.adam import ScheduleFreeAdamWAccumulated as ScheduleFreeAdamWAccumulated
+from .optimizers.adaptive import AdadeltaAccumulated as AdadeltaAccumulated
+from .optimizers.adaptive import AdafactorAccumulated as AdafactorAccumulated
+from .optimizers.adaptive import AdagradAccumulated as AdagradAccumulated
+from .optimizers.adaptive import FtrlAccumulated as FtrlAccumulated
+from .optimizers.adaptive import RMSpropAccumulated as RMSpropAccumulated
 from .optimizers.conversion import accumulated as accumulated
 from .optimizers.conversion import unwrap as unwrap
+from .optimizers.momentum import LionAccumulated as LionAccumulated
+from .optimizers.momentum import MuonAccumulated as MuonAccumulated
+from .optimizers.momentum import SGDAccumulated as SGDAccumulated
 from .warnings import AccumulationWarning as AccumulationWarning
 from .warnings import OpenWindowWarning as OpenWindowWarning
 

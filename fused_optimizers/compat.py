@@ -1,36 +1,36 @@
 """Every private name of Keras or a framework that we use, and every difference between versions.
 
-No upper bound protects these names. So each use fails loudly once its name is gone, and
-only the feature that needs it fails.
+No upper bound protects these names. Most would raise by themselves if they were gone, and
+`require_hooks` checks the rest.
 """
 
 import inspect
 import pkgutil
 import re
 import sys
-import warnings
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from copy import copy
-from functools import cache, partial, wraps
-from importlib import import_module
+from functools import cache, partial
 from itertools import islice
-from typing import Any, NoReturn, ParamSpec, TypeVar
+from typing import Any
 
 import keras
 import numpy as np
+from keras.src.backend.common.global_state import get_global_attribute, set_global_attribute
+from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
+from keras.src.backend.common.stateless_scope import get_stateless_scope
+from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 
 from . import __version__
 from .protocols import Model, Optimizer, Tensor, Variable
 from .shadowing import intercepted, shadowed, wrapped
 
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
-
 # Versions
 
 VERSION = tuple(map(int, re.findall(r"\d+", keras.__version__)[:2]))
-NEWEST_TESTED = "3.16"
+NEWEST_TESTED = (3, 16)
 # Whether an activity regularizer's term is divided by the batch's rows.
 AVERAGES_ACTIVITY = VERSION >= (3, 14)
 # Before 3.13, Muon is another rule with other arguments.
@@ -81,7 +81,7 @@ ScheduleFreeAdamW: Any = _rule("ScheduleFreeAdamW")
 
 
 def own_copy_of_weights(sample_weight: Any) -> Any:
-    """Before 3.15, a masked loss on torch rescales the very tensor that the metrics get next."""
+    """Copy the sample weights on torch, where a masked loss rescales them in place before 3.15."""
     if VERSION >= (3, 15) or keras.backend.backend() != "torch":
         return sample_weight
     return keras.tree.map_structure(lambda w: w if w is None else keras.ops.copy(w), sample_weight)
@@ -92,150 +92,107 @@ def uses_nnx() -> bool:
     return VERSION >= (3, 11) and bool(keras.config.is_nnx_enabled())
 
 
-# Private names that are missing
+# Private names
 
-
-def _missing_message(feature: str, name: str) -> str:
-    return (
-        f"In fused_optimizers {__version__}, {feature} relies on Keras's private `{name}`, which "
-        f"Keras {keras.__version__} no longer has or uses. Upgrade fused_optimizers, or install "
-        f"the newest Keras that it was tested with: pip install 'keras=={NEWEST_TESTED}.*'"
-    )
-
-
-def raise_missing(feature: str, name: str) -> NoReturn:
-    raise RuntimeError(_missing_message(feature, name))
-
-
-def _needed_by(
-    feature: str,
-) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
-    """Name both versions if the decorated function itself misses a private attribute."""
-
-    def decorate(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-        @wraps(function)
-        def checked(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
-            try:
-                return function(*arguments, **keywords)
-            except AttributeError as error:
-                # TensorFlow's and torch's own `__getattr__` leave `error.name` unset.
-                missed = re.search(r"has no attribute '(_\w+)'", str(error))
-                if missed and missed[1] in _names_in(function.__code__):
-                    raise_missing(feature, missed[1])
-                raise
-
-        return checked
-
-    return decorate
-
-
-def _names_in(code: Any) -> set[str]:
-    nested = (_names_in(constant) for constant in code.co_consts if inspect.iscode(constant))
-    texts = (constant for constant in code.co_consts if isinstance(constant, str))
-    return set(code.co_names).union(texts, *nested)
+AVERAGES = "_model_variables_moving_average"
+MODEL_VARIABLES = "_trainable_variables"
+_EXCLUDED_KEYS = "_exclude_from_weight_decay"
+_EXCLUDED_PATTERN = "_exclude_from_weight_decay_pattern"
+# What we override, or read with a default. If Keras stopped using one, nothing would raise.
+_HOOKS = {
+    keras.optimizers.Optimizer: (
+        *("_get_current_learning_rate", "_backend_apply_gradients", "_apply_weight_decay"),
+        *("_backend_update_step", AVERAGES, _EXCLUDED_KEYS, _EXCLUDED_PATTERN),
+        *["_all_reduce_sum_gradients"] * (keras.backend.backend() == "tensorflow"),
+    ),
+    keras.Variable: ("_path", "_constraint", *["_layout"] * (keras.backend.backend() == "jax")),
+    keras.Layer: ("_get_regularization_losses", "_loss_ids", "current_call_ctx"),
+    keras.Model: ("_get_metrics_result_or_logs",),
+    keras.Function: ("_run_through_graph",),
+    keras.layers.BatchNormalization: ("_moments",),
+    keras.losses.MeanSquaredError: ("_fn_kwargs",),
+}
 
 
 @cache
-def _require_use(feature: str, cls: type, *names: str) -> None:
-    """Raise unless Keras's own methods of `cls` mention each name.
-
-    That is the test for a hook, and for an attribute that may rightly be absent: neither would
-    fail by itself.
-    """
-    used: set[str] = set()
-    for base in (base for base in cls.__mro__ if base.__module__.startswith("keras.")):
-        for member in vars(base).values():
-            function = member.fget if isinstance(member, property) else member
-            if inspect.isfunction(function):
-                used |= _names_in(inspect.unwrap(function).__code__)
-    for name in set(names) - used:
-        raise_missing(feature, name)
+def require_hooks() -> None:
+    """Raise if a Keras that is newer than the tested ones no longer uses one of `_HOOKS`."""
+    for cls, names in _HOOKS.items() if VERSION > NEWEST_TESTED else ():
+        bases = (base for base in cls.__mro__ if base.__module__.startswith("keras."))
+        source = "".join(inspect.getsource(sys.modules[base.__module__]) for base in bases)
+        for name in (name for name in names if not re.search(rf'[."]{name}\b', source)):
+            raise RuntimeError(
+                f"fused_optimizers {__version__} relies on `{cls.__name__}.{name}`, which Keras "
+                f"{keras.__version__} no longer uses. Upgrade fused_optimizers, or run: "
+                "pip install 'keras=={}.{}.*'".format(*NEWEST_TESTED)
+            )
 
 
-def _imported(feature: str, module: str, name: str) -> Any:
-    try:
-        return getattr(import_module(f"keras.src.{module}"), name)
-    except (ImportError, AttributeError):
-        return lambda *_, **__: raise_missing(feature, f"{module}.{name}")
+def _lazy(path: str) -> Callable[..., Any]:
+    """Import a function at its first call, so that only a feature that needs it depends on it."""
+    find = cache(partial(pkgutil.resolve_name, path))
+    return lambda *arguments, **keywords: find()(*arguments, **keywords)
 
-
-_OPTIMIZING, _SAVING = "every optimizer", "saving and converting an optimizer"
-_WEIGHING, _VERIFYING = "weighing or splitting batches", "`verify` or the command"
-_SPLITTING, _FITTING = "`split_batches`", "`fit` with an accumulating optimizer"
 
 # The innermost `StatelessScope`, or `None`.
-stateless_scope = _imported(_OPTIMIZING, "backend.common.stateless_scope", "get_stateless_scope")
-mask_of = _imported(_WEIGHING, "backend.common.masking", "get_keras_mask")
-set_mask = _imported(_WEIGHING, "backend.common.masking", "set_keras_mask")
-is_symbolic = _imported(_SPLITTING, "backend.common.symbolic_scope", "in_symbolic_scope")
-_seed_generator = _imported(_VERIFYING, "random.seed_generator", "global_seed_generator")
-_get_global = _imported(_SPLITTING, "backend.common.global_state", "get_global_attribute")
-_set_global = _imported(_SPLITTING, "backend.common.global_state", "set_global_attribute")
-_data_adapter = _imported(_VERIFYING, "trainers.data_adapters", "get_data_adapter")
-_legacy_weights = _imported(
-    "`load_legacy_model`",
-    "legacy.saving.legacy_h5_format",
-    "load_optimizer_weights_from_hdf5_group",
+stateless_scope = get_stateless_scope
+mask_of, set_mask, is_symbolic = get_keras_mask, set_keras_mask, in_symbolic_scope
+_seed_generator = _lazy("keras.src.random.seed_generator:global_seed_generator")
+_data_adapter = _lazy("keras.src.trainers.data_adapters:get_data_adapter")
+_legacy_weights = _lazy(
+    "keras.src.legacy.saving.legacy_h5_format:load_optimizer_weights_from_hdf5_group"
 )
-
+# What `compile` makes of a loss function. It takes that function's keywords, and saves them.
+loss_from_function = _lazy("keras.src.losses.losses:LossFunctionWrapper")
 # The attribute in which Keras's sigmoid and softmax leave their input, for TensorFlow's losses.
 LOGITS = "_keras_logits"
 
 # The frameworks' own private names
 
-
-def _framework_name(package: str, find: Callable[[], Any], name: str) -> Any:
-    try:
-        return find()
-    except (ImportError, AttributeError) as error:
-        raise RuntimeError(
-            f"In fused_optimizers {__version__}, this feature relies on {package}'s private "
-            f"`{name}`, which {package} {import_module(package).__version__} no longer has. "
-            f"Upgrade fused_optimizers, or install an earlier {package}."
-        ) from error
-
-
-def _of_framework(path: str) -> Callable[..., Any]:
-    """Looked up at its first call, since only the active framework is imported."""
-    find = partial(pkgutil.resolve_name, path)
-    found = cache(partial(_framework_name, re.split("[.:]", path)[0], find, path))
-    return lambda *arguments, **keywords: found()(*arguments, **keywords)
-
-
-add_op_callback = _of_framework("tensorflow.python.framework.op_callbacks:add_op_callback")
-remove_op_callback = _of_framework("tensorflow.python.framework.op_callbacks:remove_op_callback")
-is_watched_by_a_tape = _of_framework("tensorflow.python.eager.record:should_record_backprop")
-variable_watcher = _of_framework("tensorflow.python.eager.record:VariableWatcher")
-enclosing_xla_context = _of_framework("tensorflow:__internal__.get_enclosing_xla_context")
-xla_barrier = _of_framework("tensorflow.compiler.tf2xla.python.xla:optimization_barrier")
-fused_adam, fused_sgd = _of_framework("torch:_fused_adam_"), _of_framework("torch:_fused_sgd_")
-
-backward_task = _of_framework("torch._C:_current_graph_task_id")
+add_op_callback = _lazy("tensorflow.python.framework.op_callbacks:add_op_callback")
+remove_op_callback = _lazy("tensorflow.python.framework.op_callbacks:remove_op_callback")
+is_watched_by_a_tape = _lazy("tensorflow.python.eager.record:should_record_backprop")
+variable_watcher = _lazy("tensorflow.python.eager.record:VariableWatcher")
+enclosing_xla_context = _lazy("tensorflow:__internal__.get_enclosing_xla_context")
+xla_barrier = _lazy("tensorflow.compiler.tf2xla.python.xla:optimization_barrier")
+fused_adam, fused_sgd = _lazy("torch:_fused_adam_"), _lazy("torch:_fused_sgd_")
+backward_task = _lazy("torch._C:_current_graph_task_id")
 
 
 def version_of(tensor: Any) -> int:
     """Count how often a torch tensor has been changed in place."""
-    return _framework_name("torch", lambda: tensor._version, "_version")
+    return tensor._version
 
 
 def dispatch_mode() -> Any:
-    """torch's base class for watching each operation."""
-    path = "torch.utils._python_dispatch:TorchDispatchMode"
-    return _framework_name("torch", partial(pkgutil.resolve_name, path), path)
+    """Return torch's base class for watching each operation."""
+    return pkgutil.resolve_name("torch.utils._python_dispatch:TorchDispatchMode")
 
 
 def set_attribute(operation: Any, name: str, value: Any) -> None:
     """Set an attribute of an operation in a TensorFlow graph."""
-    _framework_name("tensorflow", lambda: operation._set_attr, "_set_attr")(name, value)
+    operation._set_attr(name, value)
+
+
+def body_of(loop: Any) -> Any:
+    """Return the graph that a TensorFlow `While` operation repeats, if it is still at hand."""
+    return getattr(loop, "_body_graph", None)
+
+
+def keep_gradient_in_its_graph(output: Any) -> None:
+    """Let a `tf.custom_gradient` be freed with its graph, and with it the model that it reads.
+
+    TensorFlow keeps each one in a registry for as long as the process lives.
+    """
+    registry = pkgutil.resolve_name("tensorflow.python.framework.ops:gradient_registry")._registry
+    entry = registry[output.op.get_attr("_gradient_op_type").decode()]
+    output.graph.add_to_collection("fused_optimizers_gradients", entry["type"])
+    entry["type"] = weakref.proxy(entry["type"])
 
 
 def gradient_hooks(tensor: Any) -> tuple[Any, Any]:
     """Return a torch tensor's hooks before and after `.grad` is set: live dicts, or `None`."""
-    return _framework_name(
-        "torch",
-        lambda: (tensor._backward_hooks, tensor._post_accumulate_grad_hooks),
-        "_backward_hooks",
-    )
+    return tensor._backward_hooks, tensor._post_accumulate_grad_hooks
 
 
 def torch_device() -> Any:
@@ -245,31 +202,7 @@ def torch_device() -> Any:
 
 # Optimizers
 
-# The stages of the stock `apply` that core/update.py overrides.
-_STAGES = (
-    "_get_current_learning_rate",
-    "_backend_apply_gradients",
-    "_apply_weight_decay",
-    "_backend_update_step",
-)
-AVERAGES = "_model_variables_moving_average"
-MODEL_VARIABLES = "_trainable_variables"
-_EXCLUDED_KEYS = "_exclude_from_weight_decay"
-_EXCLUDED_PATTERN = "_exclude_from_weight_decay_pattern"
 
-
-def require_hooks(optimizer: Optimizer, replicas: int) -> None:
-    """Raise unless Keras still calls the stages that we hook, and keeps what we read."""
-    stages = [*_STAGES, *["_all_reduce_sum_gradients"] * (replicas > 1)]
-    _require_use(_OPTIMIZING, keras.optimizers.Optimizer, *stages)
-    for name in (name for name in stages if not hasattr(keras.optimizers.Optimizer, name)):
-        raise_missing(_OPTIMIZING, name)
-    _require_use(_SAVING, keras.optimizers.Optimizer, _EXCLUDED_KEYS, _EXCLUDED_PATTERN)
-    if optimizer.use_ema:
-        _require_use("`use_ema`", keras.optimizers.Optimizer, AVERAGES)
-
-
-@_needed_by(_OPTIMIZING)
 def model_variables(optimizer: Any) -> list[Variable]:
     """Return the variables that the optimizer was built on."""
     # An older LossScaleOptimizer keeps no list of its own.
@@ -282,7 +215,6 @@ def as_if_built(optimizer: Any, variables: list[Variable]) -> AbstractContextMan
     return nullcontext() if optimizer.built else shadowed(optimizer, _trainable_variables=variables)
 
 
-@_needed_by(_OPTIMIZING)
 def positions(optimizer: Any, variables: Sequence[Variable]) -> list[int]:
     """Return each variable's place in `model_variables`. Raises for an unknown one."""
     try:
@@ -292,12 +224,10 @@ def positions(optimizer: Any, variables: Sequence[Variable]) -> list[int]:
         raise
 
 
-@_needed_by(_OPTIMIZING)
 def track(optimizer: Any, variable: Variable) -> None:
     optimizer._track_variable(variable)
 
 
-@_needed_by(_OPTIMIZING)
 def untrack(optimizer: Any, variable: Variable) -> None:
     optimizer._untrack_variable(variable)
 
@@ -309,13 +239,9 @@ def averages(optimizer: Optimizer) -> list[Variable]:
 
 def slots(optimizer: Optimizer, kind: str) -> Any:
     """Return a stock rule's list of one kind of per-variable state, such as "velocities"."""
-    own = vars(optimizer)
-    if kind not in own and f"_{kind}" not in own:
-        raise_missing(type(optimizer).__name__, f"_{kind}")
-    return own[kind] if kind in own else own[f"_{kind}"]
+    return getattr(optimizer, kind if hasattr(optimizer, kind) else f"_{kind}")
 
 
-@_needed_by(_SAVING)
 def rate_source(optimizer: Any) -> Any:
     """Return the learning rate as it is held: a variable, a schedule or a callable."""
     return optimizer._learning_rate
@@ -332,7 +258,6 @@ def config_with_live_rate(
         return {**get_config(), "learning_rate": source}
 
 
-@_needed_by(_SAVING)
 def builtin_window(optimizer: Any) -> tuple[Variable, list[Variable]]:
     """Return the micro-batch counter and the gradient sums of `gradient_accumulation_steps`."""
     return optimizer._iterations, list(optimizer._accumulated_gradients)
@@ -349,12 +274,10 @@ def set_decay_exclusions(optimizer: Optimizer, pattern: str | None, keys: Iterab
     optimizer.__dict__[_EXCLUDED_KEYS] = set(keys)
 
 
-@_needed_by(_OPTIMIZING)
 def variable_key(optimizer: Any, variable: Variable) -> Any:
     return optimizer._var_key(variable)
 
 
-@_needed_by(_SAVING)
 def scope_of(optimizer: Any) -> AbstractContextManager[Any]:
     """Return the scope of the `tf.distribute` strategy that the optimizer was made in."""
     on_tensorflow = keras.backend.backend() == "tensorflow"
@@ -364,22 +287,19 @@ def scope_of(optimizer: Any) -> AbstractContextManager[Any]:
     return strategy.scope()
 
 
-_TORCH_RULES = ("Adadelta", "Adagrad", "Adam", "Adamax", "AdamW", "Lion", "Nadam", "RMSprop", "SGD")
-
-
 def torch_kernel(rule: type) -> Callable[..., None] | None:
-    """Keras's multi-tensor update for `rule`, taking (optimizer, gradients, variables, rate)."""
+    """Return Keras's multi-tensor update, a function of (optimizer, gradients, weights, rate)."""
     name = f"keras.src.backend.torch.optimizers.torch_{rule.__name__.lower()}"
     variant = getattr(sys.modules.get(name), rule.__name__, None)  # imported by any optimizer
-    kernel = getattr(variant, "_parallel_update_step", None)
-    if kernel is None and rule.__name__ in _TORCH_RULES:  # the result is the same without it
-        warnings.warn(
-            _missing_message("the fast update on torch", "_parallel_update_step"), stacklevel=2
-        )
-    return kernel
+    return getattr(variant, "_parallel_update_step", None)  # the result is the same without it
 
 
 # Variables and scopes
+
+
+def values_in_scope() -> dict[int, Any]:
+    """Copy what the innermost `StatelessScope` holds, by variable's `id`. Scopes do not nest."""
+    return dict(getattr(stateless_scope(), "state_mapping", {}))
 
 
 def name_of(variable: Variable) -> str:
@@ -393,25 +313,20 @@ def is_overwritten(variable: Variable) -> bool:
 
 def liken(stand_in: Variable, variable: Variable) -> None:
     """Give `stand_in` the variable's names, its constraint, and what a user has attached to it."""
-    _require_use("training 16-bit weights", keras.Variable, "_name", "_path", "_constraint")
     own = vars(stand_in)
     own.update(_name=variable.name, _path=name_of(variable), _constraint=variable.constraint)
     own.update({k: v for k, v in vars(variable).items() if k[0] != "_" and k not in own})
 
 
 def layout_of(variable: Variable) -> Any:
-    if keras.backend.backend() == "jax":
-        _require_use("sharding the buffer", type(variable), "_layout")
     return getattr(variable, "_layout", None)
 
 
-@_needed_by(_OPTIMIZING)
 def is_purged(variable: Any) -> bool:
     """Tell whether JAX's `fit` holds the variable's value, so that it cannot be read."""
     return variable._value is None
 
 
-@_needed_by(_OPTIMIZING)
 def values_of(variables: Iterable[Any]) -> list[Any]:
     """Read the variables faster than `value` does, which on torch costs as much as a kernel."""
     if stateless_scope() is None:
@@ -419,7 +334,6 @@ def values_of(variables: Iterable[Any]) -> list[Any]:
     return [variable.value for variable in variables]
 
 
-@_needed_by(_SAVING)
 def saved_name(store: Any) -> str | None:
     """Return the `name` of the object whose state an HDF5 store holds."""
     group = store._h5_entry_group if type(store).__name__.endswith("H5IOStore") else None
@@ -439,7 +353,7 @@ def global_seed_state() -> Variable:
 
 def global_seed_states() -> list[Variable]:
     """List that state if it exists. Keras's getter would make it, and raises in a JAX trace."""
-    generator = _get_global("global_seed_generator")
+    generator = get_global_attribute("global_seed_generator")
     return [generator.state] if generator else []
 
 
@@ -459,7 +373,7 @@ def state_groups(model: Any, count: int) -> list[list[Variable]]:
 
 
 def unpurge(model: Any, state: Any) -> None:
-    """JAX's `fit` takes the variables' values, and gives none back if its first step raises."""
+    """Give the variables their values back. JAX's `fit` keeps them if its first step raises."""
     for variables, values in zip(state_groups(model, len(state)), state, strict=True):
         for variable, value in zip(variables, values, strict=False):
             if is_purged(variable) and not value.is_deleted():
@@ -472,8 +386,10 @@ def forget_losses(model: Any) -> None:
 
 
 def pinning_no_state(model: Any) -> AbstractContextManager[None]:
-    """Keras 3.10 on JAX ends a step by constraining the sharding of all state, which would make it
-    look changed. Inside this block it does not; `pinned` does that."""
+    """Keep Keras 3.10 from constraining the sharding of all state at the end of a step on JAX.
+
+    That would make all of it look changed. `pinned` does it once, after the micro-batches.
+    """
 
     def unchanged(
         trainable_variables: Any = None,
@@ -537,7 +453,6 @@ def next_execution(model: Any, iterator: Iterator[Any]) -> tuple[list[Any], list
     return items, keras.tree.map_structure(lambda x: x if x is None else x[0], items)
 
 
-@_needed_by(_SPLITTING)
 def building_from(model: Any, cut: Callable[[Any], Any]) -> dict[str, Any]:
     """Return the attributes with which `fit` builds the model's state from `cut(batch)`."""
     build = model._symbolic_build
@@ -558,7 +473,7 @@ def building_from(model: Any, cut: Callable[[Any], Any]) -> dict[str, Any]:
 
         try:
             build(None if iterator is None else steps(), cut(data_batch))
-        except (RuntimeError, ValueError):  # a layer may take nothing but the whole batch
+        except Exception:  # a model may refuse so few rows in any way; a real fault comes again
             build(None, taken[-1])
 
     return {"_symbolic_build": extended}
@@ -569,30 +484,33 @@ def arrays_as_batch(x: Any, y: Any, sample_weight: Any, rows: int) -> Any:
     return next(iter(_data_adapter(x, y, sample_weight, batch_size=rows).get_numpy_iterator()))
 
 
-@_needed_by(_WEIGHING)
-def _compiled_loss(model: Any) -> Any:
-    return model._compile_loss
-
-
-@_needed_by(_WEIGHING)
-def _loss_entries(compiled: Any) -> list[Any]:
-    _require_use(_WEIGHING, compiled.__class__, "_flat_losses")
-    return list(compiled._flat_losses or ())
-
-
 @contextmanager
-def watching_losses(model: Model, watch: Callable[..., Tensor]) -> Iterator[None]:
+def _hooking(compiled: Any, hooks: Callable[[], Iterable[Any]]) -> Iterator[None]:
+    """Enter the scopes that `hooks` gives, and again when Keras builds the losses or metrics."""
+
+    def build(stock: Callable[..., None] = lambda: None, *arguments: Any) -> None:
+        stock(*arguments)
+        for hook in hooks():
+            stack.enter_context(hook)
+
+    with ExitStack() as stack:
+        if compiled is not None:
+            build()
+            stack.enter_context(wrapped(compiled, "build", build))
+        yield
+
+
+def watching_losses(model: Any, watch: Callable[..., Tensor]) -> AbstractContextManager[None]:
     """Send this thread's calls of each output's loss to `watch`.
 
     It gets the output's name, the loss, a function that calls it, and that call's arguments.
     """
-    compiled, called = _compiled_loss(model), set()
+    compiled = model._compile_loss
 
     def watched(name: str, loss: Any, call: Callable[..., Tensor], *arguments: Any) -> Tensor:
         def call_loss(y_true: Any, y_pred: Any, sample_weight: Any) -> Tensor:
             return call(y_true, y_pred, own_copy_of_weights(sample_weight))
 
-        called.add("an output")
         return watch(name, loss, call_loss, *arguments)
 
     def get(position: int) -> Any:
@@ -601,31 +519,14 @@ def watching_losses(model: Model, watch: Callable[..., Tensor]) -> Iterator[None
     def put(position: int, loss: Any) -> None:
         compiled._flat_losses[position] = compiled._flat_losses[position]._replace(loss=loss)
 
-    def watch_outputs() -> None:
-        for position, entry in enumerate(_loss_entries(compiled)):
+    def hooks() -> Iterator[Any]:
+        for position, entry in enumerate(compiled._flat_losses or ()):
             wrapper = partial(watched, entry.name, inspect.unwrap(entry.loss))
-            place = partial(get, position), partial(put, position)
-            stack.enter_context(intercepted(*place, wrapper))
+            yield intercepted(partial(get, position), partial(put, position), wrapper)
 
-    def build(stock: Callable[..., None], *arguments: Any) -> None:
-        stock(*arguments)
-        watch_outputs()
-
-    def call(stock: Callable[..., Tensor], *arguments: Any) -> Tensor:
-        total = stock(*arguments)
-        if total is not None and not called:
-            raise_missing(_WEIGHING, "_flat_losses")
-        return total
-
-    with ExitStack() as stack:
-        if compiled is not None:
-            watch_outputs()
-            stack.enter_context(wrapped(compiled, "build", build))
-            stack.enter_context(wrapped(compiled, "call", call))
-        yield
+    return _hooking(compiled, hooks)
 
 
-@_needed_by(_WEIGHING)
 def loss_trackers(model: Any) -> list[Any]:
     """Return the metrics behind the logged loss: the total's and each output's."""
     per_output = model._compile_loss.metrics if model._compile_loss is not None else []
@@ -634,42 +535,23 @@ def loss_trackers(model: Any) -> list[Any]:
 
 def wrap_regularizers(model: Model, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
     """Wrap the call that lists the losses of the weights' regularizers."""
-    _require_use(_WEIGHING, keras.layers.Layer, "_get_regularization_losses")
     return wrapped(model, "_get_regularization_losses", wrapper)
 
 
-@contextmanager
-def watching_metric_functions(model: Model, watch: Callable[..., Tensor]) -> Iterator[None]:
+def watching_metric_functions(model: Any, watch: Callable[..., Tensor]) -> Any:
     """Send the calls of each function in `compile(metrics=...)` to `watch`, with its metric."""
-    compiled = _compiled_metrics(model)
 
-    def watch_all() -> None:
-        for metric in compiled.metrics:
+    def hooks() -> Iterator[Any]:
+        for metric in model._compile_metrics.metrics:
             if type(metric) is keras.metrics.MeanMetricWrapper:
-                if "_fn" not in vars(metric):
-                    raise_missing(_SPLITTING, "_fn")
-                stack.enter_context(wrapped(metric, "_fn", partial(watch, metric)))
+                yield wrap_metric_function(metric, partial(watch, metric))
 
-    def build(stock: Callable[..., None], *arguments: Any) -> None:
-        stock(*arguments)
-        watch_all()
-
-    with ExitStack() as stack:
-        if compiled is not None:
-            watch_all()
-            stack.enter_context(wrapped(compiled, "build", build))
-        yield
+    return _hooking(model._compile_metrics, hooks)
 
 
-@_needed_by(_SPLITTING)
-def _compiled_metrics(model: Any) -> Any:
-    return model._compile_metrics
-
-
-@_needed_by(_SPLITTING)
 def metrics_as_given(model: Any) -> list[Any]:
     """Return what `compile` got as metrics: names, functions and objects."""
-    if (compiled := _compiled_metrics(model)) is None:
+    if (compiled := model._compile_metrics) is None:
         return []
     given = keras.tree.flatten([compiled._user_metrics, compiled._user_weighted_metrics])
     return [
@@ -679,7 +561,6 @@ def metrics_as_given(model: Any) -> list[Any]:
     ]
 
 
-@_needed_by(_SPLITTING)
 def own_seeds(layer: Any) -> list[Variable]:
     return [generator.state for generator in layer._seed_generators]
 
@@ -693,7 +574,7 @@ def keras_attributes() -> frozenset[str]:
 
 def training_in_context() -> bool:
     """Return the `training` that the running layer passes on to those that it calls."""
-    return getattr(_get_global("current_call_ctx"), "training", None) is True
+    return getattr(get_global_attribute("current_call_ctx"), "training", None) is True
 
 
 def wrap_call(
@@ -711,14 +592,12 @@ def graph_of(layer: Any) -> Any:
 
 
 def wrap_graph(layer: Any, run: Callable[..., Any], *caller: Any) -> AbstractContextManager[None]:
-    """If the layer is a Functional or Sequential model, `run(graph, inputs)` runs its nodes."""
+    """Make `run(graph, inputs)` run the nodes of a layer that is Functional or Sequential."""
     if (graph := graph_of(layer)) is None:
         return nullcontext()
-    _require_use(_SPLITTING, keras.Function, "_run_through_graph")
     return wrapped(graph, "_run_through_graph", lambda _, *a, **k: run(graph, *a, **k), *caller)
 
 
-@_needed_by(_SPLITTING)
 def nodes_of(graph: Any) -> list[Any]:
     """List the graph's nodes in the order in which Keras runs them."""
     by_depth = graph._nodes_by_depth
@@ -726,15 +605,13 @@ def nodes_of(graph: Any) -> list[Any]:
     return [node for node in nodes if node.operation and not node.is_input]
 
 
-@_needed_by(_SPLITTING)
 def outputs_of(graph: Any, tensors: list[Any]) -> Any:
     return keras.tree.pack_sequence_as(graph._outputs_struct, tensors)
 
 
 @contextmanager
 def owners_of_losses(layers: Sequence[Any]) -> Iterator[Callable[[Tensor], Any]]:
-    """Gives a function that finds the layer behind a loss that a `StatelessScope` collects here."""
-    _require_use(_SPLITTING, keras.layers.Layer, "_loss_ids")
+    """Yield a function that finds the layer behind a loss that a `StatelessScope` collects here."""
     with ExitStack() as stack:
         for layer in layers:  # an id that outlived its tensor could come to name another's loss
             stack.enter_context(shadowed(layer, _loss_ids=set()))
@@ -743,15 +620,12 @@ def owners_of_losses(layers: Sequence[Any]) -> Iterator[Callable[[Tensor], Any]]
 
 def wrap_moments(layer: Any, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
     """Wrap the call in which a BatchNormalization finds the mean and variance of (inputs, mask)."""
-    _require_use("`batch_norm_passes`", keras.layers.BatchNormalization, "_moments")
     return wrapped(layer, "_moments", wrapper)
 
 
 def axis_of(loss_or_metric: Any) -> Any:
     """Return the `axis` of one of Keras's losses or metrics. Older configs leave it out."""
-    _require_use(_SPLITTING, keras.losses.MeanSquaredError, "_fn_kwargs")
-    settings = getattr(loss_or_metric, "_fn_kwargs", {})
-    return settings.get("axis", -1)
+    return getattr(loss_or_metric, "_fn_kwargs", {}).get("axis", -1)
 
 
 def ignored_class(loss_or_metric: Any) -> int | None:
@@ -790,13 +664,11 @@ def is_of_keras(thing: Any) -> bool:
     return str(owner.__module__).startswith("keras.src.")
 
 
-@_needed_by(_SPLITTING)
 def own_weights(layer: Any) -> tuple[list[Variable], list[Variable]]:
     """Return the weights that this layer itself made as trainable, and its other weights."""
     return list(layer._trainable_variables), list(layer._non_trainable_variables)
 
 
-@_needed_by(_SPLITTING)
 def own_value(variable: Any) -> Any:
     """Return what the variable holds, whatever a `StatelessScope` has put in its place."""
     return variable._value
@@ -811,47 +683,41 @@ def stored_value(variable: Any) -> Any:
 
 def present_scopes() -> Callable[[], AbstractContextManager[None]]:
     """Return a function whose scope brings back the running layer's call, in any thread."""
-    _require_use(_SPLITTING, keras.layers.Layer, "current_call_ctx", "AutocastScope")
     names = ("current_call_ctx", "autocast_scope", "torch_device", "flash_attention")
-    now = {name: _get_global(name) for name in names}
-    if seeds := _get_global("global_seed_generator"):
+    now = {name: get_global_attribute(name) for name in names}
+    if seeds := get_global_attribute("global_seed_generator"):
         now["global_seed_generator"] = seeds
 
     @contextmanager
     def again() -> Iterator[None]:
         with ExitStack() as stack:
             for name, value in now.items():
-                stack.callback(_set_global, name, _get_global(name))
+                stack.callback(set_global_attribute, name, get_global_attribute(name))
                 # Layers write their `training` into the call's context.
-                _set_global(name, copy(value) if name == "current_call_ctx" else value)
+                set_global_attribute(name, copy(value) if name == "current_call_ctx" else value)
             yield
 
     return again
 
 
-@_needed_by(_VERIFYING)
 def training_loss(model: Any, x: Any, y: Any, y_pred: Any, sample_weight: Any) -> Tensor:
     return model._compute_loss(x, y, y_pred, own_copy_of_weights(sample_weight), training=True)
 
 
-@_needed_by(_VERIFYING)
 def build_for(model: Any, batch: Any) -> None:
     """Build the model, its loss, its metrics and its optimizer, as `fit` would."""
     model._symbolic_build(data_batch=batch)
 
 
-@_needed_by("`split_batches`, `verify` or `match_batch_norm`")
 def all_layers(model: Any) -> list[Any]:
     """Return the model and every layer in it, at any depth."""
     return list(model._flatten_layers())
 
 
-@_needed_by(_VERIFYING)
 def draws_noise(layer: Any) -> bool:
     return bool(layer._seed_generators)
 
 
-@_needed_by(_VERIFYING)
 def takes_training(layer: Any) -> bool:
     return bool(layer._call_has_training_arg)
 
@@ -867,8 +733,6 @@ class EpochData:
     """Tells where `fit` stands in its data. It counts steps from where the data began."""
 
     def __init__(self, iterator: Any) -> None:
-        names = ("_num_batches", "_steps_seen", "_current_iterator")
-        _require_use(_FITTING, iterator.__class__, *names)
         self.iterator = iterator
 
     def is_at_the_last_batch(self) -> bool:
@@ -882,7 +746,7 @@ class EpochData:
         return self.is_at_the_last_batch() or bool(epochs._num_batches and is_anew)
 
     def least_length(self) -> int:
-        """Once they have ended. A length that Keras has learned counts the step that failed."""
+        """Count the batches once they have ended. Keras's own count includes the failed step."""
         epochs = self.iterator
         learned = epochs._num_batches - epochs.steps_per_execution
         return int(epochs.data_adapter.num_batches or learned)
@@ -898,24 +762,17 @@ def watching_data(model: Any, note: Callable[[EpochData], None]) -> AbstractCont
 
     # TensorFlow's `fit`, and since 3.16 JAX's, first asks whether to build at all.
     name = "_maybe_symbolic_build" if hasattr(model, "_maybe_symbolic_build") else "_symbolic_build"
-    _require_use(_FITTING, keras.Model, name)
     return wrapped(model, name, build)
 
 
 def wrap_end_of_steps(model: Model, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
     """Wrap the call that follows the steps of an epoch, or of `evaluate`, before any callback."""
-    _require_use(_FITTING, keras.Model, "_get_metrics_result_or_logs")
     return wrapped(model, "_get_metrics_result_or_logs", wrapper)
 
 
 # The command
 
-_COMMANDING = "the command"
-# What `compile` makes of a loss function. It takes that function's keywords, and saves them.
-loss_from_function = _imported(_COMMANDING, "losses.losses", "LossFunctionWrapper")
 
-
-@_needed_by(_COMMANDING)
 def find_direction(callback: Any, model: Model) -> None:
     """Raise now what a callback would at an epoch's end, if it cannot tell min from max."""
     if getattr(callback, "monitor_op", ...) is None:  # in 3.10, only EarlyStopping waits so long
@@ -944,7 +801,6 @@ class FitLoop(ExitStack):
 
     def _note_epochs(self, data: EpochData) -> None:
         if self._epochs is None:  # a later one is the validation's
-            _require_use(_COMMANDING, data.iterator.__class__, "_enumerate_iterator")
             self._epochs = data.iterator
             self.epoch: Callable[[], Iterator[Any]] = data.iterator._enumerate_iterator
 
@@ -953,12 +809,10 @@ class FitLoop(ExitStack):
         stock(batch, logs)
 
     def run_instead(self, epoch: Callable[[], Iterator[Any]]) -> None:
-        if self._epochs is None:
-            raise_missing(_COMMANDING, "_symbolic_build")
         self._epochs._enumerate_iterator = epoch
 
     def ending_with_the_data(self) -> AbstractContextManager[None]:
-        """Takes a `StopIteration` for the end of the data, and learns the epoch's length."""
+        """Return a scope that ends at a `StopIteration`, from which Keras learns the length."""
         return self._epochs.catch_stop_iteration()
 
     def take(self, batches: Iterator[Any]) -> list[Any]:
@@ -967,7 +821,6 @@ class FitLoop(ExitStack):
             return next_execution(self._model, batches)[0]
         return list(islice(batches, self._model.steps_per_execution))
 
-    @_needed_by(_COMMANDING)
     def settled_logs(self) -> Any:
         """Return the last step's logs, once every callback has had them."""
         for future in self._callbacks._futures:

@@ -1,8 +1,10 @@
 import functools
 import gc
 import os
+from importlib import import_module
 from importlib.metadata import version
 from importlib.util import find_spec
+from unittest import mock
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 # The models are tiny, so the time goes into compiling. These flags leave the HLO as it is.
@@ -10,6 +12,7 @@ os.environ.setdefault(
     "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
 )
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
 # Several processes share a GPU.
 os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -20,7 +23,6 @@ os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest")
 if find_spec("jaxlib") and version("jaxlib").startswith("0.5."):
     os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)
 
-import keras
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -28,6 +30,12 @@ settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+
+
+@functools.cache
+def backend():
+    """Keras takes seconds to import, which the process that only starts the workers is spared."""
+    return import_module("keras").backend.backend()
 
 
 collect_ignore = [] if find_spec("keras_hub") else ["model/test_keras_hub.py"]
@@ -38,14 +46,11 @@ def pytest_addoption(parser):
     parser.addoption("--devices", action="store_true", help="run tests/devices on 4 CPU devices")
 
 
-def pytest_configure(config):
-    """Split the CPU, which must happen before the framework starts."""
-    if config.getoption("devices") and keras.backend.backend() == "jax":
-        import jax
-
-        jax.config.update("jax_platforms", "cpu")
-        jax.config.update("jax_num_cpu_devices", 4)
-    elif config.getoption("devices"):
+def pytest_collection(session):
+    """Set the framework up before it starts. Only the processes that run tests get here."""
+    if backend() == "jax":
+        _start_jax(session.config.getoption("devices"))
+    elif session.config.getoption("devices"):
         import tensorflow as tf
 
         [cpu] = tf.config.list_physical_devices("CPU")
@@ -53,14 +58,68 @@ def pytest_configure(config):
         tf.config.set_logical_device_configuration(cpu, parts)
 
 
+def _start_jax(on_four_devices):
+    import jax
+
+    if on_four_devices:
+        jax.config.update("jax_platforms", "cpu")
+        jax.config.update("jax_num_cpu_devices", 4)
+    if version("jaxlib").startswith("0.10."):
+        # The older code generator compiles in two thirds of the time. XLA reads its flags once,
+        # and a child process must not inherit this one, with which TensorFlow crashes.
+        flags = f"{os.environ['XLA_FLAGS']} --xla_cpu_use_fusion_emitters=false"
+        with mock.patch.dict(os.environ, XLA_FLAGS=flags):
+            jax.numpy.zeros(1).block_until_ready()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _faster_tensorflow():
+    """Spare two costs that no test looks at."""
+    if backend() != "tensorflow":
+        yield
+        return
+    import tensorflow as tf
+    from tensorflow.python.util import tf_stack
+
+    # After a long first step, tf.data waits for seconds until its tuning thread wakes up.
+    options, prefetch = tf.data.Options(), tf.data.Dataset.prefetch
+    options.autotune.enabled = False
+
+    def untuned(*arguments, **keywords):
+        return prefetch(*arguments, **keywords).with_options(options)
+
+    # A trace records Python's stack for each operation, to show it in an error.
+    stack = tf_stack.extract_stack()
+    with (
+        mock.patch.object(tf.data.Dataset, "prefetch", untuned),
+        mock.patch.object(tf_stack, "extract_stack", lambda *_, **__: stack),
+    ):
+        yield
+
+
 @functools.cache
 def device():
-    placed = keras.ops.zeros(1).device
+    placed = import_module("keras").ops.zeros(1).device
     return str(getattr(placed, "device_kind", placed)).split("/device:")[-1]
 
 
-def pytest_terminal_summary(terminalreporter):
-    terminalreporter.write_line(f"Keras {keras.__version__}, on the device {device()}")
+def _setting():
+    return f"Keras {version('keras')}, on the device {device()}"
+
+
+def pytest_sessionfinish(session):
+    if hasattr(session.config, "workeroutput"):
+        session.config.workeroutput["setting"] = _setting()
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_testnodedown(node):
+    node.config.setting = getattr(node, "workeroutput", {}).get("setting", "A worker has crashed.")
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if not hasattr(config, "workeroutput"):
+        terminalreporter.write_line(getattr(config, "setting", None) or _setting())
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -68,7 +127,7 @@ def pytest_ignore_collect(collection_path, config):
         on_devices = collection_path.parent.name == "devices"
         if on_devices != config.getoption("devices"):
             return True
-        if on_devices and collection_path.stem != f"test_{keras.backend.backend()}":
+        if on_devices and collection_path.stem != f"test_{backend()}":
             return True
     return None
 
@@ -87,9 +146,9 @@ def is_slow(item, backend):
 def pytest_collection_modifyitems(config, items):
     """Leave out the tests of other back ends, of what this Keras does not have, and slow ones."""
 
+    present, here = tuple(map(int, version("keras").split(".")[:2])), backend()
+
     def applies(item):
-        present = tuple(map(int, keras.__version__.split(".")[:2]))
-        here = keras.backend.backend()
         if not config.getoption("all") and is_slow(item, here):
             return False
         if item.get_closest_marker("cpu") and "cpu" not in device().lower():
@@ -104,6 +163,7 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture(autouse=True)
 def _fresh_keras():
+    keras = import_module("keras")
     keras.utils.set_random_seed(0)
     yield
     keras.config.set_dtype_policy("float32")

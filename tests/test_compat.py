@@ -1,115 +1,48 @@
-"""When Keras drops a private name, the feature that needs it says so. And what we import."""
+"""A newer Keras that drops one of our hooks is refused. And what we import."""
 
+import inspect
 import re
-import types
 
 import keras
 import pytest
-from helpers.support import KERAS, ROOT, SINCE, Loop, arrays, fit, mlp, python, regression
+from helpers.support import KERAS, ROOT, SINCE, mlp, python
 
 import fused_optimizers as fo
 from fused_optimizers import compat
 
 SOURCE = ROOT / "fused_optimizers"
-X, Y = regression(16)
-
-
-def renamed(code, old):
-    constants = [renamed(c, old) if isinstance(c, types.CodeType) else c for c in code.co_consts]
-    return code.replace(
-        co_names=tuple(f"{name}_v2" if name == old else name for name in code.co_names),
-        co_consts=tuple(f"{c}_v2" if isinstance(c, str) and c == old else c for c in constants),
-    )
-
-
-def subclasses(cls):
-    return [cls, *(below for sub in cls.__subclasses__() for below in subclasses(sub))]
 
 
 @pytest.fixture
-def rename(monkeypatch):
-    """Rename an attribute throughout Keras's classes, as a later release might."""
-
-    def rename(old):
-        compiled = type(mlp("sgd")._compile_loss)
-        roots = {*keras.Optimizer.__mro__, *keras.Model.__mro__, *subclasses(keras.Optimizer)}
-        for cls in (c for c in (*roots, compiled) if c.__module__.startswith("keras.")):
-            for name, member in list(vars(cls).items()):
-                function = member.fget if isinstance(member, property) else member
-                while isinstance(function, types.FunctionType):
-                    monkeypatch.setattr(function, "__code__", renamed(function.__code__, old))
-                    function = getattr(function, "__wrapped__", None)
-                if name == old:
-                    monkeypatch.setattr(cls, f"{old}_v2", member, raising=False)
-                    monkeypatch.delattr(cls, old)
-        compat._require_use.cache_clear()
-
-    yield rename
-    compat._require_use.cache_clear()
+def untested_keras(monkeypatch):
+    monkeypatch.setattr(compat, "NEWEST_TESTED", (3, 0))
+    compat.require_hooks.cache_clear()
+    yield
+    compat.require_hooks.cache_clear()
 
 
-def optimize(**options):
-    Loop(fo.AdamAccumulated(2, **options)).run([arrays(1)] * 2)
-
-
-def weigh():
-    model = mlp(fo.SGDAccumulated(2), run_eagerly=True)
-    fo.weigh_batches(model)
-    fit(model, X, Y, 8, 1)
-
-
-def verify():
-    fo.verify(mlp(fo.SGDAccumulated(2)), X, Y)
-
-
-@pytest.mark.parametrize(
-    ("name", "feature", "unaffected"),
-    [
-        ("_backend_apply_gradients", optimize, None),
-        ("_backend_update_step", optimize, None),
-        ("_apply_weight_decay", optimize, None),
-        ("_get_current_learning_rate", optimize, None),
-        ("_get_variable_index", optimize, None),
-        ("_var_key", optimize, None),
-        ("_track_variable", optimize, None),
-        ("_exclude_from_weight_decay", optimize, None),
-        ("_momentums", lambda: optimize(buffer=False), None),
-        ("_model_variables_moving_average", lambda: optimize(use_ema=True), optimize),
-        ("_flat_losses", weigh, optimize),
-        ("_loss_tracker", weigh, optimize),
-        ("_symbolic_build", verify, optimize),
-    ],
-)
-def test_a_name_that_is_gone_is_reported_with_both_versions(name, feature, unaffected, rename):
-    rename(name)
-    with pytest.raises(RuntimeError, match=f"{fo.__version__}.*`{name}`.*{keras.__version__}"):
-        feature()
-    if unaffected:
-        unaffected()
+@pytest.mark.quick
+def test_an_untested_keras_that_has_all_hooks_is_accepted(untested_keras):
+    assert fo.AdamAccumulated(2).accumulation_steps == 2
 
 
 @pytest.mark.once
-@pytest.mark.slow
-def test_a_private_function_that_is_gone_stops_only_its_feature():
-    script = (
-        "import keras.src.backend.common.masking as m; del m.get_keras_mask\n"
-        "import test_compat as t; t.optimize(); print('optimized'); t.weigh()"
+@pytest.mark.parametrize(
+    ("name", "feature"),
+    [
+        ("_backend_update_step", lambda: fo.AdamAccumulated(2)),
+        ("_exclude_from_weight_decay", lambda: fo.AdamAccumulated(2)),
+        ("_moments", lambda: fo.split_batches(mlp("sgd"), 2)),
+    ],
+)
+def test_a_hook_that_keras_no_longer_calls_is_named(name, feature, untested_keras, monkeypatch):
+    """The method itself may stay."""
+    source = inspect.getsource
+    monkeypatch.setattr(
+        inspect, "getsource", lambda module: re.sub(rf"(?<!def ){name}\b", "_new", source(module))
     )
-    result = python("-c", script, check=False)
-    assert "optimized" in result.stdout
-    assert re.search(f"RuntimeError.*get_keras_mask.*{keras.__version__}", result.stderr)
-
-
-@pytest.mark.backends("torch")
-def test_a_framework_s_private_name_that_is_gone_is_reported_so_too(monkeypatch):
-    import torch
-
-    model = mlp("sgd")
-    fo.split_batches(model, "auto")
-    monkeypatch.delattr("torch.utils._python_dispatch.TorchDispatchMode")
-    versions = f"{fo.__version__}.*TorchDispatchMode.*{re.escape(torch.__version__)}"
-    with pytest.raises(RuntimeError, match=versions):
-        fit(model, X, Y, 8, 1)
+    with pytest.raises(RuntimeError, match=f"{fo.__version__}.*{name}`.*{keras.__version__}"):
+        feature()
 
 
 @pytest.mark.parametrize("rule", [rule for rule, since in SINCE.items() if since > KERAS] or [None])
@@ -127,7 +60,8 @@ def test_a_class_that_keras_lacks_says_which_keras_it_needs(rule, monkeypatch):
 @pytest.mark.backends("torch")
 def test_keras_still_has_its_torch_kernels():
     fo.AdamAccumulated(1)
-    assert all(compat.torch_kernel(getattr(keras.optimizers, r)) for r in compat._TORCH_RULES)
+    rules = ("Adadelta", "Adagrad", "Adam", "Adamax", "AdamW", "Lion", "Nadam", "RMSprop", "SGD")
+    assert all(compat.torch_kernel(getattr(keras.optimizers, rule)) for rule in rules)
 
 
 @pytest.mark.once

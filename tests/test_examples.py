@@ -30,7 +30,7 @@ def test_the_gan_is_the_unsplit_one():
 
 
 @pytest.mark.slow
-@pytest.mark.backends("jax")
+@pytest.mark.once
 def test_the_resnet_comes_near_the_large_batch_with_five_passes():
     images, labels = arrays(0, [(64, 8, 8, 1)])[0], np.arange(64) % 10
     large, one, five = (
@@ -39,6 +39,7 @@ def test_the_resnet_comes_near_the_large_batch_with_five_passes():
     assert np.linalg.norm(five - large) < 0.1 * np.linalg.norm(one - large)
 
 
+@pytest.mark.backends("tensorflow", "torch")
 def test_a_worker_feeds_the_shared_model_episodes_of_any_length():
     shared, episodes = actor_critic.train(8)
     assert len(set(map(len, episodes))) > 1

@@ -110,7 +110,7 @@ def _run_epochs(prepared: Prepared, checkpointer: Checkpointer) -> None:
 
 
 def _plot(history: History, output: Output) -> None:
-    """The run has succeeded, whatever becomes of its picture."""
+    """Draw the history, and only warn of a failure, since the run itself has succeeded."""
     try:
         from .plot import draw
 

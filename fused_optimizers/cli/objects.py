@@ -13,8 +13,7 @@ import keras
 
 from .. import callbacks, compat
 from ..core.arguments import Options
-from ..optimizers.accumulating import Accumulating
-from ..optimizers.registry import CLASSES
+from ..optimizers.accumulating import CLASSES, Accumulating
 from . import sources
 from .errors import ConfigError, blaming, matching, pick
 from .schema import IN_OBJECTS, Call, Object, as_number, coerced, is_call, validate

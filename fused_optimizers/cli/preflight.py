@@ -12,7 +12,7 @@ import keras
 from .. import compat
 from ..model import rollback
 from ..model.update_logger import UpdateLogger, logs_of
-from ..model.verification import Report, verify
+from ..model.verification.comparison import Report, verify
 from ..shadowing import wrapped
 from . import data
 from .data import as_list, map_columns

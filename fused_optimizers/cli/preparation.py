@@ -11,11 +11,10 @@ import keras
 from .. import compat
 from ..core.arguments import resolve_steps
 from ..model.callbacks import AccumulationScheduler, FlushAtEpochEnd
-from ..model.hooks import hooks_of
+from ..model.hooks import hooks_of, weigh_batches
 from ..model.planning import plan
-from ..model.splitting import split_batches
+from ..model.splitting.api import split_batches
 from ..model.update_logger import UpdateLogger
-from ..model.weighing import weigh_batches
 from ..optimizers.accumulating import Accumulating
 from ..protocols import Model
 from . import data, sources
@@ -218,7 +217,7 @@ def _model(run: Run, folder: Path) -> Model:
 
 
 def _set_policy(model: Model, policy: Any) -> None:
-    """A saved layer carries its own policy, so the global one does not reach it."""
+    """Set each layer's policy. A saved layer has its own, which the global one does not change."""
     for layer in compat.all_layers(model):
         own = layer.dtype_policy
         if isinstance(layer, keras.layers.InputLayer) or "float" not in own.compute_dtype:

@@ -12,7 +12,7 @@ import numpy as np
 
 from .. import compat
 from ..model.hooks import hooks_of
-from ..model.window_step import WINDOW_TOTALS
+from ..model.step import WINDOW_TOTALS
 from ..optimizers.conversion import unwrap
 from ..protocols import Model, Variable
 from . import data

@@ -7,6 +7,7 @@ from typing import Any, Literal, TypedDict
 
 LearningRate = float | Callable[..., Any]
 GradientTransform = Callable[[list[Any], list[Any]], Any]
+_CONFLICT = "Two spellings of one argument conflict. Give only one of them."
 
 
 class OptionsBesideWeightDecay(TypedDict, total=False):
@@ -48,28 +49,39 @@ def plain(config: Any) -> Any:
     return config
 
 
+def require(holds: Any, rule: str, /, **received: Any) -> None:
+    """Unless `holds`, raise an error that states the rule and the arguments, as Keras's do."""
+    if not holds:
+        shown = ", ".join(f"{name}={value!r}" for name, value in received.items())
+        raise ValueError(f"{rule} Received: {shown}")
+
+
+def is_positive(value: Any, kind: Any = numbers.Integral) -> bool:
+    """Tell whether the value is a finite number of this kind that is 1 or more, and no bool."""
+    return isinstance(value, kind) and not isinstance(value, bool) and 1 <= value < math.inf
+
+
+def is_word(value: Any, word: str) -> bool:
+    return isinstance(value, str) and value == word
+
+
 def check_steps(steps: Any, name: str = "accumulation_steps") -> int:
     """Return k as an int, or raise."""
-    if not isinstance(steps, bool) and isinstance(steps, numbers.Integral) and int(steps) >= 1:
-        if int(steps) >= 2**31:
-            raise ValueError(f"`{name}` must be below 2**31. Received: {name}={steps!r}")
-        return int(steps)
-    is_fraction = isinstance(steps, numbers.Real) and 0 < float(steps) < 1
-    hint = (
-        " That looks like a learning rate: it comes second, as in `AdamAccumulated(8, 1e-3)`."
-        if is_fraction or callable(steps)
-        else ""
-    )
-    raise ValueError(f"`{name}` must be an integer >= 1.{hint} Received: {name}={steps!r}")
+    is_rate = callable(steps) or (isinstance(steps, numbers.Real) and 0 < float(steps) < 1)
+    hint = " That looks like a learning rate: it comes second, as in `AdamAccumulated(8, 1e-3)`."
+    rule = f"`{name}` must be an integer >= 1.{hint * is_rate}"
+    require(is_positive(steps), rule, **{name: steps})
+    require(int(steps) < 2**31, f"`{name}` must be below 2**31.", **{name: steps})
+    return int(steps)
 
 
 def resolve_steps(steps: Any, older: Any) -> int:
-    """k, from `accumulation_steps` or its older spelling."""
+    """Return k, from `accumulation_steps` or its older spelling."""
     if older is None:
         return check_steps(steps)
     older_steps = check_steps(older, "gradient_accumulation_steps")
-    if steps is not None and check_steps(steps) != older_steps:
-        raise _conflict(accumulation_steps=steps, gradient_accumulation_steps=older)
+    agree = steps is None or check_steps(steps) == older_steps
+    require(agree, _CONFLICT, accumulation_steps=steps, gradient_accumulation_steps=older)
     return older_steps
 
 
@@ -78,19 +90,11 @@ def resolve_rate(arguments: dict[str, Any]) -> None:
     rate = arguments.get("learning_rate")
     older = arguments.pop("lr", None)
     if older is not None:
-        if rate is not None and not isinstance(rate, Default) and rate != older:
-            raise _conflict(learning_rate=rate, lr=older)
+        agree = rate is None or isinstance(rate, Default) or rate == older
+        require(agree, _CONFLICT, learning_rate=rate, lr=older)
         arguments["learning_rate"] = older
     elif isinstance(rate, Default):
         arguments["learning_rate"] = float(rate)
-
-
-def _conflict(**spellings: Any) -> ValueError:
-    received = ", ".join(f"{name}={value!r}" for name, value in spellings.items())
-    return ValueError(
-        f"`{'` and `'.join(spellings)}` are two spellings of one argument, and they conflict. "
-        f"Give only one. Received: {received}"
-    )
 
 
 _Range = tuple[str, Callable[[float], bool]]
@@ -118,27 +122,21 @@ _FLAGS += ("skip_nonfinite", "track_statistics", "buffer", "carry_over")
 
 
 def check_values(arguments: dict[str, Any], rule: str = "") -> None:
-    """Raise for a number outside its range, or a flag that is not a boolean."""
+    """Raise for an argument of the wrong kind, or a number outside its range."""
     ranges = _RANGES | _RANGES_OF_RULE.get(rule, {})
     for name, value in arguments.items():
-        if name in _FLAGS and value not in (True, False):
-            raise ValueError(f"`{name}` must be True or False. Received: {name}={value!r}")
-        if name not in ranges:
-            continue
-        wanted, holds = ranges[name]
-        if (
-            isinstance(value, str | bool | list | dict)
-            or (value is None and name in _NEVER_NONE)
-            or (isinstance(value, numbers.Real) and not holds(float(value)))
-        ):
-            raise ValueError(f"`{name}` must be a number {wanted}. Received: {name}={value!r}")
-
-
-def check_window_options(reduction: Any, gradient_transform: Any) -> None:
-    if reduction not in ("mean", "sum"):
-        raise ValueError(f'`reduction` must be "mean" or "sum". Received: reduction={reduction!r}')
-    if gradient_transform is not None and not callable(gradient_transform):
-        raise ValueError(
-            "`gradient_transform` must be a function of (gradients, variables). "
-            f"Received: gradient_transform={gradient_transform!r}"
-        )
+        given = {name: value}
+        if name in _FLAGS:
+            require(value in (True, False), f"`{name}` must be True or False.", **given)
+        elif name in ranges:
+            wanted, holds = ranges[name]
+            is_wrong = (
+                isinstance(value, str | bool | list | dict)
+                or (value is None and name in _NEVER_NONE)
+                or (isinstance(value, numbers.Real) and not holds(float(value)))
+            )
+            require(not is_wrong, f"`{name}` must be a number {wanted}.", **given)
+        elif name == "reduction":
+            require(value in ("mean", "sum"), '`reduction` must be "mean" or "sum".', **given)
+        elif name == "gradient_transform" and value is not None:
+            require(callable(value), f"`{name}` must be a function of (grads, variables).", **given)

@@ -10,10 +10,9 @@ from .. import compat
 from ..backends import backend
 from ..compat import is_overwritten, name_of
 from ..protocols import Tensor, Variable
-from .micro_batch import IN_BUFFER
 from .pending import Fault, mark
 from .statistics import Statistics, squared_norm
-from .window import CLIPPING, Owner, Update, Window
+from .window import CLIPPING, IN_BUFFER, Owner, Update, Window
 
 xp = backend.xp
 

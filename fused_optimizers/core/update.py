@@ -13,7 +13,7 @@ from ..compat import is_overwritten, name_of
 from ..protocols import Operand, Tensor, Variable
 from ..shadowing import shadowed
 from .arguments import GradientTransform
-from .micro_batch import checked_gradients
+from .checks import checked_gradients
 from .moments import MomentWindow
 from .pending import Fault, mark
 from .residuals import Residuals, has_16_bits

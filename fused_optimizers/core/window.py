@@ -13,7 +13,6 @@ from ..backends import backend
 from ..compat import is_overwritten
 from ..protocols import Optimizer, Tensor, Variable
 from .arguments import GradientTransform
-from .micro_batch import IN_BUFFER
 from .pending import Fault, PendingCount, mark
 from .statistics import Statistics
 
@@ -22,15 +21,15 @@ CLIPPING = ("clipnorm", "clipvalue", "global_clipnorm")
 # What a micro-batch that its model has weighed adds to `seen`, where any other adds 1. So the
 # state tells the two kinds of window apart, also in a file of a release that weighed none.
 _WEIGHED_MARK = 2.0**-40
-
-
+# Stands for a gradient that an `InPlaceSum` has put into its buffer.
+IN_BUFFER: Any = object()
 # Guarded variables, each with its guard and its value from before a stage.
 Kept = list[tuple[Variable, Tensor, Tensor]]
 
 
 @dataclass
 class Update:
-    """What a closing window asks for, and how the optimizer goes about it."""
+    """Describes one update: what a closing window asks for, and how the optimizer makes it."""
 
     # The variables to update, and their positions in the optimizer.
     variables: list[Variable]
@@ -58,7 +57,7 @@ class Update:
 
 
 class Owner(Optimizer, Protocol):
-    """The optimizer, as its window sees it."""
+    """Lists what a window needs of its optimizer."""
 
     skip_nonfinite: bool
     gradient_transform: GradientTransform | None
@@ -70,7 +69,7 @@ class Owner(Optimizer, Protocol):
 
 
 class Window:
-    """The micro-batches since the last update.
+    """Holds the micro-batches since the last update.
 
     It counts them, and decides when to update. A subclass holds their gradients: `BufferWindow`
     in a buffer, and `MomentWindow` in the optimizer's moments.
@@ -105,7 +104,7 @@ class Window:
         )
 
     def add_counter(self, name: str, value: Any, dtype: str = "int", **options: Any) -> Variable:
-        """State that decides when to update, which torch keeps on the host."""
+        """Add state that decides when to update. torch keeps it on the host."""
         with backend.counter_scope():
             return self.add_state(name, value, dtype, **options)
 
@@ -180,7 +179,7 @@ class Window:
         self.pending.assign(0)
 
     def skip_if(self, condition: Tensor) -> None:
-        """If so, count a micro-batch that never came, and let its window end without an update.
+        """If `condition` holds, count a lost micro-batch, and end its window without an update.
 
         An infinite weight marks such a window.
         """
@@ -265,7 +264,7 @@ class Window:
         return xp.where(pending < 0, pending, pending + 1), sure
 
     def _on_its_scale(self, weight: Any, pending: Tensor, seen: Tensor) -> Any:
-        """`weight`, or an equal share if the window was opened by micro-batches without one."""
+        """Return `weight`, or an equal share if micro-batches without one opened the window."""
         shares = self.replicas.count
         lack = backend.cast(pending, self.dtype) - backend.read(self.weight) * shares
         is_equal = (lack > -1e-3) & ((lack < 1e-3) | self.optimizer.skip_nonfinite)

@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from ..core.arguments import check_steps
+from ..core.arguments import check_steps, require
 from ..optimizers.accumulating import Accumulating
 from ..optimizers.conversion import find_all
 
@@ -93,14 +93,12 @@ class AccumulationScheduler(_WindowCallback):
         super().__init__(optimizers)
         if isinstance(schedule, Mapping):
             for epoch, steps in schedule.items():
-                if isinstance(epoch, bool) or not hasattr(epoch, "__index__") or epoch < 0:
-                    raise ValueError(f"An epoch must be an integer >= 0. Received: epoch={epoch!r}")
+                is_epoch = hasattr(epoch, "__index__") and not isinstance(epoch, bool)
+                require(is_epoch and epoch >= 0, "An epoch must be an integer >= 0.", epoch=epoch)
                 check_steps(steps)
-        elif not callable(schedule):
-            raise ValueError(
-                "`schedule` must be a mapping or a function from the epoch to "
-                f"`accumulation_steps`. Received: schedule={schedule!r}"
-            )
+        else:
+            rule = "`schedule` must be a mapping, or a function, from the epoch to k."
+            require(callable(schedule), rule, schedule=schedule)
         self.schedule = schedule
 
     def _steps_at(self, epoch: int) -> int | None:

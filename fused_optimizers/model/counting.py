@@ -9,6 +9,7 @@ import keras
 from keras import ops
 
 from .. import compat
+from ..core.arguments import is_word, require
 from ..protocols import Model
 from ..warnings import AccumulationWarning
 from .doubts import WHOLE_BATCH, Doubts, goes_by_row
@@ -24,15 +25,8 @@ class CannotCombine(ValueError):
 
 
 def check_count(count: Any) -> None:
-    if (
-        count is not None
-        and not callable(count)
-        and not (isinstance(count, str) and count == "sum")
-    ):
-        raise ValueError(
-            '`count` must be a function of (x, y, y_pred, sample_weight), or "sum". '
-            f"Received: count={count!r}"
-        )
+    rule = '`count` must be a function of (x, y, y_pred, sample_weight), or "sum".'
+    require(count is None or callable(count) or is_word(count, "sum"), rule, count=count)
 
 
 def usable(weight: Any) -> tuple[Any, Any]:
@@ -72,7 +66,7 @@ class Counter:
         return terms[-1].count() if terms else rows_of(y_pred if x is None else x)
 
     def warn_of_one_number(self, terms: list[Term], x: Any, y: Any, y_pred: Any) -> None:
-        """A loss that shows no terms is weighed by rows, which holds only if it is their mean."""
+        """Warn of a loss that returns one number. It is weighed by rows, which may be wrong."""
         doubtful = [f"The loss '{term.name}'" for term in terms if not term.is_elementwise]
         if not terms and (_has_tokens(y) or (_has_tokens(x) and _has_positions(y_pred))):
             doubtful = ["The model's own loss"]

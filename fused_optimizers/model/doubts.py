@@ -54,7 +54,7 @@ class Doubts:
         self.say()
 
     def say(self) -> None:
-        """A window of one micro-batch is the large batch, so this waits until k is above 1."""
+        """Give the warning once k is above 1. A window of one micro-batch is the large batch."""
         if not self.message or self._is_said:
             return
         if any(ours._state.chosen_steps > 1 for ours in find_all(self._model.optimizer)):

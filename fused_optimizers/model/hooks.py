@@ -1,4 +1,4 @@
-"""The one place that puts lasting hooks on a model, and takes them off.
+"""Put lasting hooks on a model, and take them off. `weigh_batches` asks for them by hand.
 
 They are attributes of the instance, so they precede the methods of any subclass:
 
@@ -25,10 +25,10 @@ from ..core.window import Window
 from ..optimizers.accumulating import Accumulating
 from ..optimizers.conversion import find_all
 from ..protocols import Model
-from . import fitting, loss_terms, members, overflow, window_step
-from .counting import Count, Counter, UnaskedCounter
+from . import fitting, loss_terms, members, overflow
+from .counting import Count, Counter, UnaskedCounter, check_count
 from .doubts import LOST_COUNT, OWN_STEP, Doubts
-from .step import WeighedStep
+from .step import WeighedStep, has_logs, prepare_logs
 
 STEPS = ("train_step", "test_step", "predict_step")
 
@@ -52,11 +52,12 @@ def hooks_of(model: Model) -> "StepHooks | None":
 
 
 class StepHooks:
-    """They stay while the optimizer is ours, or `weigh_batches` or `split_batches` is in force."""
+    """Holds a model's hooks, while it has our optimizer, `weigh_batches` or `split_batches`."""
 
     def __init__(self, model: Model) -> None:
         if compat.uses_nnx():
             raise ValueError("`weigh_batches` and `split_batches` do not support Keras's NNX mode.")
+        compat.require_hooks()
         self._model = model
         # Whether `weigh_batches` was called, and with which function.
         self.weighs = False
@@ -203,7 +204,8 @@ class StepHooks:
     def _tell_optimizers(self) -> None:
         """Tell them what only their model knows."""
         count = (self.splitter and self.splitter.options.count) or self.count
-        sums = count == "sum" or self._added_losses_sum or loss_terms.is_summed(self._model)
+        is_declared = count == "sum" or self._added_losses_sum
+        sums = is_declared or loss_terms.reductions_of(self._model) == {"sum"}
         for optimizer in self._ours():
             optimizer._loss_sums = sums and self.is_weighing
             if statistics := optimizer._window.statistics:
@@ -215,7 +217,7 @@ class StepHooks:
     def prepare_logs(self) -> None:
         if self._ours() and (self.weighs or self.splitter or self.is_weighing):
             with devices.variable_scope(self._model):
-                window_step.prepare_logs(self._model)
+                prepare_logs(self._model)
 
     def windows(self) -> list[Window]:
         """Return the windows of the latest `compile`. Raises if one cannot be weighed."""
@@ -259,7 +261,7 @@ class StepHooks:
             if self._can_weigh():
                 stack.enter_context(self.doubts.watching_batch_norms())
             # On JAX, one who calls the step directly has listed its state without the logs'.
-            if self.weighs or (self.is_weighing and window_step.has_logs(self._model)):
+            if self.weighs or (self.is_weighing and has_logs(self._model)):
                 if not self.weighs and any(o._warnings.is_counted for o in self._ours()):
                     self.doubts.note(LOST_COUNT)
                 stack.enter_context(self.weighing(arguments))
@@ -275,7 +277,7 @@ class StepHooks:
 
 
 def _for_building(splitter: Splitter, batch: Any) -> Any:
-    """Keras builds from shapes, and on torch it may run the model on that many rows."""
+    """Return a micro-batch's shapes. On torch, Keras may run that many rows to build the model."""
 
     def cut(leaf: Any) -> Any:
         rows, *rest = leaf.shape
@@ -283,3 +285,33 @@ def _for_building(splitter: Splitter, batch: Any) -> Any:
         return keras.KerasTensor((rows and min(rows, splitter.size or 2), *rest), dtype)
 
     return map_rows(cut, batch)
+
+
+def weigh_batches(model: Model, count: Count | None = None) -> None:
+    """Declare what the model's loss divides by, or vouch for a `train_step` of your own.
+
+    `fit` and `train_on_batch` weigh the micro-batches of Keras's own step without this call. With
+    it they weigh those of any step, and raise where they would otherwise warn that no single
+    weight is right. It lasts through a new `compile`, but is not saved with the model.
+
+    ```python
+    model.compile(AdamAccumulated(4), loss=mean_over_labelled_positions)
+    weigh_batches(model, count=lambda x, y, y_pred, sample_weight: keras.ops.sum(y > 0))
+    ```
+
+    Args:
+        model: A compiled model whose optimizer is, or wraps, an accumulating one.
+        count: A function of `(x, y, y_pred, sample_weight)` that gives the weight, or `"sum"`
+            for a loss that divides by nothing. By default it is the number of terms that the loss
+            averages over: rows, unmasked positions, or the weights' sum for
+            `mean_with_sample_weight`. A `train_step` of your own need not call `compute_loss` if
+            a function is given; `y_pred` is then `None`.
+    """
+    optimizer = getattr(model, "optimizer", None)
+    if not find_all(optimizer):
+        raise ValueError(
+            "Call `weigh_batches` after `compile`, on a model with an accumulating optimizer. "
+            f"Received: a model whose optimizer is {type(optimizer).__name__}"
+        )
+    check_count(count)
+    (hooks_of(model) or StepHooks(model)).weigh_by(count)

@@ -12,7 +12,7 @@ import keras
 import numpy as np
 
 from .. import compat
-from ..optimizers import AdamAccumulated
+from ..optimizers.adam import AdamAccumulated
 from ..protocols import Model
 from ..warnings import AccumulationWarning
 
@@ -64,7 +64,7 @@ def _load_layers(path: str | os.PathLike[str], custom_objects: dict[str, Any] | 
 
 
 def _with_input_layer(node: dict[str, Any]) -> dict[str, Any]:
-    """Keras 3 takes a first layer's `batch_input_shape` for `input_shape`: one axis too many."""
+    """Add an input layer. Keras 3 would take a `batch_input_shape` for the `input_shape`."""
     if node.get("class_name") == "Sequential":
         layers = node["config"]["layers"]
         first = layers[0]["config"]
@@ -87,7 +87,7 @@ def _optimizer(saved: dict[str, Any]) -> AdamAccumulated:
 
 
 def _deserialized(saved: Any, module: Any) -> Any:
-    """Keras 2's losses or metrics: names or configs, alone or by output."""
+    """Make Keras 2's losses or metrics from their names or configs, alone or by output."""
     if isinstance(saved, list):
         return [_deserialized(item, module) for item in saved]
     if isinstance(saved, dict) and "class_name" in saved:
@@ -101,7 +101,7 @@ def _deserialized(saved: Any, module: Any) -> Any:
 
 
 def _restore(optimizer: AdamAccumulated, state: list[np.ndarray], path: Any) -> None:
-    """`state` is `[micro-batches, m..., v..., vhat...]`; without amsgrad, vhat is a filler."""
+    """Assign a state of `[micro-batches, m..., v..., vhat...]`. Only amsgrad uses its vhat."""
     shapes = [tuple(variable.shape) for variable in compat.model_variables(optimizer)]
     expected = [(), *shapes, *shapes, *(shapes if optimizer.amsgrad else [(1,)] * len(shapes))]
     found = [array.shape for array in state]

@@ -129,10 +129,10 @@ def watching(model: Model, report: Callable[[Term], None]) -> AbstractContextMan
     return compat.watching_losses(model, watch)
 
 
-def is_summed(model: Model) -> bool:
-    """Tell whether the model was compiled with losses, and Keras sums each of them."""
+def reductions_of(model: Model) -> set[str]:
+    """Return "sum" and "mean", as far as the losses that the model was compiled with do that."""
     losses = [loss for loss in keras.tree.flatten(model.loss) if loss is not None]
-    return bool(losses) and all(getattr(x, "reduction", "") in _SUMS for x in losses)
+    return {"sum" if getattr(x, "reduction", "") in _SUMS else "mean" for x in losses}
 
 
 def added_losses(model: Model) -> list[Tensor]:

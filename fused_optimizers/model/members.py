@@ -113,7 +113,7 @@ def optimizers_of(model: Model) -> list[Any]:
 
 
 def optimizers_in_use(model: Model) -> list[Any]:
-    """Beside a GAN's optimizers, `compile` makes an RMSprop that nobody has asked for."""
+    """List the optimizers, without the RMSprop that `compile` makes unasked beside a GAN's."""
     found = optimizers_of(model)
     has_others = len(found) > 1 or torch_optimizers_of(model)
     is_unasked = has_others and type(model.optimizer) is keras.optimizers.RMSprop
@@ -181,7 +181,7 @@ def seeds_in(layers: Sequence[Any]) -> list[Variable]:
 
 
 def make_global_seeds(model: Model) -> None:
-    """Keras makes its global generator at the first draw, which must not be inside a cut call."""
+    """Make Keras's global generator now. The first draw would make it inside a cut call."""
     rewind = devices.save_generators()
     with devices.variable_scope(model):
         compat.global_seed_state()

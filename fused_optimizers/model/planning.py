@@ -1,8 +1,8 @@
 """The arithmetic from batch sizes to k and to numbers of updates."""
 
-import numbers
 from dataclasses import dataclass
-from typing import Any
+
+from ..core.arguments import is_positive, require
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ def plan(
         epochs: The number of epochs.
         replicas: The number of devices that share each step.
     """
-    sizes: dict[str, Any] = {
+    sizes = {
         "batch_size": batch_size,
         "effective_batch_size": effective_batch_size,
         "rows": 1 if rows is None else rows,
@@ -50,8 +50,7 @@ def plan(
         "replicas": replicas,
     }
     for name, size in sizes.items():
-        if isinstance(size, bool) or not isinstance(size, numbers.Integral) or size < 1:
-            raise ValueError(f"`{name}` must be an integer >= 1. Received: {name}={size!r}")
+        require(is_positive(size), f"`{name}` must be an integer >= 1.", **{name: size})
     step = batch_size * replicas
     steps, left_over = divmod(effective_batch_size, step)
     if left_over:

@@ -45,7 +45,7 @@ def _values_of(layer: Any) -> dict[str, Any]:
 
 @contextmanager
 def keeping_tensors(layers: Sequence[Any]) -> Iterator[None]:
-    """After the block, no attribute holds a tensor that was put there in it."""
+    """Undo each assignment of a tensor to one of the layers' attributes in this block."""
     before = list(map(members.own_attributes, layers))
     try:
         yield
@@ -59,7 +59,7 @@ def keeping_tensors(layers: Sequence[Any]) -> Iterator[None]:
 
 @contextmanager
 def keeping_attributes(layers: Sequence[Any]) -> Iterator[None]:
-    """After the block, the layers' lists and dicts are as before, and they hold no new values."""
+    """Undo what this block does to the layers' attributes, and to the lists and dicts in them."""
     before = list(map(members.own_attributes, layers))
     held = [x for own in before for x in own.values() if isinstance(x, list | dict)]
     copies = [dict(x) if isinstance(x, dict) else list(x) for x in held]

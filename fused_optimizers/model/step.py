@@ -4,8 +4,8 @@
 to the sum over its micro-batches.
 """
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any, Self
 
@@ -15,15 +15,15 @@ from keras import ops
 from .. import compat
 from ..backends import Runner, backend, devices
 from ..core.window import Window
-from ..protocols import Model, Tensor
+from ..protocols import Model, Tensor, Variable
 from ..shadowing import wrapped
 from .counting import CannotCombine, Counter, usable
 from .doubts import WHOLE_BATCH, Doubts
 from .loss_terms import Term, added_losses, rows_of, watching
-from .window_step import WindowStep
 
 # Stands for the weight of a batch without rows, by which the update can still divide.
 _LEAST_WEIGHT = 1e-20
+WINDOW_TOTALS = "window_totals"
 
 
 def times(loss: Any, factor: Any) -> Tensor:
@@ -32,7 +32,7 @@ def times(loss: Any, factor: Any) -> Tensor:
 
 
 def regularizers_times(model: Model, factor: Any) -> AbstractContextManager[None]:
-    """A sum over micro-batches must hold the regularizers of the weights once."""
+    """Scale the weights' regularizers, which a sum over micro-batches must hold only once."""
 
     @backend.untraced
     def scaled(stock: Callable[[], list[Tensor]]) -> list[Tensor]:
@@ -182,7 +182,7 @@ class WeighedStep(Step):
         self.enter_context(regularizers_times(self._model, share))
 
     def _before_loss(self) -> None:
-        """Keras sums a term from `add_loss` that has a value for each row, as CTC layers give."""
+        """Check the terms from `add_loss`. Keras sums one with a value for each row, as CTC's."""
         model, counter = self._model, self._counter
         has_own_loss = type(model).compute_loss is not keras.Model.compute_loss
         if counter.count or counter.has_seen_added_losses or has_own_loss:
@@ -246,7 +246,74 @@ class WeighedStep(Step):
 
     @backend.untraced
     def _is_finite(self, stock: Callable[..., Tensor], gradients: list[Tensor]) -> Tensor:
-        """A micro-batch of weight zero may have NaN gradients, which are no overflow."""
+        """Take no NaN for an overflow in a micro-batch of weight zero, whose mean is 0 / 0."""
         weight = self._total_weight() if self._has_weight or self._counter.count else None
         finite = stock(gradients)
         return finite if weight is None else ops.logical_or(finite, ops.equal(weight, 0))
+
+
+def prepare_logs(model: Model) -> None:
+    """Make the variables for the window's logs now, since a step on JAX cannot."""
+    for tracker in compat.loss_trackers(model):
+        if _window_totals(tracker) is None:
+            _add_window_totals(tracker)
+    compat.note_new_state(model)
+
+
+def has_logs(model: Model) -> bool:
+    """Tell whether `prepare_logs` has run since the latest `compile`."""
+    return _window_totals(compat.loss_trackers(model)[0]) is not None
+
+
+def _window_totals(tracker: Any) -> Variable | None:
+    """Return the open window's loss, its weight and its rows."""
+    return next((v for v in tracker.variables if v.name == WINDOW_TOTALS), None)
+
+
+def _add_window_totals(tracker: Any) -> Variable:
+    with backend.building():
+        return tracker.add_variable((3,), "zeros", tracker.dtype, name=WINDOW_TOTALS)
+
+
+class WindowStep:
+    """Makes a weighed step, or a split batch, one micro-batch of the optimizer's windows.
+
+    It gives the optimizer the step's weight, counts the regularizers of a summed loss once, and
+    logs the loss of the whole window. Make it before the step, since it reads the window's state.
+    """
+
+    def __init__(self, windows: Sequence[Window]) -> None:
+        self.windows = windows
+        self._opens_window, self._is_first_to_count = windows[0].emptiness()
+
+    def share_of_regularizers(self) -> Tensor:
+        """Return 1 in the window's first step that counts, and 0 in the others."""
+        return ops.cast(self._is_first_to_count, "float32")
+
+    @contextmanager
+    def weighed_by(self, weight: Callable[[], Any], is_positive: bool = False) -> Iterator[None]:
+        """Give the optimizer this weight for a call inside the block. See `Window.weighed_by`."""
+        with ExitStack() as stack:
+            for window in self.windows:
+                stack.enter_context(window.weighed_by(weight, is_positive))
+            yield
+
+    def log(self, tracker: Any, value: Tensor, weight: Any, rows: Any) -> None:
+        """Log the loss as if the whole window were one batch, which Keras weighs by its rows.
+
+        Without a `weight` the loss is a sum, and without `rows` each batch counts 1.
+        """
+        if (totals := _window_totals(tracker)) is None:  # an output's, which the step has made
+            totals = _add_window_totals(tracker)
+        before = ops.where(self._opens_window, 0.0, totals.value)
+        value = ops.stop_gradient(ops.cast(value, totals.dtype))
+        if weight is None:
+            loss, total = before[0] + value, before[1]
+        else:
+            weight = ops.cast(weight, totals.dtype)
+            total = before[1] + weight
+            loss = before[0] + (value - before[0]) * ops.divide_no_nan(weight, total)
+        rows = ops.ones_like(loss) if rows is None else before[2] + ops.cast(rows, totals.dtype)
+        totals.assign(ops.stack([loss, total, rows]))
+        tracker.total.assign_add(loss * rows - before[0] * before[2])
+        tracker.count.assign_add(rows - before[2])

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial, wraps
-from typing import Any, Self, cast
+from typing import Any, Self, TypeVar, cast
 
 import keras
 import numpy as np
@@ -13,13 +13,12 @@ from ..backends import backend
 from ..backends.base.optimizer import Function
 from ..core import arguments
 from ..core.buffer import BufferWindow
-from ..core.micro_batch import checked_gradients, checked_weight
+from ..core.checks import WindowWarnings, checked_gradients, checked_weight
 from ..core.moments import MomentWindow, with_buffer
 from ..core.rules import rule_of, stock_rules
 from ..core.statistics import Statistics
 from ..core.update import Updating
 from ..core.window import Update
-from ..core.window_warnings import WindowWarnings
 from ..protocols import Optimizer, Tensor, Variable
 from ..saving import exclusions, stock
 from ..saving.state import State
@@ -75,6 +74,7 @@ class Accumulating(Updating):
     """
 
     built: bool
+    # Keras lists the attributes before `__init__` has set this.
     _loss_sums = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -118,7 +118,7 @@ class Accumulating(Updating):
             arguments.check_values(kwargs, rule.__name__)
         arguments.check_values({"decay": decay, "skip_nonfinite": skip_nonfinite, "buffer": buffer})
         arguments.check_values({"track_statistics": track_statistics, "carry_over": carry_over})
-        arguments.check_window_options(reduction, gradient_transform)
+        arguments.check_values({"reduction": reduction, "gradient_transform": gradient_transform})
 
         super().__init__(*args, **kwargs)
         self.reduction = reduction
@@ -129,7 +129,7 @@ class Accumulating(Updating):
         self._exclusions = exclusions.Exclusions(self, saved_exclusions)
         self._window = (BufferWindow if buffer else MomentWindow)(self, steps)
         self._warnings = WindowWarnings(self._window, was_counted)
-        compat.require_hooks(self, self._window.replicas.count)
+        compat.require_hooks()
         self._state = State(self, self._window, steps, bool(track_statistics))
 
     @_call
@@ -290,7 +290,7 @@ class Accumulating(Updating):
 
     @property
     def track_statistics(self) -> bool:
-        return "_state" in vars(self) and self._window.statistics is not None
+        return bool(getattr(self, "_window", None) and self._window.statistics)
 
     @property
     def gradient_norm(self) -> Tensor:
@@ -472,3 +472,25 @@ class Accumulating(Updating):
         extra = () if custom_objects is None else (custom_objects,)
         optimizer: Self = super().from_config(config, *extra)
         return optimizer
+
+
+Dedicated = TypeVar("Dedicated", bound=type[Accumulating])
+
+# The dedicated class of each stock class.
+CLASSES: dict[type, type[Accumulating]] = {}
+
+
+def dedicated(cls: Dedicated) -> Dedicated:
+    """Register `cls` for loading, and complete its docstring with the shared arguments."""
+    rule = rule_of(cls)
+    CLASSES[rule] = cls
+    keras.saving.register_keras_serializable("fused_optimizers")(cls)
+    # A config written by hand has the bare name.
+    keras.saving.get_custom_objects().setdefault(cls.__name__, cls)
+    if cls.__doc__ and Accumulating.__doc__:
+        shared = inspect.cleandoc(Accumulating.__doc__).partition("Args:")[2]
+        shared = shared.replace(
+            "The optimizer's own arguments", f"The arguments of {rule.__name__}"
+        )
+        cls.__doc__ = f"{inspect.cleandoc(cls.__doc__)}\n\nArgs:{shared}"
+    return cls

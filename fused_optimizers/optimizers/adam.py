@@ -10,8 +10,7 @@ from ..backends import backend
 from ..core.arguments import Default, LearningRate, Options, OptionsBesideWeightDecay
 from ..core.window import Update
 from ..shadowing import shadowed
-from .accumulating import Accumulating
-from .registry import dedicated
+from .accumulating import Accumulating, dedicated
 
 
 @dedicated

@@ -5,8 +5,7 @@ from typing import Unpack
 import keras
 
 from ..core.arguments import Default, LearningRate, Options
-from .accumulating import Accumulating
-from .registry import dedicated
+from .accumulating import Accumulating, dedicated
 
 
 @dedicated

@@ -10,8 +10,7 @@ from .. import compat
 from ..core.arguments import check_steps, plain
 from ..core.rules import rule_of
 from ..saving import stock
-from .accumulating import Accumulating
-from .registry import CLASSES
+from .accumulating import CLASSES, Accumulating
 
 
 def accumulated(optimizer: Any, accumulation_steps: int) -> Accumulating:
@@ -142,7 +141,7 @@ def _copy(source: Accumulating, steps: int) -> Accumulating:
 
 
 def find_all(optimizer: Any) -> list[Accumulating]:
-    """Every accumulating optimizer that `optimizer` is or wraps."""
+    """List every accumulating optimizer that `optimizer` is or wraps."""
     return [
         found for found in compat.inner_optimizers(optimizer) if isinstance(found, Accumulating)
     ]

@@ -6,8 +6,7 @@ import keras
 
 from .. import compat
 from ..core.arguments import Default, LearningRate, Options, OptionsBesideWeightDecay
-from .accumulating import Accumulating
-from .registry import dedicated
+from .accumulating import Accumulating, dedicated
 
 
 @dedicated

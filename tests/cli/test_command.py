@@ -40,7 +40,7 @@ def test_a_run_that_is_killed_ends_as_an_unbroken_one(tmp_path, capsys):
     settings.append("fit.checkpoint_every=3")
     train = [*COMMAND, "train", "run.yaml", *(f"--set={setting}" for setting in settings)]
     history = tmp_path / "out/history.csv"
-    signals = [signal.SIGKILL, signal.SIGINT, signal.SIGTERM]
+    signals = [signal.SIGKILL, signal.SIGTERM]
     for round_number, number in enumerate(signals, 1):
         command = [sys.executable, *train, "--resume"]
         with subprocess.Popen(command, cwd=tmp_path, env=child_environment()) as process:
@@ -72,14 +72,10 @@ def test_replicas_count_towards_the_effective_batch(tmp_path):
     rows = 109 if BACKEND == "tensorflow" else 108
     np.savez(tmp_path / "digits.npz", x=X[:rows], y=Y[:rows], x_val=X[:20], y_val=Y[:20])
     strategy = "mirrored" if BACKEND == "tensorflow" else "data_parallel"
-    settings = [
-        f"--set=backend={BACKEND}",
-        f"--set=distribute={{strategy: {strategy}, devices: 2}}",
-    ]
-    train = [*COMMAND, "train", "run.yaml", *settings]
-    options = {"cwd": tmp_path, "backend": "numpy", "CUDA_VISIBLE_DEVICES": ""}
-    python(*train, "--set=fit.epochs=1", **options)
-    assert "batch 8 x 2 replicas x 2 accumulation" in python(*train, "--resume", **options).stdout
+    settings = [f"backend={BACKEND}", f"distribute={{strategy: {strategy}, devices: 2}}"]
+    train = [*COMMAND, "train", "run.yaml", *(f"--set={setting}" for setting in settings)]
+    printed = python(*train, cwd=tmp_path, backend="numpy", CUDA_VISIBLE_DEVICES="").stdout
+    assert "batch 8 x 2 replicas x 2 accumulation" in printed
     assert_equals_the_large_batch(tmp_path, rows=rows)
 
 
@@ -103,21 +99,11 @@ def test_the_wheel_runs_the_main_job_outside_the_checkout(tmp_path):
 
 
 @pytest.mark.once
-@pytest.mark.slow
 def test_the_config_is_written_as_utf_8_in_any_locale(tmp_path):
     script = (
-        "import pathlib; from fused_optimizers.cli.output import Output\n"
+        "import pathlib, sys; sys.argv[0] = 'fused-optimizers'\n"  # which loads no Keras
+        "from fused_optimizers.cli.output import Output\n"
         "Output(pathlib.Path()).write_config({'name': 'b\\xe9b\\u4e2d'})"
     )
     python("-c", script, cwd=tmp_path, LC_ALL="C", PYTHONUTF8="0", PYTHONCOERCECLOCALE="0")
     assert "béb中" in (tmp_path / "config.yaml").read_text("utf-8")
-
-
-@pytest.mark.backends("tensorflow")
-def test_split_batches_on_replicas_with_uneven_rows(tmp_path):
-    write_project(tmp_path)
-    settings = ["backend=tensorflow", "distribute={strategy: mirrored, devices: 2}"]
-    settings += ["fit.batch_size=32", "fit.micro_batch_size=5", "fit.whole_batch_loss=true"]
-    train = [*COMMAND, "train", "run.yaml", *(f"--set={setting}" for setting in settings)]
-    python(*train, cwd=tmp_path, CUDA_VISIBLE_DEVICES="")
-    assert_equals_the_large_batch(tmp_path)

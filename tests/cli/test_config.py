@@ -17,7 +17,7 @@ from helpers.projects import (
     trained,
     write_project,
 )
-from helpers.support import assert_identical, assert_same_training, fit
+from helpers.support import assert_identical, assert_same_training, fit, spread
 from ruamel.yaml import YAML
 
 import fused_optimizers as fo
@@ -129,7 +129,14 @@ def make_py_datasets(batch_size):
     return Rows(), Rows()
 
 
-@pytest.mark.parametrize("function", ["make_arrays", "make_tf_dataset", "make_py_datasets"])
+@pytest.mark.parametrize(
+    "function",
+    spread(
+        ["make_arrays", "make_tf_dataset", "make_py_datasets"],
+        tensorflow=["make_tf_dataset"],
+        jax=["make_py_datasets"],
+    ),
+)
 def test_functions_give_the_model_and_the_data(project, function):
     assert run(project, f"data=test_config:{function}", "model=helpers.projects:classifier") == 0
     assert_equals_the_large_batch(project)

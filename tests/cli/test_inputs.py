@@ -20,7 +20,7 @@ from helpers.projects import (
     run,
     write_project,
 )
-from helpers.support import BACKEND, assert_same_training, fit, sampled
+from helpers.support import BACKEND, assert_same_training, fit, spread
 
 from fused_optimizers.backends import devices as of_the_backend
 from fused_optimizers.cli import data, devices, reading, schema
@@ -133,7 +133,7 @@ def test_a_folder_of_images_needs_no_python(project):
     assert_as_stock(project, image_model(), images, labels)
 
 
-@pytest.mark.parametrize("name", sampled(["0/._0.jpg", "2/empty.jpg", "2/short.png"], "0/._0.jpg"))
+@pytest.mark.parametrize("name", spread(["0/._0.jpg", "2/empty.jpg", "2/short.png"], "0/._0.jpg"))
 def test_an_image_that_cannot_be_decoded_is_named(project, capsys, name):
     source = write_images(project)[2]
     assert run(project, SGD, source, "fit.epochs=1") == 0
@@ -251,6 +251,7 @@ class Reconstruction(keras.Model):
         return output
 
 
+@pytest.mark.once
 def test_a_folder_of_nested_arrays_without_targets(project, capsys):
     x = {"left": X[:, :4].astype(">f8"), "right": X[:, 4:]}
     save_arrays(project / "rows/x", **x)
@@ -462,6 +463,7 @@ def test_a_fault_is_named(project, capsys, settings, parts):
     ("has_file", "error", "is_said"),
     [(False, "NO_DEVICE", False), (True, "NO_DEVICE", True), (False, "SYSTEM_NOT_READY", True)],
 )
+@pytest.mark.once
 def test_the_summary_says_why_an_accelerator_is_not_used(
     project, capsys, monkeypatch, has_file, error, is_said
 ):

@@ -17,7 +17,7 @@ from helpers.support import (
     mlp,
     ours,
     regression,
-    sampled,
+    spread,
 )
 
 import fused_optimizers as fo
@@ -55,7 +55,7 @@ def test_both_are_nan_until_there_is_something_to_report(mode):
 
 
 @modes
-@pytest.mark.parametrize("reduction", sampled(["mean", "sum"], "mean"))
+@pytest.mark.parametrize("reduction", spread(["mean", "sum"], "mean"))
 def test_uneven_weights_loss_scaling_and_clipping(mode, reduction):
     optimizer = tracked(
         3,
@@ -81,7 +81,7 @@ def test_the_noise_scale_of_gradients_of_known_mean_and_variance():
     assert float(optimizer.noise_scale) == pytest.approx(16, rel=0.02)
 
 
-@pytest.mark.parametrize("rule", sampled(RULES, "Adam"))
+@pytest.mark.parametrize("rule", spread(RULES, "Adam"))
 def test_every_class_tracks_and_no_weight_changes(rule):
     windows = windows_of([None] * 3, [None] * 3)
     on, off = (
@@ -181,8 +181,8 @@ def test_nothing_is_read_back_to_the_host():
 
 
 @modes
-@pytest.mark.parametrize("k", sampled([1, 2], 2))
-@pytest.mark.parametrize("reduction", sampled(["mean", "sum"], "mean"))
+@pytest.mark.parametrize("k", spread([1, 2], 2))
+@pytest.mark.parametrize("reduction", spread(["mean", "sum"], "mean"))
 def test_under_split_batches_each_micro_batch_is_a_part(mode, k, reduction):
     loss = keras.losses.MeanSquaredError("sum" if reduction == "sum" else "sum_over_batch_size")
     optimizer = tracked(k, reduction=reduction if k > 1 else "mean")
@@ -205,6 +205,7 @@ def test_the_unit_is_what_the_loss_averages_over(way):
 
 
 @pytest.mark.filterwarnings("ignore:An epoch is shorter")
+@pytest.mark.backends("tensorflow", "torch")
 def test_with_the_class_alone_the_unit_is_a_micro_batch_of_the_mean_size():
     optimizer = tracked(4)
     fit(compiled(linear(), optimizer, "mse", FAST_MODE), X, Y, 16, 1)  # flushed after three
@@ -213,6 +214,7 @@ def test_with_the_class_alone_the_unit_is_a_micro_batch_of_the_mean_size():
 
 
 @pytest.mark.parametrize("splits", [False, True])
+@pytest.mark.backends("jax", "torch")
 def test_under_mixed_float16(splits):
     optimizer = tracked(1 if splits else 11)
     scaler = keras.optimizers.LossScaleOptimizer(optimizer, 256.0)
@@ -263,9 +265,7 @@ def test_the_statistics_go_through_a_checkpoint_inside_a_window(tmp_path):
 @ignore_open_window
 @pytest.mark.parametrize(
     "way",
-    sampled(
-        ["built", "unbuilt", "wrapped", "list", "to one without", "wrapped without"], "unbuilt"
-    ),
+    spread(["built", "unbuilt", "wrapped", "list", "to one without", "wrapped without"], "unbuilt"),
 )
 def test_a_state_may_gain_or_lose_them(way, tmp_path):
     gains, wrapped, path = "without" not in way, "wrapped" in way, tmp_path / "a.weights.h5"

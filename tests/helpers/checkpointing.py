@@ -1,5 +1,7 @@
 """The small runs that the checkpoint tests interrupt."""
 
+import pickle
+
 import keras
 
 from helpers.support import RULES, arrays, mlp, ours
@@ -31,3 +33,23 @@ def advance(model, seeds):
 
 def state_of(model):
     return model.get_weights() + model.optimizer.get_weights()
+
+
+def opened(folder, case, route):
+    if route == "keras":
+        return keras.saving.load_model(folder / f"{case}.keras")
+    if route == "pickle":
+        return pickle.loads((folder / f"{case}.pickle").read_bytes())
+    model = fresh(case)  # its optimizer is not built yet
+    if route == "tf":
+        import tensorflow as tf
+
+        tf.train.Checkpoint(model).read(str(folder / case)).expect_partial()
+    else:
+        model.load_weights(folder / (f"{case}.weights.h5" if route == "h5" else f"{case}.keras"))
+    return model
+
+
+def continued(folder, case, route):
+    """The state of a saved run after its last four micro-batches."""
+    return state_of(advance(opened(folder, case, route), range(8, 12)))

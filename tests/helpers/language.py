@@ -6,7 +6,7 @@ from keras import layers, ops
 
 from fused_optimizers import compat
 from helpers.splitting import assert_as_unsplit, compiled
-from helpers.support import FAST_MODE
+from helpers.support import BACKEND, FAST_MODE
 
 WORDS, LENGTH = 11, 16
 
@@ -37,12 +37,25 @@ class Shapes(layers.Layer):
         return x * 1
 
 
+class Attention(layers.Layer):
+    """Has no weights, and so takes a fraction of `MultiHeadAttention`'s time to compile."""
+
+    supports_masking = True
+
+    def call(self, x, values, attention_mask=None, use_causal_mask=False):
+        scores, places = ops.matmul(x, ops.swapaxes(values, 1, 2)), ops.arange(ops.shape(x)[1])
+        for mask in (attention_mask, places[:, None] >= places if use_causal_mask else None):
+            scores = scores if mask is None else ops.where(mask, scores, -1e9)
+        return ops.matmul(ops.softmax(scores), values)
+
+
 class Block(layers.Layer):
-    def __init__(self, dropout=0.0, causal=True, **options):
+    def __init__(self, dropout=0.0, causal=True, heads=BACKEND == "torch", **options):
         super().__init__(**options)
         self.supports_masking, self.causal = True, causal
-        self.attention = layers.MultiHeadAttention(2, 4)
-        self.norm, self.dense = layers.LayerNormalization(), layers.Dense(8, "tanh")
+        self.attention = layers.MultiHeadAttention(2, 4) if heads else Attention()
+        self.norm = layers.LayerNormalization() if heads else layers.Identity()
+        self.dense = layers.Dense(8, "tanh")
         self.dropout, self.shapes = layers.Dropout(dropout, seed=3), Shapes()
 
     def call(self, x, mask=None):

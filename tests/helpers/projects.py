@@ -4,7 +4,7 @@ import keras
 import numpy as np
 
 from fused_optimizers.cli.main import main
-from helpers.support import assert_same_training, fit
+from helpers.support import as_oracle, assert_same_training, fit
 
 CONFIG = """\
 model: start.keras          # or module:function, or a Keras model config (.json)
@@ -49,6 +49,7 @@ def assert_equals_the_large_batch(project, optimizer=None, rows=109, **fitting):
     large = classifier()
     start = large.get_weights()
     large.compile(optimizer or keras.optimizers.Adam(1e-3), "sparse_categorical_crossentropy")
+    as_oracle(large)
     assert_same_training(trained(project), fit(large, X[:rows], Y[:rows], 32, **fitting), start)
 
 

@@ -1,5 +1,6 @@
 """What the tests of `split_batches` share."""
 
+import time
 from contextlib import nullcontext
 from typing import ClassVar
 from unittest import mock
@@ -8,18 +9,17 @@ import keras
 import pytest
 
 import fused_optimizers as fo
-from helpers.support import BACKEND, FAST_MODE, KERAS, MODES, assert_same_training
+from helpers.support import BACKEND, FAST_MODE, KERAS, MODES, as_oracle, assert_same_training
 
 SETTINGS = {"learning_rate": 0.03, "momentum": 0.9, "weight_decay": 0.01}
 ignore_little_saving = pytest.mark.filterwarnings("ignore:.*saves this model little memory")
 modes = pytest.mark.parametrize("mode", MODES)
 # Without eager mode where it is slow: it runs the loop in Python, as torch does.
-traced_modes = pytest.mark.parametrize(
-    "mode", [m for m in MODES if m != "eager" or BACKEND == "torch"]
-)
+TRACED_MODES = [mode for mode in MODES if mode != "eager" or BACKEND == "torch"]
+traced_modes = pytest.mark.parametrize("mode", TRACED_MODES)
 # All of them with --all, and otherwise the usual one.
 some_modes = pytest.mark.parametrize(
-    "mode", [pytest.param(m, marks=[pytest.mark.slow] * (m != FAST_MODE)) for m in MODES]
+    "mode", [pytest.param(m, marks=[pytest.mark.slow] * (m != FAST_MODE)) for m in TRACED_MODES]
 )
 
 
@@ -49,6 +49,30 @@ class Probe(keras.layers.Layer):
             if tf.__internal__.get_enclosing_xla_context() is None:
                 tf.py_function(lambda rows: Probe.rows.append(int(rows)), [tf.shape(x)[0]], [])
         return x
+
+
+class Waiting(keras.layers.Layer):
+    """On TensorFlow, takes so long that a graph would start other work beside it."""
+
+    supports_masking = True
+    running: ClassVar = []
+    counts: ClassVar = []
+
+    def call(self, x):
+        import tensorflow as tf
+
+        def wait(x):
+            Waiting.running.append(x), Waiting.counts.append(len(Waiting.running))
+            time.sleep(0.03), Waiting.running.pop()
+            return x.dtype.type(0)
+
+        zero = tf.numpy_function(wait, [tf.stop_gradient(x)], "float32", stateful=False)
+        return x + tf.ensure_shape(zero, ())
+
+    def most_at_once(self, step):
+        step(), Waiting.counts.clear(), step()
+        assert len(Waiting.counts) > 2
+        return max(Waiting.counts)
 
 
 class Calls(keras.callbacks.Callback):
@@ -99,11 +123,12 @@ def assert_as_unsplit(
     split=None,
     most_rows=None,
     tolerance=1e-4,
+    oracle=as_oracle,
     **fit,
 ):
     """The same `fit` gives the same weights, updates, callback calls and logs."""
     small = make(optimizer or keras.optimizers.SGD(**SETTINGS))
-    large = make(stock or keras.optimizers.SGD(**SETTINGS))
+    large = oracle(make(stock or keras.optimizers.SGD(**SETTINGS)))
     if not large.built and batch_size:
         large(keras.tree.map_structure(lambda column: column[:batch_size], x))
     start, calls = large.get_weights(), (Calls(), Calls())

@@ -45,9 +45,28 @@ SHAPES = [(4, 3), (3,)]
 ignore_open_window = pytest.mark.filterwarnings("ignore::fused_optimizers.OpenWindowWarning")
 
 
-def sampled(cases, *everywhere):
-    """Parameters that differ in nothing that a back end sees. Only some run on each back end."""
-    return [c if c in everywhere else pytest.param(c, marks=pytest.mark.once) for c in cases]
+def spread(cases, *everywhere, tensorflow=(), jax=()):
+    """Parameters that all run on torch. TensorFlow and JAX must compile, and take those named."""
+    named = {"tensorflow": [*everywhere, *tensorflow], "jax": [*everywhere, *jax]}
+    assert all(case in cases for some in named.values() for case in some)
+
+    def mark(case):
+        others = [name for name in named if case in named[name]]
+        return pytest.mark.backends("torch", *others) if others else pytest.mark.once
+
+    return [pytest.param(case, marks=mark(case)) for case in cases]
+
+
+def in_halves(cases):
+    """Parameters of which TensorFlow takes every other one, and JAX the rest."""
+    return spread(cases, tensorflow=list(cases)[::2], jax=list(cases)[1::2])
+
+
+def as_oracle(model):
+    """Run a stock model eagerly on TensorFlow, where tracing takes longer than its few steps."""
+    if BACKEND == "tensorflow" and model.distribute_strategy.num_replicas_in_sync == 1:
+        model.jit_compile, model.run_eagerly = False, True
+    return model
 
 
 class SnapshotScheduleFree(getattr(keras.optimizers, "ScheduleFreeAdamW", object)):

@@ -5,6 +5,7 @@ from keras import layers, losses, ops
 
 import fused_optimizers as fo
 from helpers.support import (
+    as_oracle,
     assert_same_training,
     fit,
 )
@@ -12,7 +13,7 @@ from helpers.support import (
 
 def compare(make, x, y, count=None, reduction="mean", **fitting):
     small = make(fo.SGDAccumulated(3, 0.05, reduction=reduction))
-    large = make(keras.optimizers.SGD(0.05))
+    large = as_oracle(make(keras.optimizers.SGD(0.05)))
     fo.weigh_batches(small, count)
     large(x)
     start = large.get_weights()

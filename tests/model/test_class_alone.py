@@ -102,6 +102,7 @@ def test_a_stock_optimizer_gets_no_hooks():
     assert not {"fit", "train_step"} & vars(model).keys()
 
 
+@pytest.mark.backends("tensorflow", "torch")
 def test_a_window_that_was_saved_open_and_unweighed_ends_on_its_own_scale(tmp_path):
     small, large = pair(mlp, 0.1)
     start, probe = large.get_weights(), mlp(keras.optimizers.SGD(1.0))

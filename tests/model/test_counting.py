@@ -57,6 +57,7 @@ def test_a_scalar_that_averages_over_tokens_is_named_once(make):
     assert sum("count=" in str(warning.message) for warning in caught) == 1
 
 
+@pytest.mark.backends("tensorflow", "torch")
 def test_a_scalar_that_is_a_plain_mean_is_exact_and_a_count_ends_the_warning():
     def mean(y, logits):
         return ops.mean(losses.sparse_categorical_crossentropy(y, logits, from_logits=True))

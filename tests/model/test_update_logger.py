@@ -21,6 +21,7 @@ def history(model, *callbacks, rows=4, verbose=0):
 
 
 @pytest.mark.parametrize("wrapped", [False, True])
+@pytest.mark.backends("jax", "torch")
 def test_history_and_a_logger_listed_before_it_see_all_keys(wrapped, tmp_path):
     model, optimizer = linear(), fo.SGDAccumulated(5, 0.0, track_statistics=True)
     model.compile(keras.optimizers.LossScaleOptimizer(optimizer) if wrapped else optimizer, "mse")
@@ -34,6 +35,7 @@ def test_history_and_a_logger_listed_before_it_see_all_keys(wrapped, tmp_path):
     assert {key: [float(row[key]) for row in rows] for key in logs} == logs
 
 
+@pytest.mark.once
 def test_tensorboard_is_given_them(tmp_path):
     pytest.importorskip("tensorboard")
     board = keras.callbacks.TensorBoard(str(tmp_path), write_graph=False)
@@ -46,6 +48,7 @@ def test_tensorboard_is_given_them(tmp_path):
     assert written == logs["noise_scale"]
 
 
+@pytest.mark.backends("jax", "torch")
 def test_the_rate_holds_the_schedule_and_decay():
     schedule = keras.optimizers.schedules.ExponentialDecay(0.1, 1, 0.5)
     logs = history(mlp(fo.SGDAccumulated(5, schedule, decay=1.0)), UpdateLogger())

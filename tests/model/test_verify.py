@@ -13,6 +13,7 @@ from helpers.support import (
     assert_identical,
     fit,
     flat,
+    in_halves,
     mlp,
     padded_text,
     regression,
@@ -136,7 +137,7 @@ NOISY = {
 }
 
 
-@pytest.mark.parametrize("cause", FAULTY)
+@pytest.mark.parametrize("cause", in_halves(FAULTY))
 def test_each_cause_is_named_alone(cause):
     report = fo.verify(*FAULTY[cause](), 4)
     assert not report.exact
@@ -145,7 +146,7 @@ def test_each_cause_is_named_alone(cause):
     assert re.search(cause, str(report))
 
 
-@pytest.mark.parametrize("name", CLEAN | NOISY)
+@pytest.mark.parametrize("name", in_halves(CLEAN | NOISY))
 def test_a_clean_model_raises_no_alarm(name):
     report = fo.verify(*(CLEAN | NOISY)[name](), 4)
     assert (report.exact, report.causes) == (True, ())
@@ -153,6 +154,7 @@ def test_a_clean_model_raises_no_alarm(name):
     assert ("noise" in str(report)) == (name in NOISY)
 
 
+@pytest.mark.once
 def test_the_weights_that_differ_most_are_named():
     small, large = tagger(built_in()), tagger(keras.optimizers.SGD(1.0))
     report = fo.verify(small, TOKENS, TAGS)
@@ -161,11 +163,13 @@ def test_the_weights_that_differ_most_are_named():
     assert ", ".join(f"'{small.weights[i].path}'" for i in order) in str(report)
 
 
+@pytest.mark.backends("tensorflow", "torch")
 def test_mixed_precision_raises_no_alarm():
     keras.config.set_dtype_policy("mixed_float16")
     assert fo.verify(mlp(adam()), X, Y, 4).exact
 
 
+@pytest.mark.backends("tensorflow", "torch")
 def test_noise_that_cannot_be_switched_off_is_no_fault_and_hides_none():
     report = fo.verify(mlp(adam(), middle=[Sampling()]), X, Y, 4)
     assert report.exact
@@ -210,6 +214,7 @@ def test_bad_input_is_refused(arguments, message):
 
 
 @pytest.mark.filterwarnings("ignore:.*BatchNormalization")
+@pytest.mark.backends("tensorflow", "torch")
 def test_match_batch_norm_gives_the_large_batch_pace(tmp_path):
     def make(optimizer):
         block = keras.Sequential([layers.BatchNormalization(momentum=0.9)])
@@ -263,7 +268,7 @@ DATASETS = [tf_dataset, generator, lambda *data: Batches(list(generator(*data)))
 DATASETS += [data_loader] * ("torch" in BACKENDS)
 
 
-@pytest.mark.parametrize("dataset", DATASETS)
+@pytest.mark.parametrize("dataset", in_halves(DATASETS))
 def test_the_first_batches_of_a_dataset_are_the_micro_batches(dataset):
     x, y = padded_text(24)
     small, large = tagger(built_in()), tagger(keras.optimizers.SGD(1.0))
@@ -274,6 +279,7 @@ def test_the_first_batches_of_a_dataset_are_the_micro_batches(dataset):
     assert isinstance(report, fo.Report)
 
 
+@pytest.mark.once
 def test_batches_of_uneven_shapes_and_too_few_batches():
     ragged = [(x[:, : 3 + i], y[:, : 3 + i]) for i, (x, y) in enumerate(generator(TOKENS, TAGS, 4))]
     report = fo.verify(weighed(tagger(adam())), Batches(ragged))
@@ -283,6 +289,7 @@ def test_batches_of_uneven_shapes_and_too_few_batches():
     assert not fo.verify(mlp(built_in()), generator(X, Y, 5)).exact
 
 
+@pytest.mark.backends("tensorflow", "torch")
 def test_nested_inputs():
     inputs = {"a": keras.Input((5,)), "b": keras.Input((2,))}
     model = keras.Model(inputs, layers.Dense(2)(inputs["a"]) * inputs["b"])

@@ -9,7 +9,6 @@ from helpers.support import (
     mlp,
     padded_text,
     regression,
-    require_of_keras,
     tagger,
 )
 from helpers.weighing import Penalty, compare, two_heads
@@ -21,11 +20,13 @@ TOKENS, TAGS = padded_text()
 X, Y = regression(22)
 
 
-@pytest.mark.parametrize("options", [{}, {"run_eagerly": True}, {"jit_compile": True}], ids=str)
+# On torch, test_fit.py compiles the weighed step. Each compilation there takes half a minute.
+COMPILED = pytest.param({"jit_compile": True}, marks=pytest.mark.backends("tensorflow", "jax"))
+
+
+@pytest.mark.parametrize("options", [{}, {"run_eagerly": True}, COMPILED], ids=str)
 @pytest.mark.slow
 def test_padded_text(options):
-    require_of_keras(**options)
-
     def make(optimizer):
         model = tagger(optimizer)
         model.compile(optimizer, model.loss, **options)
@@ -34,6 +35,7 @@ def test_padded_text(options):
     compare(make, TOKENS, TAGS)
 
 
+@pytest.mark.backends("jax", "torch")
 def test_ignore_class():
     compare(lambda o: tagger(o, False, ignore_class=-1), TOKENS, np.where(TOKENS, TAGS, -1))
 
@@ -43,6 +45,7 @@ def test_both_kinds_of_mask_and_sample_weights():
     compare(lambda o: tagger(o, ignore_class=1), TOKENS, TAGS, sample_weight=weights)
 
 
+@pytest.mark.backends("jax", "torch")
 def test_mean_with_sample_weight():
     weights = np.linspace(0, 2, TAGS.size, dtype="float32").reshape(TAGS.shape)
     reduction = "mean_with_sample_weight"
@@ -85,6 +88,7 @@ def test_the_weighing_continues_after_compile():
     assert_same_training(fit(small, X, Y, 4), fit(large, X, Y, 12), start)
 
 
+@pytest.mark.backends("jax", "torch")
 def test_a_loaded_model_asks_for_its_count_again(tmp_path):
     def rows(x, *_):
         return ops.shape(x)[0]

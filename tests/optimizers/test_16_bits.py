@@ -19,10 +19,11 @@ from helpers.support import (
     RULES,
     Loop,
     flat,
+    in_halves,
     mean_of,
     ours,
     regression,
-    sampled,
+    spread,
     stock,
 )
 from keras import ops
@@ -63,7 +64,7 @@ def advanced(actual, expected, steps, gradients=small_gradients):
     return actual, expected
 
 
-@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("rule", in_halves(RULES))
 def test_each_class_with_both_types_in_one_model(rule):
     settings = RULES[rule] | {"learning_rate": 1e-3, "weight_decay": 0.3, "use_ema": True}
     settings |= {"ema_momentum": 0.5, "ema_overwrite_frequency": 4}
@@ -85,7 +86,7 @@ def test_steps_far_below_the_rounding_add_up(dtype, mode):
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("dtypes", sampled(PAIRS, PAIRS[0]), ids=str)
+@pytest.mark.parametrize("dtypes", spread(PAIRS, PAIRS[0]), ids=str)
 def test_constraints_clipping_exclusions_and_missing_gradients(dtypes, mode):
     def gradients(seed):  # the kernel has none in the second and the last window
         kernel, bias = small_gradients(seed)
@@ -158,6 +159,7 @@ def test_no_residual_outlives_the_weight_that_it_belonged_to():
     assert_follows(*advanced(*loops, range(6, 8)))
 
 
+@pytest.mark.backends("tensorflow", "torch")
 def test_training_goes_on_from_set_weights():
     models = [
         model_in(DTYPES, fo.AdamAccumulated(1, 1e-3)),
@@ -200,6 +202,14 @@ def linear(dtype, optimizer, lora=False):
         layer.enable_lora(2, a_initializer="ones")
     model.compile(optimizer, lambda _, y: ops.sum(y, -1) * 2.0**-10)
     return model
+
+
+def test_training_goes_on_from_the_exact_average_after_the_end_of_fit():
+    settings = {"learning_rate": 1e-2, "use_ema": True, "ema_momentum": 0.5}
+    loops = trained(ours("Adam", 2, **settings), stock("Adam", **settings), "eager", PAIRS[0])
+    for loop in loops:
+        loop.optimizer.finalize_variable_values(loop.variables)
+    assert_follows(*advanced(*loops, range(6, 9)))
 
 
 @pytest.mark.quick

@@ -15,7 +15,7 @@ from helpers.support import (
     assert_same_training,
     mean_of,
     ours,
-    sampled,
+    spread,
     stock,
     values,
 )
@@ -107,7 +107,7 @@ def test_drawn_k_shapes_and_options(rule, k, shapes, shared, optional_state):
 
 
 @pytest.mark.parametrize("weight", [1e-20, 3.0, 1e37])
-@pytest.mark.parametrize("rule", sampled(RULES, "Adam"))
+@pytest.mark.parametrize("rule", spread(RULES, "Adam"))
 def test_the_size_of_equal_weights_does_not_matter(rule, weight):
     options = showing_scale(rule, learning_rate=0.02)
     batches = [arrays(seed) for seed in range(1, 5)]

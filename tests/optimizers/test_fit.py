@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from helpers.support import (
     BACKEND,
+    as_oracle,
     assert_identical,
     assert_same_training,
     fit,
@@ -16,6 +17,7 @@ from helpers.support import (
     padded_text,
     regression,
     require_of_keras,
+    spread,
     stock,
     tagger,
 )
@@ -30,7 +32,7 @@ X, Y = regression()
 def compare(rule="Adam", options=None, compile_options=None, callbacks=list, make=mlp, **fitting):
     options = {"learning_rate": 0.02, **(options or {})}
     small = make(ours(rule, 4, **options), **compile_options or {})
-    large = make(stock(rule, **options))
+    large = as_oracle(make(stock(rule, **options)))
     start = large.get_weights()
     expected = fit(large, X, Y, 16, callbacks=callbacks(), **fitting)
     assert_same_training(fit(small, X, Y, 4, callbacks=callbacks(), **fitting), expected, start)
@@ -62,6 +64,7 @@ def test_train_on_batch():
     assert_same_training(small.get_weights(), large.get_weights(), start)
 
 
+@pytest.mark.backends("jax", "torch")
 def test_callbacks_that_set_the_rate():
     def callbacks():
         return [
@@ -95,6 +98,7 @@ def test_ema_does_not_wipe_the_model_before_the_first_update(swap_on_epoch):
     np.testing.assert_allclose(model.history.history["val_loss"], loss, rtol=1e-6)
 
 
+@pytest.mark.backends("jax", "torch")
 def test_weight_decay_exclusions_and_frozen_layers():
     def make(optimizer):
         optimizer.exclude_from_weight_decay(var_names=["bias"])
@@ -105,6 +109,7 @@ def test_weight_decay_exclusions_and_frozen_layers():
     compare("AdamW", {"weight_decay": 2.0}, make=make)
 
 
+@pytest.mark.backends("jax", "torch")
 def test_lora():
     def make(optimizer):
         model = mlp()
@@ -184,7 +189,7 @@ def test_mixed_precision(policy, tolerance):
     assert_same_training(fit(small, x, y, 4), expected, start, tolerance)
 
 
-@pytest.mark.parametrize("steps_per_execution", [1, 3])
+@pytest.mark.parametrize("steps_per_execution", spread([1, 3], 3))
 @pytest.mark.quick
 def test_109_rows_equal_the_large_batch_in_any_order_of_callbacks(steps_per_execution, tmp_path):
     require_of_keras(steps_per_execution=steps_per_execution)
@@ -217,6 +222,7 @@ def test_an_open_window_carries_over_and_is_announced_once():
     assert_same_training(fit(small, X[24:], Y[24:], 4, 1), fit(large, X, Y, 16, 1), start)
 
 
+@pytest.mark.backends("jax", "torch")
 def test_a_fit_without_an_update_warns():
     with pytest.warns(fo.OpenWindowWarning, match="without one update"):
         fit(mlp(fo.AdamAccumulated(100, carry_over=True)), X, Y, 16)

@@ -69,6 +69,7 @@ def test_any_mapping_is_a_config(mapping):
 
 
 @ignore_open_window
+@pytest.mark.backends("jax", "torch")
 def test_a_state_tree_is_not_lost_in_silence():
     def make():
         keras.backend.clear_session()  # a tree goes by names

@@ -21,7 +21,7 @@ from helpers.support import (
 )
 
 from fused_optimizers.cli.resuming import _metrics_from_version_2
-from fused_optimizers.model import window_step
+from fused_optimizers.model import step
 
 pytestmark = pytest.mark.quick
 FORMAT_1 = ROOT / "tests/fixtures/format-1"
@@ -93,7 +93,7 @@ def test_a_run_folder_inside_its_first_epoch(version, tmp_path):
 
 def test_the_open_window_of_a_summed_loss_in_version_2():
     model = mlp(ours("SGD", 2, reduction="sum"), keras.losses.MeanSquaredError("sum"))
-    window_step.prepare_logs(model)
+    step.prepare_logs(model)
     # On each of two replicas: the tracker's total, its count, and the window's loss and rows.
     saved = [30.0, 31.0, 8.0, 9.0, np.array([2.0, 4.0]), np.array([3.0, 5.0])]
     migrated = _metrics_from_version_2(model, saved, 2, 17)

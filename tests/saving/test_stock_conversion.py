@@ -17,7 +17,7 @@ from helpers.support import (
     mlp,
     ours,
     python,
-    sampled,
+    spread,
     stock,
     values,
 )
@@ -43,7 +43,7 @@ def excluding_biases(optimizer):
 
 
 @pytest.mark.parametrize("route", ["instance", "file", "built and file"])
-@pytest.mark.parametrize("rule", sampled(RULES, "Adam", "ScheduleFreeAdamW"))
+@pytest.mark.parametrize("rule", spread(RULES, "Adam", "ScheduleFreeAdamW"))
 def test_stock_to_ours(rule, route, tmp_path):
     source = excluding_biases(getattr(keras.optimizers, rule)(**settings_of(rule)))
     model = in_windows(mlp(source), (0, 2))
@@ -116,7 +116,7 @@ def test_a_momentum_is_not_taken_for_an_open_window(is_built, tmp_path):
     assert (model.optimizer.iterations.numpy(), int(model.optimizer.pending_steps)) == (0, is_built)
 
 
-@pytest.mark.parametrize("rule", sampled(RULES, "Adam", "ScheduleFreeAdamW"))
+@pytest.mark.parametrize("rule", spread(RULES, "Adam", "ScheduleFreeAdamW"))
 def test_ours_to_stock(rule):
     model = advance(mlp(excluding_biases(ours(rule, 2, **settings_of(rule)))), range(4))
     result = model.optimizer.to_stock()

@@ -13,7 +13,7 @@ from keras import layers
 import fused_optimizers as fo
 
 kind, mode, room = sys.argv[1], sys.argv[2], float(sys.argv[3]) * 1e6
-ROWS, shapes = 96, [(256, 8), (1024, 8)]
+ROWS, shapes = 48, [(256, 8), (1024, 8)]
 body = [layers.Dense(256, "gelu") for _ in range(8)]
 if kind == "huge":
     ROWS, shapes = 2, [(200_000, 8)]

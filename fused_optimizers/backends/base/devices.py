@@ -91,7 +91,7 @@ class Devices:
         return []
 
     def generator_state(self) -> bytes:
-        """It changes with each draw from a global random generator."""
+        """Return bytes that change with each draw from a global random generator."""
         return pickle.dumps((random.getstate(), np.random.get_state()))
 
     def save_generators(self) -> Callable[[], None]:

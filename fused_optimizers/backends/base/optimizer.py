@@ -177,6 +177,11 @@ class Backend:
                 total += self.scaled(ops.cast(gradient, buffer.dtype), scale)
             buffer.assign(total)
 
+    def clear(self, buffers: Sequence[Variable], condition: Tensor) -> None:
+        """Set the buffers to zero if `condition` holds."""
+        for buffer in buffers:
+            buffer.assign(ops.where(condition, 0.0, buffer.value))
+
     def scaled(self, gradient: Tensor, scale: Tensor | None) -> Tensor:
         if scale is None:
             return gradient

@@ -31,11 +31,11 @@ class Execution:
 
 
 class WithoutAssignments(keras.StatelessScope):
-    """Variables stay themselves, and so keep their gradients."""
+    """Drops all assignments. It reads the real variables, so they still get gradients."""
 
     def __init__(self) -> None:
         super().__init__(collect_losses=True)
-        self.state_mapping.update(getattr(compat.stateless_scope(), "state_mapping", {}))
+        self.state_mapping.update(compat.values_in_scope())
 
     def add_update(self, update: tuple[Variable, Tensor]) -> None:
         pass
@@ -61,7 +61,7 @@ class Maximum:
 class Runner(ExitStack):
     """Runs `step` on micro-batches. Inside its block, variables act as in eager code."""
 
-    # Whether it has `streaming`. A graph needs no such help.
+    # Whether gradients can be added to the step's sum during the backward pass.
     streams = False
     maximum = Maximum
     # Whether a value that is made while the loss is differentiated cannot be used outside that.
@@ -156,15 +156,17 @@ class Runner(ExitStack):
         value = ops.stop_gradient(value)
         return lambda: value
 
-    def streaming(
-        self, variables: Sequence[Variable], take: Taker, take_term: Taker
-    ) -> AbstractContextManager[Any]:
+    @staticmethod
+    def needs_whole_gradient(weight: Any) -> bool:
+        """Tell whether the user's code is to see this weight's gradient, so no term may skip it."""
+        return False
+
+    def streaming(self, variables: Sequence[Variable], take: Taker) -> AbstractContextManager[Any]:
         """Return a scope in which `take` is offered each gradient as soon as it exists.
 
-        One that it accepts is freed, and the step sees `None`. A recomputed call's gradient is a
-        sum of terms. `take_term` is offered each, and the gradient then lacks those it accepts.
+        One that it accepts is freed, and the step sees `None`. A graph needs no such help.
         """
-        raise NotImplementedError
+        return nullcontext()
 
     # The batch
 

@@ -1,7 +1,7 @@
 """A cut call's gradient on JAX, which differentiates a `scan` of `jax.checkpoint` by itself.
 
 These methods serve the gradients that it cannot take so: that of BatchNormalization's passes, of a
-recomputed block, and of a loop whose length depends on the data.
+recomputed block or head, and of a loop whose length depends on the data.
 """
 
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from jax.experimental import sparse
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from ...shadowing import wrapped
-from ..base.autodiff import Autodiff, Gradient, Operations, never
+from ..base.autodiff import Autodiff, Gradient, Operations, Takers, never
 from ..base.loop import Tensors
 from .loop import is_traced
 
@@ -29,7 +29,7 @@ class JaxAutodiff(Autodiff):
         jax.clear_caches()
 
     def tracing_anew(self) -> AbstractContextManager[Any]:
-        """JAX keeps a trace for each value of this metadata, which changes no operation."""
+        """Set metadata that changes no operation, since JAX keeps one trace for each value."""
         return set_xla_metadata(fused_optimizers_trace=str(next(_TRACES)))
 
     def is_dense(self, tensor: Any) -> bool:
@@ -39,7 +39,7 @@ class JaxAutodiff(Autodiff):
         return not is_traced(tensor)
 
     def observing(self, operations: Operations) -> AbstractContextManager[Any]:
-        """A tensor from outside needs no watching here: it is a tracer, and the run fails."""
+        """Note each running sum. A tensor from outside is a tracer, and fails the run anyway."""
 
         def cumsum(
             stock: Callable[..., Any], a: Any, axis: Any = None, *rest: Any, **named: Any
@@ -50,7 +50,7 @@ class JaxAutodiff(Autodiff):
         return wrapped(jnp, "cumsum", cumsum)
 
     def after(self, tensor: Any, function: Callable[[], Any]) -> Any:
-        """On a CPU, XLA sees through `jax.checkpoint`'s barrier. It cannot see into a branch."""
+        """Call it in a branch. On a CPU, XLA sees through the barrier of `jax.checkpoint`."""
         if not is_traced(tensor):
             return function()
         run = jax.jit(function)
@@ -63,6 +63,7 @@ class JaxAutodiff(Autodiff):
         sources: Tensors,
         cotangents: Tensors,
         sums: Tensors | None = None,
+        takers: Takers | None = None,
     ) -> tuple[Tensors, Any]:
         def used_outputs(sources: Tensors) -> tuple[Tensors, Any]:
             outputs, rest = function(sources)

@@ -48,7 +48,7 @@ def _equation(equation: Any) -> Any:
 
 
 def _rewritten(part: Any) -> Any:
-    """A part without convolutions stays the same object, so that JAX's caches still know it."""
+    """Rewrite its convolutions. A part without any stays the object that JAX's caches know."""
     if isinstance(part, core.Jaxpr):
         equations = list(map(_equation, part.eqns))
         return part if _are_same(equations, part.eqns) else part.replace(eqns=equations)

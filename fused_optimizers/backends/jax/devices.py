@@ -18,14 +18,14 @@ ON_OWN_ROWS = ContextVar("on_own_rows", default=False)
 
 class JaxDevices(Devices):
     def gathered(self, tensor: Any) -> Any:
-        """Each process gets the same values, so all make the same plan."""
+        """Give each process the same values, so that all make the same plan."""
         if getattr(tensor, "is_fully_addressable", True):
             return tensor
         return jax.numpy.asarray(multihost_utils.process_allgather(tensor, tiled=True))
 
     @contextmanager
     def on_own_rows(self) -> Iterator[None]:
-        """`shard_map` has placed the rows, and refuses a layout that names their axis."""
+        """Take the batch's axis out of each layout, since `shard_map` refuses one that names it."""
         if (distribution := keras.distribution.distribution()) is None:
             yield
             return

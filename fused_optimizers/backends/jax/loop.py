@@ -35,7 +35,7 @@ def devices_for(rows: int) -> tuple[int, Any, str | None]:
 
 
 def _shard_map(function: Any, mesh: Any, axis: Any, **specs: Any) -> Any:
-    """Along one axis, and leaving the others to the compiler.
+    """Map the function over one axis of the mesh, and leave the others to the compiler.
 
     Unlike `vmap`, it serves cuDNN's kernels. With its check on, JAX would sum the gradients of
     the weights over the devices at each micro-batch.
@@ -127,7 +127,7 @@ class Loop(loop.Loop):
         return jax.lax.psum(value, self._axis) if self.devices > 1 else value
 
     def _on_devices(self, body: LoopBody, state: Tensors) -> LoopResult:
-        """Each device runs through its own rows. Gradients cross once, after the loop."""
+        """Run each device through its own rows, and sum their gradients once, after the loop."""
 
         def own(key: Any, value: Any, device: Any) -> Tensor:
             if key in body.metrics:  # each counts its own rows, as on other back ends

@@ -38,7 +38,7 @@ class MemoryEstimator(memory.MemoryEstimator):
 
     @staticmethod
     def may_repeat(setting: StepSetting, execution: Execution) -> bool:
-        """A step that has begun to run has used up the arrays that Keras donated."""
+        """Tell whether the state is left. A step that has begun uses up what Keras donated."""
         return not any(leaf.is_deleted() for leaf in jax.tree.leaves(execution.state))
 
     def shapes(self) -> list[tuple[int, ...]]:

@@ -51,13 +51,12 @@ class JaxBackend(Backend):
         if self.known(condition) is not None:
             super().when(condition, action, writes)
             return
-        outer = compat.stateless_scope()
+        outer = compat.values_in_scope()
         current = [variable.value for variable in writes]
 
         def taken() -> list[Tensor]:
             with keras.StatelessScope() as scope:
-                if outer is not None:  # scopes do not nest by themselves
-                    scope.state_mapping.update(outer.state_mapping)
+                scope.state_mapping.update(outer)
                 action()
                 return [variable.value for variable in writes]
 

@@ -22,7 +22,7 @@ def paired(model: Model, state: Any) -> list[tuple[Variable, Tensor]]:
 
 
 class _PureBody(LoopBody):
-    """A body whose state is in a scope, as one that takes and returns it, by place."""
+    """Wraps a body whose state is in a scope, so that a loop can pass that state in and out."""
 
     def __init__(
         self, body: LoopBody, model: Model, variables: list[Variable], scope: Tensors

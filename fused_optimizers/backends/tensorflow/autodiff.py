@@ -12,7 +12,7 @@ from tensorflow import Tensor
 
 from ... import compat
 from ...shadowing import setting
-from ..base.autodiff import Autodiff, Gradient, Operations, never
+from ..base.autodiff import Autodiff, Gradient, Operations, Takers, never
 from ..base.loop import Tensors
 from .optimizer import backend
 
@@ -22,6 +22,8 @@ _DRAWS = re.compile(
 )
 # In a graph, Keras's cross-entropies know these operations by their type.
 _ACTIVATIONS = {"Sigmoid": tf.sigmoid, "Softmax": tf.nn.softmax}
+# The products of matrices, with the attributes that transpose their factors.
+_PRODUCTS = {"MatMul": ("transpose_a", "transpose_b"), "BatchMatMulV2": ("adj_x", "adj_y")}
 _GRAPH_OF_STEP = ContextVar[Any]("graph_of_step", default=None)
 
 
@@ -39,6 +41,47 @@ def watching_operations(watch: Callable[[str, Any, Any], None]) -> Iterator[None
         compat.remove_op_callback(callback)
 
 
+def _is_nested() -> bool:
+    """Tell whether a loop, a branch or a function inside the step is being traced."""
+    return _GRAPH_OF_STEP.get() is not tf.compat.v1.get_default_graph()
+
+
+def _without_transposing(gradient: Any) -> Any:
+    """Write (AB)' as B'A'. A graph would copy a tied embedding's gradient to transpose it."""
+    if not (tf.is_symbolic_tensor(gradient) and gradient.op.type == "Transpose"):
+        return gradient
+    product = matrix = gradient.op.inputs[0]
+    # Only a change of shape proves that the axes were swapped.
+    if not _is_matrix_of(matrix, matrix) or matrix.shape.is_compatible_with(gradient.shape):
+        return gradient
+    while product.op.type in ("Reshape", "Sum") and _is_matrix_of(product.op.inputs[0], matrix):
+        product = product.op.inputs[0]
+    if product.op.type not in _PRODUCTS or not product.dtype.is_floating:
+        return gradient
+    (a, b), flags = product.op.inputs, map(product.op.get_attr, _PRODUCTS[product.op.type])
+    of_a, of_b = (not flag for flag in flags)
+    return tf.reshape(tf.matmul(b, a, of_b, of_a), matrix.shape[::-1])
+
+
+def _is_matrix_of(x: Tensor, matrix: Tensor) -> bool:
+    """Tell whether it has the matrix's shape, behind any axes of length 1."""
+    return x.shape.is_fully_defined() and x.shape == [1] * (len(x.shape) - 2) + [*matrix.shape]
+
+
+def _with_gradient(outputs: list[Tensor], sources: list[Tensor], gradient: Any) -> list[Tensor]:
+    """Return the outputs. `gradient` maps their gradients to those of the sources and outputs."""
+
+    @tf.custom_gradient
+    @backend.untraced
+    def attached(*tensors: Tensor) -> tuple[list[Tensor], Any]:
+        return list(map(tf.identity, tensors[len(sources) :])), gradient
+
+    results = attached(*sources, *outputs)
+    if not tf.executing_eagerly():
+        compat.keep_gradient_in_its_graph(results[0])
+    return results
+
+
 class TensorFlowAutodiff(Autodiff):
     remat_needs_variables = True
 
@@ -46,10 +89,17 @@ class TensorFlowAutodiff(Autodiff):
         return isinstance(tensor, tf.Tensor)
 
     def read(self, value: Any) -> Tensor:
-        return tf.convert_to_tensor(value)  # which a later assignment leaves as it is
+        tensor = tf.convert_to_tensor(value)  # which a later assignment leaves as it is
+        if isinstance(value, tf.Variable):
+            tensor.read_from = value
+        return tensor
+
+    def weight_behind(self, source: Tensor) -> Any:
+        """Return `None` inside a loop or a function of the model's, whose gradients stay whole."""
+        return None if _is_nested() else getattr(source, "read_from", None)
 
     def logits_of(self, tensor: Any) -> tuple[str | None, Tensor | None]:
-        """Without them a loss clips the probabilities, and a saturated output has no gradient."""
+        """Find the logits. A loss without them clips, and saturated outputs get no gradient."""
         if isinstance(logits := getattr(tensor, compat.LOGITS, None), tf.Tensor):
             return "Keras's", logits
         if tf.is_symbolic_tensor(tensor) and tensor.op.type in _ACTIVATIONS:
@@ -66,15 +116,14 @@ class TensorFlowAutodiff(Autodiff):
         return setting(_GRAPH_OF_STEP, tf.compat.v1.get_default_graph())
 
     def sources(self, tensors: Tensors) -> Tensors:
-        """In a loop, a branch or a function of the step, no tape shows what it will ask for."""
-        is_nested = _GRAPH_OF_STEP.get() is not tf.compat.v1.get_default_graph()
+        """Pick what a tape watches; or all floats in an inner graph, where no tape shows that."""
         floats = super().sources(tensors) | {
             key: x for key, x in tensors.items() if isinstance(x, tf.Variable)
         }
         return {
             key: x
             for key, x in floats.items()
-            if is_nested or isinstance(x, tf.Variable) or compat.is_watched_by_a_tape([x])
+            if _is_nested() or isinstance(x, tf.Variable) or compat.is_watched_by_a_tape([x])
         }
 
     @contextmanager
@@ -114,7 +163,7 @@ class TensorFlowAutodiff(Autodiff):
         return bool(tf.executing_eagerly() and compat.is_watched_by_a_tape(operations.outside()))
 
     def after(self, tensor: Tensor, function: Callable[[], Any]) -> Any:
-        """XLA ignores control edges, and on a CPU its own barriers. It cannot see into a branch."""
+        """Call it in a branch. XLA ignores control edges, and on a CPU its own barriers too."""
         if tf.executing_eagerly():
             return function()
         made = []
@@ -138,6 +187,7 @@ class TensorFlowAutodiff(Autodiff):
         sources: Tensors,
         cotangents: Tensors,
         sums: Tensors | None = None,
+        takers: Takers | None = None,
     ) -> tuple[Tensors, Any]:
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(list(sources.values()))
@@ -150,9 +200,14 @@ class TensorFlowAutodiff(Autodiff):
             list(sources.values()),
             [cotangents[key] for key in used],
         )
-        pairs = zip(sources, found, strict=True)
-        dense = tf.convert_to_tensor if sums is None else lambda rows: rows
-        return {key: dense(g) for key, g in pairs if g is not None}, rest
+        products = {key: g for key, g in zip(sources, found, strict=True) if g is not None}
+        if sums is None:
+            return {key: tf.convert_to_tensor(g) for key, g in products.items()}, rest
+        products = {key: _without_transposing(g) for key, g in products.items()}
+        for key, take in (takers or {}).items():
+            if key in products:
+                take(products.pop(key))
+        return products, rest
 
     def attach(
         self, outputs: Tensors, sources: Tensors, saved: Tensors, gradient: Gradient
@@ -160,13 +215,13 @@ class TensorFlowAutodiff(Autodiff):
         used = set()
 
         def noting_use(key: Any, x: Tensor) -> Tensor:
-            """The tape fills in zeros for an unused output, whose weights must get `None`."""
+            """Note whether `x` gets a gradient. For one that does not, the tape fills in zeros."""
 
-            def note(upstream: Any) -> Any:
+            def note(upstream: Any) -> list[Any]:
                 used.add(key)
-                return upstream
+                return [upstream]
 
-            return tf.custom_gradient(lambda x: (tf.identity(x), note))(x)
+            return _with_gradient([x], [], note)[0]
 
         @backend.untraced
         def gradients(*upstream: Any) -> list[Any]:
@@ -175,12 +230,8 @@ class TensorFlowAutodiff(Autodiff):
             used.clear()  # a persistent tape may ask again, for other outputs
             return [*map(gradient(saved, cotangents).get, sources), *[None] * len(outputs)]
 
-        @tf.custom_gradient
-        @backend.untraced
-        def attached(*tensors: Tensor) -> tuple[list[Tensor], Any]:
-            return list(map(tf.identity, tensors[len(sources) :])), gradients
-
-        results = attached(*map(tf.convert_to_tensor, sources.values()), *outputs.values())
+        given = list(map(tf.convert_to_tensor, sources.values()))
+        results = _with_gradient(list(outputs.values()), given, gradients)
         return {key: noting_use(key, x) for key, x in zip(outputs, results, strict=True)}
 
 

@@ -55,6 +55,12 @@ def _replicas_apart() -> Iterator[None]:
         ) from error
 
 
+def _once_there_is(tensors: Any, start: Any) -> Tensor:
+    """Delay a micro-batch's start. A graph runs whatever it can, so two would hold memory."""
+    with backend.after(*tf.nest.flatten(tensors, expand_composites=True)):
+        return tf.identity(start)
+
+
 def _invariant(leaf: Any) -> Any:
     """Return the shape that a loop's variable keeps. Only a ragged one grows."""
     if not isinstance(leaf, tf.RaggedTensor):
@@ -78,7 +84,7 @@ class Loop(loop.Loop):
         return _length(next(filter(has_rows, keras.tree.flatten(batch))))
 
     def take(self, leaf: Any, start: Any, size: Any) -> Any:
-        """Rows past the end repeat the last one, or are empty if `leaf` is sparse."""
+        """Take rows. Those past the end repeat the last one, or are empty if `leaf` is sparse."""
         if isinstance(leaf, tf.SparseTensor):
             shape = tf.stack([tf.cast(size, tf.int64), *tf.unstack(leaf.dense_shape)[1:]])
             corner = [tf.cast(start, tf.int64)] + [0] * (len(leaf.shape) - 1)
@@ -146,13 +152,15 @@ class Loop(loop.Loop):
             key: given[key] if key in given else body.first_value(key, x)
             for key, x in like.changes.items()
         }
-        so_far, offset = LoopResult(body.zero_totals(like.values), {}, changes), 0
+        so_far = LoopResult(body.zero_totals(like.values), {}, changes)
+        offset = _once_there_is(self.batch, 0)  # for a gradient, the batch holds the cotangents
         if (sections or isinstance(rows, int)) and all(map(_has_known_rows, like.rows.values())):
             so_far.rows.update({key: self._blank(x) for key, x in like.rows.items()})
         elif like.rows:  # the one micro-batch that may be short comes first, and gives the shapes
             if isinstance(left, int) and not left:
                 count, left = count - 1, size
-            so_far, offset, left, sections = advance(so_far, 0, Section(1, left)), left, 0, None
+            so_far = advance(so_far, offset, Section(1, left))
+            offset, left, sections = _once_there_is(so_far, left), 0, None
         for section in sections or [Section(count, size)]:
             done, so_far = repeat(so_far, offset, section)
             # Through `done`, each section waits for the last. A graph would run them all at once.
@@ -163,7 +171,7 @@ class Loop(loop.Loop):
         return so_far
 
     def _after_the_loop(self, micro_batch: Any, after: Tensor | None) -> Any:
-        """XLA ignores control edges, and would merge a cut call's two runs of its last rows."""
+        """Make the last rows wait for the loop, or XLA merges a cut call's two runs of them."""
         if after is None or not backend.is_atomic():
             return micro_batch
 

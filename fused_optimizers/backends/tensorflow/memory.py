@@ -10,6 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from ... import compat
 from ..base import memory
 from ..base.memory import Footprint, StepSetting, Stop
 from ..base.step import WithoutAssignments
@@ -58,7 +59,7 @@ def _is_used(tensor: Any) -> bool:
 
 def _follow_loop(loop: Any, footprint: Footprint) -> bool:
     """Count what a recurrent layer's loop keeps for the gradient. Tell if that was known."""
-    if (body := getattr(loop, "_body_graph", None)) is None:
+    if (body := compat.body_of(loop)) is None:
         return False
     given = (x.op.inputs[0] for x in loop.inputs if x.op.type == "TensorListFromTensor")
     turns, owners = max((x.shape[0] or 0 for x in given), default=0), _owners(body.get_operations())

@@ -259,6 +259,12 @@ class TensorFlowBackend(Backend):
                         resource=buffer.handle, indices=rows.indices, updates=values
                     )
 
+    def clear(self, buffers: Sequence[Variable], condition: Tensor) -> None:
+        if _under_xla():  # which would copy the outputs of a branch
+            super().clear(buffers, condition)
+        else:
+            _branch(condition, lambda: self._clear(buffers, condition))
+
     def _clear(self, buffers: Sequence[Variable], first: Tensor) -> None:
         # Of a constant zero, a graph would keep a full copy for each buffer, for good.
         zero = tf.cast(tf.logical_not(first), "float32")

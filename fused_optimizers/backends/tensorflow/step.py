@@ -37,11 +37,11 @@ class Maximum(step.Maximum):
 
 
 class Runner(step.Runner):
-    maximum = Maximum
+    maximum, streams = Maximum, True
 
     @staticmethod
     def compile(model: Model, name: str, make: Callable[[], Any]) -> Any:
-        """On a CPU, XLA has fast convolutions only outside loops. It then gets their bodies."""
+        """On a CPU, give XLA only the loops' bodies, since its convolutions are slow in a loop."""
         convolves = any(hasattr(layer, "kernel_size") for layer in compat.all_layers(model))
         if not (model.jit_compile and convolves) or tf.config.list_logical_devices("GPU"):
             return make()
@@ -69,7 +69,7 @@ class Runner(step.Runner):
 
     @staticmethod
     def initializing_eagerly() -> AbstractContextManager[Any]:
-        """`tf.function` would give new variables their values only after a whole trace."""
+        """Give new variables their values at once. `tf.function` would wait for the trace's end."""
 
         def create(stock: Callable[..., Any], **settings: Any) -> Any:
             with tf.init_scope() if callable(settings.get("initial_value")) else nullcontext():

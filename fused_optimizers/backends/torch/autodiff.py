@@ -18,11 +18,11 @@ from torch import Tensor
 
 from ... import compat
 from ...shadowing import shadowed, wrapped
-from ..base.autodiff import Autodiff, Gradient, Operations
+from ..base.autodiff import Autodiff, Gradient, Operations, Takers
 from ..base.loop import Tensors
 from .devices import devices
 from .loop import add_in_place
-from .step import LEAST_SIZE_FOR_A_HOOK, TAKERS_OF_TERMS
+from .step import LEAST_SIZE_FOR_A_HOOK
 
 _CHANGED = (
     "Under `split_batches`, a call is run again for its gradient, and its weights or inputs have "
@@ -119,7 +119,7 @@ _stepping: list[int] = []
 class TorchAutodiff(Autodiff):
     @staticmethod
     def caller() -> int:
-        """On an accelerator, a checkpoint runs its block again in a thread of torch's own."""
+        """Return the step's thread, also in the one where a GPU runs a checkpoint's block again."""
         own = threading.get_ident()
         is_for_another = _stepping and own not in _stepping and compat.backward_task() != -1
         return _stepping[-1] if is_for_another else own
@@ -203,6 +203,7 @@ class TorchAutodiff(Autodiff):
         sources: dict[Any, Tensor],
         cotangents: Tensors,
         sums: Tensors | None = None,
+        takers: Takers | None = None,
     ) -> tuple[Tensors, Any]:
         sources = {
             k: x if x.requires_grad else x.detach().requires_grad_() for k, x in sources.items()
@@ -215,11 +216,12 @@ class TorchAutodiff(Autodiff):
         added = set()
 
         def add(key: Any, sums: Tensors, gradient: Tensor | None) -> Tensor | None:
-            """Frees each gradient as soon as it exists, which saves a copy of the weights."""
+            """Add a gradient to its sum and free it at once, which saves a copy of the weights."""
             if gradient is None or gradient.is_sparse:
                 return None
-            take = TAKERS_OF_TERMS.get(id(sources[key]))
-            if not (take and take(gradient)):
+            if takers and key in takers:
+                takers[key](gradient)
+            else:
                 sums.update(add_in_place(sums, {key: gradient}, 1.0))
             added.add(key)
             return gradient.new_zeros(()).expand_as(gradient)

@@ -23,7 +23,7 @@ def add_in_place(sums: Tensors, terms: Tensors, scale: float) -> Tensors:
 class Loop(loop.Loop):
     @contextmanager
     def _freeing_afterwards(self) -> Iterator[None]:
-        """With torch 2.11, `keras.tree` leaves each layer's output in a reference cycle.
+        """Collect the reference cycles in which `keras.tree` leaves outputs with torch 2.11.
 
         Collecting the young objects is cheap. A collection in between would make some of them old,
         and one such output holds the whole graph.

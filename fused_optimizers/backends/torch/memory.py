@@ -79,7 +79,7 @@ class MemoryEstimator(memory.MemoryEstimator):
 
     @staticmethod
     def may_repeat(setting: StepSetting, execution: Execution) -> bool:
-        """DistributedDataParallel cannot start again once a backward pass has reported to it."""
+        """Refuse under DistributedDataParallel once a backward pass may have reported to it."""
         setting.model.zero_grad()
         return not (setting.cuts and compat.ranks_of(setting.model))
 
@@ -97,7 +97,7 @@ class MemoryEstimator(memory.MemoryEstimator):
         setting, footprint = self._setting, Footprint(budget)
 
         class StorageCounter(_StorageCounter, compat.dispatch_mode()):  # type: ignore[misc]
-            """Made here, so that nothing but "auto" depends on a private class."""
+            """Is defined here, so that only "auto" depends on torch's private class."""
 
             __torch_dispatch__ = _StorageCounter.__torch_dispatch__
 

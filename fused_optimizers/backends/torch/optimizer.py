@@ -62,7 +62,7 @@ class TorchBackend(Backend):
         return keras.device("cpu")
 
     def _shared(self, counter: Any) -> Any:
-        if "shared_array" not in vars(counter):
+        if getattr(counter, "shared_array", None) is None:
             counter.shared_array = counter.value.detach().numpy()
         return counter.shared_array
 

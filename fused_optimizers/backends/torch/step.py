@@ -16,8 +16,6 @@ from ..base.step import Taker
 
 # A hook takes as long as adding this many numbers. Smaller gradients are added in one call.
 LEAST_SIZE_FOR_A_HOOK = 1 << 16
-# By a weight's `id`, while its gradients are streamed. The backward pass may have its own thread.
-TAKERS_OF_TERMS: dict[int, Callable[[Tensor], bool]] = {}
 
 
 class Runner(step.Runner):
@@ -50,9 +48,11 @@ class Runner(step.Runner):
             self.model.zero_grad()
         return result
 
-    def streaming(
-        self, variables: Sequence[Variable], take: Taker, take_term: Taker
-    ) -> AbstractContextManager[Any]:
+    @staticmethod
+    def needs_whole_gradient(weight: Tensor) -> bool:
+        return any(compat.gradient_hooks(weight))
+
+    def streaming(self, variables: Sequence[Variable], take: Taker) -> AbstractContextManager[Any]:
         def offer(place: int, weight: Tensor) -> None:
             if weight.grad is not None and take(place, weight.grad):
                 weight.grad = None
@@ -60,9 +60,6 @@ class Runner(step.Runner):
         hooks = ExitStack()
         for place, weight in enumerate(map(compat.stored_value, variables)):
             if weight.requires_grad and weight.numel() >= LEAST_SIZE_FOR_A_HOOK:
-                if not any(compat.gradient_hooks(weight)):  # which must see the whole gradient
-                    TAKERS_OF_TERMS[id(weight)] = partial(take_term, place)
-                    hooks.callback(TAKERS_OF_TERMS.pop, id(weight))
                 hook = weight.register_post_accumulate_grad_hook(partial(offer, place))
                 hooks.callback(hook.remove)
         return hooks

@@ -1,17 +1,16 @@
 """`split_batches`."""
 
-import math
 import numbers
 from collections.abc import Sequence
 from typing import Any, Literal
 
 import keras
 
+from ...core.arguments import is_positive, is_word, require
 from ...protocols import Model
 from .. import members
 from ..counting import Count, check_count
 from ..hooks import StepHooks, hooks_of
-from . import batch_norm
 from .auto import AutoSplitter
 from .plan import SplitOptions
 from .splitter import Splitter
@@ -46,19 +45,13 @@ class Split:
         return f"{head}: {self._splitter.reporter.describe()}" if self._splitter else head
 
 
-def _is_positive(value: Any, kind: Any) -> bool:
-    return isinstance(value, kind) and not isinstance(value, bool) and 1 <= value < math.inf
-
-
 def _checked_blocks(model: Model, recompute: Any) -> bool | tuple[Any, ...]:
     if isinstance(recompute, bool):
         return recompute
     known = set(map(id, members.layers_in(members.roots_of(model))))
-    if not isinstance(recompute, list | tuple) or not known.issuperset(map(id, recompute)):
-        raise ValueError(
-            "`recompute` must be a bool, or a list of layers of this model. "
-            f"Received: recompute={recompute!r}"
-        )
+    are_layers = isinstance(recompute, list | tuple) and known.issuperset(map(id, recompute))
+    rule = "`recompute` must be a bool, or a list of layers of this model."
+    require(are_layers, rule, recompute=recompute)
     return tuple(recompute)
 
 
@@ -114,36 +107,27 @@ def split_batches(
     if not isinstance(model, keras.Model):
         raise ValueError(f"`model` must be a Keras model. Received: {type(model).__name__}")
     check_count(count)
-    if not isinstance(whole_batch_loss, bool | None):
-        raise ValueError(
-            "`whole_batch_loss` must be a bool, or `None` to leave the choice to us. "
-            f"Received: whole_batch_loss={whole_batch_loss!r}"
-        )
-    passes = batch_norm.check_passes(batch_norm_passes)
-    if passes not in (1, "exact") and whole_batch_loss is False:
-        raise ValueError(
-            "`batch_norm_passes` cuts the model's calls, so leave `whole_batch_loss` out. "
-            f"Received: batch_norm_passes={passes!r}, whole_batch_loss=False"
-        )
-    blocks = _checked_blocks(model, recompute)
-    if not (positions is None or _is_positive(positions, numbers.Integral)):
-        raise ValueError(
-            f"`positions` must be an integer >= 1, or `None`. Received: positions={positions!r}"
-        )
-    if not isinstance(trim_padding, bool):
-        raise ValueError(f"`trim_padding` must be a bool. Received: trim_padding={trim_padding!r}")
     size: Any = micro_batch_size
-    is_auto = isinstance(size, str) and size == "auto"
-    if not (size is None or is_auto or _is_positive(size, numbers.Integral)):
-        raise ValueError(
-            '`micro_batch_size` must be an integer >= 1, "auto", or `None` to undo the call. '
-            f"Received: micro_batch_size={size!r}"
-        )
-    if memory_limit is not None and not (is_auto and _is_positive(memory_limit, numbers.Real)):
-        raise ValueError(
-            '`memory_limit` must be a number of bytes, and needs `micro_batch_size="auto"`. '
-            f"Received: memory_limit={memory_limit!r}, micro_batch_size={size!r}"
-        )
+    passes, is_auto = batch_norm_passes, is_word(size, "auto")
+    rule = '`micro_batch_size` must be an integer >= 1, "auto", or `None` to undo the call.'
+    require(size is None or is_auto or is_positive(size), rule, micro_batch_size=size)
+    rule = "`whole_batch_loss` must be a bool, or `None` to leave the choice to us."
+    require(isinstance(whole_batch_loss, bool | None), rule, whole_batch_loss=whole_batch_loss)
+    rule = '`batch_norm_passes` must be an integer >= 1, or "exact".'
+    require(is_word(passes, "exact") or is_positive(passes), rule, batch_norm_passes=passes)
+    if passes not in (1, "exact"):
+        rule = "`batch_norm_passes` cuts the model's calls, so leave `whole_batch_loss` out."
+        require(whole_batch_loss is not False, rule, batch_norm_passes=passes)
+        passes = int(passes)
+    rule = "`positions` must be an integer >= 1, or `None`."
+    require(positions is None or is_positive(positions), rule, positions=positions)
+    rule = "`trim_padding` must be a bool."
+    require(isinstance(trim_padding, bool), rule, trim_padding=trim_padding)
+    if memory_limit is not None:
+        rule = '`memory_limit` must be a number of bytes, and needs `micro_batch_size="auto"`.'
+        is_valid = is_auto and is_positive(memory_limit, numbers.Real)
+        require(is_valid, rule, memory_limit=memory_limit, micro_batch_size=size)
+    blocks = _checked_blocks(model, recompute)
     if size is None:
         if hooks := hooks_of(model):
             hooks.split_by(None)

@@ -128,7 +128,7 @@ class AutoSplitter(Splitter):
         return True
 
     def _preferring_the_whole_batch(self, plan: SplitPlan, execution: Execution) -> SplitPlan:
-        """For BatchNormalization, recomputing the whole batch is far faster than passes."""
+        """Recompute the whole batch if it fits: BatchNormalization's passes are far slower."""
         name, options, batch = plan.name, plan.options, np.zeros(rows_of(self._attempt.batch))
         if plan.one_pass or options.recompute or not plan.trains or self._has_tried_the_whole_batch:
             return plan

@@ -10,7 +10,6 @@ the moments from the first layer on, the gradients from the last.
 Entries are replaced as a pass goes. Replacing them all between passes diverges.
 """
 
-import numbers
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from enum import Enum, auto
@@ -42,17 +41,6 @@ from .recompute import (
 
 _INDEX = "micro-batch"
 _ROUNDING_OF_16_BITS = {"float16": 2.0**-10, "bfloat16": 2.0**-7}
-
-
-def check_passes(passes: Any) -> int | Literal["exact"]:
-    if isinstance(passes, str) and passes == "exact":
-        return "exact"
-    if isinstance(passes, bool) or not isinstance(passes, numbers.Integral) or int(passes) < 1:
-        raise ValueError(
-            '`batch_norm_passes` must be an integer >= 1, or "exact". '
-            f"Received: batch_norm_passes={passes!r}"
-        )
-    return int(passes)
 
 
 def served(model: Model, layers: Sequence[Any], passes: int | str) -> list[Any]:
@@ -89,7 +77,7 @@ class Passes:
 
 
 class _PerCall(Enum):
-    """The tensors that exist once for each call of a BatchNormalization. Calls count from 0."""
+    """Names the tensors that each call of a BatchNormalization has. Calls count from 0."""
 
     # The two tables.
     MOMENTS = auto()
@@ -134,7 +122,7 @@ class _Pooled(Wrapper):
         return self.blank(like) if key in self._table_keys else super().first_value(key, like)
 
     def is_own(self, values: Tensors) -> Tensor:
-        """Picks this micro-batch's entry of a table."""
+        """Return a mask for the running micro-batch's entry of a table."""
         return ops.equal(ops.arange(self.loop.count, dtype="int32"), values[_INDEX])[:, None, None]
 
     def __call__(self, values: Tensors, rows: Tensors, sums: Tensors | None = None) -> Result:
@@ -312,7 +300,7 @@ def _rounding(layers: Sequence[Any], calls: int) -> float:
 
 
 class _InPasses(Recomputation):
-    """n passes forward and n - 1 backward. Only the last needs the weights' gradients."""
+    """Makes n passes forward and n - 1 backward. Only the last takes the weights' gradients."""
 
     def __init__(self, pooled: _Pooled, size: int, passes: Passes) -> None:
         super().__init__(size)

@@ -22,7 +22,7 @@ from ...shadowing import setting
 from .. import members
 from .forward import WholeForward
 from .judge import Judge
-from .nodes import Nodes, Values, inputs_of
+from .nodes import Nodes, Values, inputs_of, run_graph
 from .recompute import RECOMPUTES_BLOCKS, InOnePart
 from .verdict import label
 
@@ -124,7 +124,7 @@ def _stretches(layer: Any, has_blocks: Callable[[Any], bool]) -> list[Stretch]:
 
 
 class RecomputedBlocks(ExitStack):
-    """Inside this `with` block, each call of one of the blocks is run again for its gradient."""
+    """Hooks the blocks for one step, so that each of their calls runs again for its gradient."""
 
     def __init__(self, blocks: Sequence[Any], judge: Judge) -> None:
         super().__init__()
@@ -140,15 +140,10 @@ class RecomputedBlocks(ExitStack):
         for layer in (x for x in self._blocks if not isinstance(x, Stretch)):
             call = partial(self._call, [layer])
             self.enter_context(compat.wrap_call(layer, call, autodiff.caller))
+        run = backend.untraced(partial(run_graph, apply=self.apply))
         for layer in self._owners.values():
-            self.enter_context(compat.wrap_graph(layer, self._run_graph, autodiff.caller))
+            self.enter_context(compat.wrap_graph(layer, run, autodiff.caller))
         return self
-
-    @backend.untraced
-    def _run_graph(self, graph: Any, inputs: Any, **options: Any) -> Any:
-        nodes = Nodes(graph, **options)
-        self.apply(nodes, nodes.all, values := nodes.values_of(inputs))
-        return nodes.outputs_in(values)
 
     def apply(self, nodes: Nodes, some: Sequence[Any], values: Values) -> None:
         """Run some nodes of a graph. Those that belong to one stretch are recomputed together."""

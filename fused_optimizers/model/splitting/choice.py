@@ -221,7 +221,7 @@ def call_of(model: Model, x: Any, keywords: Any) -> Forward | None:
 
 
 def _do_metrics_add_up(model: Model, y_pred: Any) -> bool:
-    """Keras's metrics add up over rows, unless they reduce over them. Others may not."""
+    """Tell whether all metrics add up over rows, as Keras's do unless their `axis` is 0."""
 
     def adds_up(metric: Any) -> bool:
         is_loss = isinstance(metric, keras.losses.Loss)

@@ -67,7 +67,7 @@ class Forward(Function):
         self.callee, self.callees, self.call = callees[0], callees, call
         self.find_layers()
         self._scopes, self._settings = compat.present_scopes(), autodiff.present_settings()
-        self._outer = dict(getattr(compat.stateless_scope(), "state_mapping", {}))
+        self._outer = compat.values_in_scope()
         self.form, self.inputs = arrays.unpack(arguments, "input")
         self._keys, self.variables = dict[int, str](), dict[str, Variable]()
         self.read: set[str] = set()
@@ -91,7 +91,7 @@ class Forward(Function):
     def outside_the_step(self) -> Self:
         """Return a copy that takes the variables' values from the present scope, not the step's."""
         other = copy(self)
-        other._outer = dict(getattr(compat.stateless_scope(), "state_mapping", {}))
+        other._outer = compat.values_in_scope()
         other.read = set()
         return other
 
@@ -125,7 +125,7 @@ class Forward(Function):
         ]
 
     def _key_of_change(self, key: str) -> str:
-        """A change under the variable's own key becomes its value in the next micro-batch."""
+        """Return the key of a new value. With the variable's own, the next micro-batch gets it."""
         change = f"final {key}" if key in self.advance_once else key
         self._assigned[change] = self.variables[key]
         return change

@@ -15,6 +15,7 @@ from keras import ops
 
 from ... import compat
 from ...backends import Loop, backend
+from ...backends.base.autodiff import never
 from ...backends.base.loop import is_float
 from ...protocols import Model, Tensor
 from ...shadowing import setting
@@ -67,6 +68,15 @@ def _made_up(tensor: Any) -> Tensor:
 def _training(operation: Any) -> Any:
     trains = isinstance(operation, keras.Layer) and compat.takes_training(operation)
     return partial(operation, training=True) if trains else operation
+
+
+def _before_its_gradient(scores: Tensor) -> Tensor:
+    """Return the scores, with a gradient that has to wait for them.
+
+    Only the logs need them otherwise. A graph would then run both passes at once, and XLA would
+    copy the head's weights, in case the update overtook the forward pass.
+    """
+    return ops.where(never(scores), ops.zeros_like(scores), scores) if is_float(scores) else scores
 
 
 class Head:
@@ -127,5 +137,7 @@ class Head:
         flat = arrays.map_arrays(lambda x: ops.reshape(x, (-1, *x.shape[2:])), (batch, hidden))
         forward = Forward(self.operations, partial(_in_one_row, scored, 0), (flat, {}))
         values = forward.values(v for layer in forward.layers for v in layer.weights)
-        joined = forward.finish(Recomputation(self.size)(forward, values, forward.inputs))
-        return arrays.map_arrays(partial(ops.reshape, newshape=shape), joined)
+        # JAX's own gradient of the loop would keep a transposed copy of a tied embedding.
+        result = Recomputation(self.size).with_gradient(forward, values, forward.inputs)
+        joined = forward.finish(result)
+        return arrays.map_arrays(lambda x: ops.reshape(_before_its_gradient(x), shape), joined)

@@ -7,7 +7,7 @@ from typing import Any, cast
 from keras import ops
 
 from ... import compat
-from ...backends import backend
+from ...backends import Runner, autodiff, backend
 from ...backends.base.loop import Tensors
 from ...core.buffer import BufferWindow
 from ...optimizers.accumulating import Accumulating
@@ -32,7 +32,7 @@ def is_possible(optimizer: Any, loss_sums: bool) -> bool:
 
 
 class InPlaceSum(ExitStack):
-    """Inside its block, the buffers take gradients that the window has not counted yet.
+    """Adds a batch's gradients to the buffers, before the window has counted them.
 
     The next `apply` counts them, when it gets `IN_BUFFER` in the place of each. Gradients and sums
     are keyed by their place in `variables()`, which is known once the step has run or been traced.
@@ -47,6 +47,8 @@ class InPlaceSum(ExitStack):
         self._positions: list[int] | None = None
         # The places whose buffers hold a part of this batch.
         self.places: set[int] = set()
+        # Those that have had a dense gradient from inside the step.
+        self._dense: set[int] = set()
         # Whether a compiler's loop carries the sums, which it keeps in one place by itself.
         self.is_carried = False
 
@@ -68,12 +70,13 @@ class InPlaceSum(ExitStack):
 
     def start(self, places: list[int], unit: float) -> Tensors:
         """Return the sums that a traced loop is to start from, in multiples of `unit`."""
-        if not places:
+        self.is_carried = backend.is_atomic() and not self.places
+        if not (places := sorted({*places, *self.places})):
             return {}
-        buffers, self.is_carried = self._buffers(places), backend.is_atomic()
+        buffers = self._buffers(places)
         self.places.update(places)
         if not self.is_carried:  # such a loop cannot treat its first turn differently for free
-            backend.fold(buffers, [None] * len(places), None, self._is_empty)
+            backend.clear(buffers, self._is_empty)
             return {}
         return {
             place: ops.where(self._is_empty, 0.0, total * (1 / unit))
@@ -82,6 +85,9 @@ class InPlaceSum(ExitStack):
 
     def add(self, gradients: Tensors, scale: Any) -> None:
         self.open()
+        # Outside XLA, one sparse addition makes TensorFlow copy the buffer for each dense one.
+        dense = set() if backend.is_atomic() else self._dense
+        gradients = {i: backend.dense(g) if i in dense else g for i, g in gradients.items()}
         stale = [place for place in gradients if place not in self.places]
         begun = [place for place in gradients if place in self.places]
         self.places.update(stale)
@@ -89,6 +95,13 @@ class InPlaceSum(ExitStack):
         for places, first in groups:
             if places:
                 backend.fold(self._buffers(places), [gradients[i] for i in places], scale, first)
+
+    def add_early(self, gradients: Tensors, scale: Any) -> None:
+        """Add from inside the step. A loop traces that before `start`, which clears the buffers."""
+        self._dense.update(i for i, g in gradients.items() if autodiff.is_dense(g))
+        if not Runner.is_eager():
+            self.places.update(gradients)
+        self.add(gradients, scale)
 
     def finish(self, carried: Tensors, unit: float) -> None:
         for place, total in carried.items():

@@ -166,7 +166,7 @@ class Judge:
         return Verdict(forward.callee, cut=cut, positions=positions), length
 
     def _build(self, forward: Forward, verdict: Verdict) -> None:
-        """Layers are built in the step's own thread, where its name scope and strategy hold."""
+        """Build the layers in the step's own thread, where its name scope and strategy hold."""
         if all(layer.built for layer in forward.layers):
             return
         rows = {key: Loop(forward.inputs[key], 1).pick([0] * self._count) for key in verdict.cut}

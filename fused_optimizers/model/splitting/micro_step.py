@@ -12,9 +12,10 @@ from keras import ops
 from ... import compat
 from ...backends import Runner, backend
 from ...backends.base import step as base
+from ...backends.base.autodiff import STREAMED
 from ...backends.base.loop import Contribution, Tensors, Totals, finite_or_zero, widened
 from ...compat import is_overwritten, name_of
-from ...core.micro_batch import checked_gradients, checked_weight
+from ...core.checks import checked_gradients, checked_weight
 from ...protocols import Model, Tensor, Variable
 from ...shadowing import wrapped
 from ..counting import CannotCombine, Counter, usable
@@ -224,34 +225,52 @@ class TrainingMicroStep(MicroStep):
         if is_dynamic or self._optimizer.loss_scale_factor:
             self.enter_context(wrapped(self._optimizer, "scale_loss", self._scale_loss))
         if self.early_sum:
-            takers = self._take_early, self._take_term
-            self.enter_context(self._runner.streaming(self._record.variables, *takers))
+            variables = self._record.variables
+            for place, weight in enumerate(map(compat.stored_value, variables)):
+                if not self._runner.needs_whole_gradient(weight):
+                    STREAMED[id(weight)] = partial(self._taker_of_terms, place)
+                    self.callback(STREAMED.pop, id(weight))
+            self.enter_context(self._runner.streaming(variables, self._take_early))
 
-    def _take_term(self, place: int, term: Tensor) -> bool:
-        """A gradient that the model or the loss asks for is not the step's. A norm needs a sum."""
-        return self._called_loss and not self.tracks and self._take_early(place, term)
+    @backend.untraced
+    def _taker_of_terms(self, place: int) -> Callable[[Tensor], None] | None:
+        """Return a function that adds one term of a recomputed call's gradient to the sum.
+
+        A gradient that is taken before the loss exists is the model's own, and not the step's. And
+        `track_statistics` needs the terms' sum.
+        """
+        if self._called_loss and not self.tracks:
+            return partial(self._add_early, place, *self._early_factor)
+        return None
 
     @backend.untraced
     def _take_early(self, place: int, gradient: Tensor) -> bool:
-        variable = self._record.variables[place]
-        if is_overwritten(variable) or not (self._has_weight and self._early_scale):
+        if is_overwritten(self._record.variables[place]) or not self._has_weight:
             return False
-        gradients = {place: backend.gradient(gradient, variable)}
-        self._measure(gradients)
-        assert self.early_sum
-        self.early_sum.add(gradients, self._early_scale)
+        self._add_early(place, *self._early_factor, gradient)
         return True
 
+    def _add_early(self, place: int, scale: Any, counts: Any, gradient: Tensor) -> None:
+        gradients = {place: backend.gradient(gradient, self._record.variables[place])}
+        self._measure(gradients)
+        assert self.early_sum
+        part = Contribution(Totals(gradients, {}, {}), {}, {}, scale, counts)
+        self.early_sum.add_early(self._runner.loop.finite_gradients(part), scale)
+
     @cached_property
-    def _early_scale(self) -> float | None:
-        """The gradients' factor, or `None` without a weight. Each reading waits for the device."""
+    def _early_factor(self) -> tuple[Any, Any]:
+        """Return `_factor` without the unit. An eager step reads it from the device only once."""
         scale, counts = self._factor
-        return float(scale) * self._record.unit if counts is None or counts else None
+        if Runner.is_eager():
+            scale, counts = float(scale), None if counts is None or counts else False
+        return scale * self._record.unit, counts
 
     @cached_property
     def _loss_factor(self) -> Any:
-        """A micro-batch's mean has larger gradients for each row than the batch's, and in float16
-        they would overflow sooner. The loss is scaled down by this, and the sum undoes it."""
+        """Return a factor that keeps float16 from overflowing sooner than it does unsplit.
+
+        A micro-batch's mean has larger gradients for each row than the batch's. The sum undoes it.
+        """
         if self._counter.sums:
             return 1.0
         fill = self._terms[-1].fill() if self._terms and not self._is_lazy else 1.0
@@ -314,7 +333,7 @@ class TrainingMicroStep(MicroStep):
             self._squares.update(zip(gradients, squares, strict=True))
 
     def _for_statistics(self) -> dict[str, Tensor]:
-        """A summed loss has no weight, so its gradient counts as the sum of one for each row."""
+        """Return the numbers for `track_statistics`. With a summed loss, the weight is the rows."""
         (scale, _), zero = self._factor, ops.zeros(())
         rows = self._runner.loop.rows_in(self._arguments[-1])
         weight = _float32(rows if self._counter.sums else self._weighing[0])
@@ -330,7 +349,7 @@ class TrainingMicroStep(MicroStep):
 
     @cached_property
     def _factor(self) -> tuple[Any, Any]:
-        """The `scale` and `counts` of this micro-batch's `Contribution`."""
+        """Return the `scale` and the `counts` of this micro-batch's `Contribution`."""
         _, scale, counts = self._weighing
         if self._is_scaled:
             scale = _float32(scale) / _float32(self._loss_factor)

@@ -62,8 +62,10 @@ class Nodes:
         return call
 
 
-def run_graph(graph: Any, inputs: Any, **options: Any) -> Any:
+def run_graph(
+    graph: Any, inputs: Any, apply: Callable[..., None] = Nodes.apply, **options: Any
+) -> Any:
     """Run a graph as Keras does, but without keeping every tensor to the end."""
     nodes = Nodes(graph, **options)
-    nodes.apply(nodes.all, values := nodes.values_of(inputs))
+    apply(nodes, nodes.all, values := nodes.values_of(inputs))
     return nodes.outputs_in(values)

@@ -21,15 +21,15 @@ from ...backends.base.loop import (
     has_rows,
     zeros,
 )
-from ...core.micro_batch import IN_BUFFER, is_tensor
+from ...core.checks import is_tensor
 from ...core.statistics import Parts
+from ...core.window import IN_BUFFER
 from ...optimizers.conversion import find_all
 from ...protocols import Model, Tensor
 from ...shadowing import wrapped
-from .. import members
+from .. import loss_terms, members
 from ..counting import Counter
-from ..step import times
-from ..window_step import WindowStep
+from ..step import WindowStep, times
 from . import arrays, in_place_sum, padding
 from .forward import has_changed
 from .in_place_sum import InPlaceSum
@@ -57,10 +57,7 @@ def optimizer_of(model: Model, plan: SplitPlan) -> Any:
 def counter_for(model: Model, plan: SplitPlan, is_weighed: bool, call: str) -> Counter:
     ours = find_all(optimizer_of(model, plan) if plan.trains else model.optimizer)
     count = plan.options.count
-    losses = [loss for loss in keras.tree.flatten(model.loss) if loss is not None]
-    declared = {getattr(loss, "reduction", "mean") for loss in losses}
-    reductions = {"sum" if each in ("sum", "none", None) else "mean" for each in declared}
-    reductions = {"sum"} if count == "sum" else reductions
+    reductions = {"sum"} if count == "sum" else loss_terms.reductions_of(model)
     # A window of several batches must combine them as the batch does its micro-batches.
     spanning = [o for o in ours if plan.trains and (is_weighed or o._state.chosen_steps > 1)]
     if spanning or not reductions:
@@ -201,16 +198,16 @@ class TrainingPass(EvaluationPass):
         is_alone = self._replicas == 1 and runner.loop.devices == 1 and not record.spares_buffers
         if is_alone and in_place_sum.is_possible(self._optimizer, self._sums):
             self._sum = InPlaceSum(self._optimizer, lambda: record.variables)
+        # A step of the model's own may look at its gradients first. `recompute` and `positions`
+        # have built the model, so its weights are known before the optimizer's build.
+        is_built = self._optimizer.built or record.plan.blocks or record.plan.head
+        self._streams = runner.streams and is_built and not record.plan.has_own_step
 
     def run(self, state: Tensors, micro_batch: Any) -> Contribution:
         runner, record = self._runner, self._record
         step = TrainingMicroStep(runner, record, micro_batch, self._optimizer)
         step.tracks = any(window.statistics for window in self._windows)
-        # A step of the model's own may look at its gradients first.
-        if self._sum and runner.streams and self._optimizer.built and not record.plan.has_own_step:
-            record.variables = record.variables or self._model.trainable_weights
-            step.early_sum = self._sum
-            self._sum.open()  # in this thread: on an accelerator, the backward pass runs in another
+        step.early_sum = self._sum if self._streams else None
         return step.run()
 
     def zero_gradients(self, like: Tensors) -> Tensors:
@@ -229,6 +226,9 @@ class TrainingPass(EvaluationPass):
         if self._sum is None:
             return super()._scan()
         with self._sum:
+            if self._streams:  # here, and not in the loop's trace or the backward pass's thread
+                self._record.variables = self._model.trainable_weights
+                self._sum.open()
             outcome = super()._scan()
             self._sum.finish(outcome.totals.gradients, self._record.unit)
         return outcome
@@ -283,7 +283,7 @@ class TrainingPass(EvaluationPass):
         return devices.exchanged(self._model, gradients, self._record.variables)
 
     def _overflowing_as_unsplit(self, gradients: dict[int, Tensor], kept: set[int]) -> Any:
-        """Unsplit, a float16 layer's gradient is summed in float16, and the loss scale follows."""
+        """Put infinity where a float16 sum would overflow, so the loss scale moves as unsplit."""
         halves = {
             id(variable)
             for layer in compat.all_layers(self._model)
@@ -302,3 +302,32 @@ class TrainingPass(EvaluationPass):
             self._in_window.log(tracker, value, weight, rows)
         else:
             super()._log(tracker, is_loss, value, rows, totals)
+
+
+def predict(model: Model, step: Callable[..., Any], arguments: tuple[Any, ...], size: int) -> Any:
+    """Run `predict_step` on each micro-batch, and join the outputs."""
+    devices.check_weights(model)
+    with Runner(model, step, arguments, Loop(arguments[-1], size)) as runner:
+        if not runner.loop.cuts():
+            return runner.result(runner.call(arguments))
+        body = _Prediction(runner)
+        rows = runner.scan(body).rows
+        return runner.result(arrays.pack(body.form, rows))
+
+
+class _Prediction(LoopBody):
+    def __init__(self, runner: base.Runner) -> None:
+        self._runner = runner
+
+    def run(self, state: Tensors, micro_batch: Any) -> Contribution:
+        with self._runner.alone():
+            outputs = self._runner.call(self._runner.arguments(micro_batch))
+        self.form, found = arrays.unpack(outputs, "output", with_attached=False)
+        rows = Loop.rows_in(micro_batch)
+        for shape in (tuple(x.shape) for x in found.values()):
+            if not shape or (isinstance(rows, int) and shape[0] not in (None, rows)):
+                raise ValueError(
+                    f"`split_batches` cannot join this model's predictions: an output of shape "
+                    f"{shape} does not have one row for each row of the input."
+                )
+        return Contribution(Totals({}, {}, {}), found, {})

@@ -333,7 +333,7 @@ def _logs(
         stack.enter_context(_without_noise(forward))
         stack.enter_context(noise.in_inference(noise.layers_of(model)))
         stack.enter_context(devices.on_own_rows())
-        outer = getattr(compat.stateless_scope(), "state_mapping", {})
+        outer = compat.values_in_scope()
         stack.enter_context(keras.StatelessScope(collect_losses=True)).state_mapping.update(outer)
         stack.enter_context(setting(widths.WIDTH, width))
         stack.enter_context(setting(widths.FILLER, filler))

@@ -33,7 +33,7 @@ class SplitOptions:
 
 @dataclass(frozen=True, eq=False)
 class SplitPlan:
-    """Made before the step runs, for the batches of one structure."""
+    """Says how a step is split, for the batches of one structure. It is made before they run."""
 
     name: str
     has_own_step: bool
@@ -80,7 +80,7 @@ class SplitPlan:
 
     @property
     def trims(self) -> bool:
-        """`predict` returns the outputs for the padding too, so it has to compute them."""
+        """Whether padding is trimmed. `predict` never is, since it returns those outputs too."""
         return self.options.trim_padding and self.name != "predict_step"
 
     @property

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from keras import ops
 
 from ...backends import Loop, autodiff, backend
-from ...backends.base.autodiff import Gradient
+from ...backends.base.autodiff import Gradient, Takers
 from ...backends.base.loop import (
     Contribution,
     LoopBody,
@@ -92,7 +92,7 @@ class VectorJacobianProduct(Wrapper):
 
     def __init__(self, function: Function, sources: list[str], outputs: list[str]) -> None:
         super().__init__(function)
-        self._sources, self.outputs = sources, outputs
+        self._sources, self.outputs, self.takers = sources, outputs, Takers()
         self._order: int = function._order + 1 if isinstance(function, VectorJacobianProduct) else 1
 
     def cotangent_key(self, output: str) -> str:
@@ -111,6 +111,7 @@ class VectorJacobianProduct(Wrapper):
             {key: tensors[key] for key in self._sources},
             {key: tensors[self.cotangent_key(key)] for key in self.outputs},
             sums,
+            self.takers,
         )
         by_row = {key: backend.dense(found.pop(key)) for key in rows if key in found}
         return Result(by_row, found if sums is not None else _each(widened, found), changes)
@@ -174,6 +175,7 @@ class Recomputation:
     ) -> Result:
         """Return the gradients of the sources, given those of some outputs."""
         product = VectorJacobianProduct(function, sources, [*cotangents.rows, *cotangents.sums])
+        product.takers = autodiff.takers({key: values[key] for key in sources if key in values})
         by_row, whole = (
             {product.cotangent_key(k): x for k, x in xs.items()} for xs in cotangents[:2]
         )

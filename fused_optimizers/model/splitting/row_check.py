@@ -9,6 +9,7 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
+from enum import Enum, auto
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -40,6 +41,16 @@ class Unclean(BaseException):
 
     def __init__(self, culprit: Any, cause: Cause) -> None:
         self.culprit, self.cause = culprit, cause
+
+
+class _Kind(Enum):
+    """Begins the key of a tensor of a run."""
+
+    # Of a layer inside the call; and of the call itself.
+    INPUT = auto()
+    OUTPUT = auto()
+    RESULT = auto()
+    LOSS = auto()
 
 
 class _Seen(NamedTuple):
@@ -144,7 +155,7 @@ class RowCheck:
         return outputs
 
     def _check_for_kept_traces(self) -> None:
-        """A function that JAX has traced reads no variable again: it keeps the first values."""
+        """Raise if a second run reads fewer variables, since JAX has then kept a trace."""
         reads, read = [], self._forward.read
         for _ in range(2 * autodiff.keeps_traces):
             read.clear()
@@ -160,13 +171,15 @@ class RowCheck:
             shapes = seen.shape, alone[key].shape if key in alone else None
             if shapes == ((self._count, *seen.shape[1:]), (1, *seen.shape[1:])):
                 self._rows.add(key)
-            elif key[0] == "loss" or (key[0] == "output" and seen.maker in self._regularized):
+            elif key[0] is _Kind.LOSS or (
+                key[0] is _Kind.OUTPUT and seen.maker in self._regularized
+            ):
                 raise Unclean(seen.maker, Cause.LOSS)
-            elif key[0] == "result":
+            elif key[0] is _Kind.RESULT:
                 raise Unclean(seen.maker, Cause.SHAPE)
 
     def _compare_row(self, together: Run, row: int, with_copies: bool = True) -> None:
-        """Each tensor's first or last row must not change with the other rows."""
+        """Raise if the first or the last row of any tensor changes with the other rows."""
         copies = [self._all[row]] * self._count
         runs = [self._run_with_nan(copies, row)]
         for run in runs + ([self._run(copies)] if with_copies or not runs[0] else []):
@@ -183,7 +196,7 @@ class RowCheck:
         return None
 
     def _compare_alone(self, alone: Run, together: Run) -> None:
-        """A row must depend neither on its place nor on the number of rows."""
+        """Raise if a row depends on its place in the batch, or on the number of rows."""
         dtypes = {layer.compute_dtype for layer in self._forward.layers}
         dtypes |= {seen.dtype for seen in together.values()}  # as under `torch.autocast`
         tolerance = max((TOLERANCES.get(x, _TOLERANCE) for x in dtypes), default=_TOLERANCE)
@@ -192,14 +205,14 @@ class RowCheck:
                 raise Unclean(seen.maker, Cause.MIXES)
 
     def _draw_anew(self) -> None:
-        """Later runs begin with the seeds that the last one left."""
+        """Make later runs begin with the seeds that the last one left."""
         seeds, self._rewind = self._forward.seeds, devices.save_generators()
         self._values |= {key: x for key, x in self._changes.items() if key in seeds}
 
     # One run
 
     def _run_with_nan(self, places: list[int], row: int) -> Run | None:
-        """A float may be an index, for which NaN raises. Then only layers with weights give NaN."""
+        """Run with NaN in the other rows. If that raises, put it only after layers with weights."""
         self._factors = np.where(np.array(self._all) == self._all[row], 1.0, np.nan)
         try:
             for self._poisoned in (lambda layer: True, lambda layer: layer and layer.weights):
@@ -247,9 +260,9 @@ class RowCheck:
         for key, x in tensors.items():
             if not autodiff.is_dense(x):
                 raise Unclean(forward.callee, Cause.SHAPE)
-            self._seen["result", key] = _seen(forward.callee, x)
+            self._seen[_Kind.RESULT, key] = _seen(forward.callee, x)
         for (key, x), layer in zip(losses.items(), forward.owners, strict=True):
-            self._seen["loss", key] = _seen(layer, x)
+            self._seen[_Kind.LOSS, key] = _seen(layer, x)
         self._draws = generators != devices.generator_state() or bool(
             self._changes.keys() & forward.seeds
         )
@@ -267,16 +280,16 @@ class RowCheck:
         is_inner = layer is not self._forward.callee
         if is_inner and first is not None and self._count < first.shape[0] in tables:
             raise Unclean(self._forward.callee, Cause.SHAPE)  # it is another batch, and no table
-        self._note(("input", call), given)
+        self._note((_Kind.INPUT, call), given)
         self._stack.append(layer)
         outputs = stock(*arguments, **keywords)
         form, made = arrays.unpack(outputs, "output")
-        self._note(("output", call), made)
+        self._note((_Kind.OUTPUT, call), made)
         self._stack.pop()
         if self._factors is None or not self._poisoned(layer):
             return outputs
         by_row = {
-            k: self._with_nan(x) for k, x in made.items() if ("output", call, k) in self._rows
+            k: self._with_nan(x) for k, x in made.items() if (_Kind.OUTPUT, call, k) in self._rows
         }
         return arrays.pack(form, made | by_row) if by_row else outputs
 
@@ -295,7 +308,7 @@ class RowCheck:
             self._summed_lengths.append((self._stack[-1], length))
 
     def _moments(self, layer: Any, _: Any, inputs: Any, mask: Any) -> tuple[Any, Any]:
-        """The framework would run a rematerialised layer again, without the pooled moments."""
+        """Give fixed moments. Raises under rematerialisation, which would miss the pooled ones."""
         if not autodiff.has_value(inputs) or self.operations.is_rematerialised():
             raise Unclean(layer, Cause.STATISTICS)
         self.batch_norms += [layer] * (layer not in self.batch_norms)

@@ -117,7 +117,7 @@ class Scores:
         y, losses, places = _targets(batch), [], {}
 
         def stand_in(loss: Tensor, mask: Tensor | None, metrics: Sequence[Tensor]) -> Tensor:
-            """On JAX, only the outputs lead from the loss's gradient to the metrics."""
+            """Pack the metrics' values as the model's output, their only way out of `jax.grad`."""
             losses.append(_restored(self._loss, loss, y))
             columns = [ops.zeros_like(losses[-1], "float32")]
             for metric, values in zip(self._metrics, metrics, strict=True):
@@ -184,7 +184,7 @@ def _by_position(batch: Any, y: Tensor, width: Any) -> Any:
 
 
 def _first_positions(batch: Any, length: int) -> Any:
-    """Four positions of the batch's first row, with values."""
+    """Return four positions of the batch's first row, with values."""
     batch = tuple(keras.utils.unpack_x_y_sample_weight(batch))
     places = np.arange(4) % length
     whole = arrays.map_arrays(devices.gathered, batch)

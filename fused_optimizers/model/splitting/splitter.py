@@ -17,7 +17,7 @@ from ...shadowing import shadowed, wrapped
 from .. import members, rollback
 from ..counting import Counter
 from ..hooks import StepHooks
-from . import batch_norm, choice, one_pass, padding, prediction
+from . import batch_norm, choice, one_pass, padding
 from .blocks import RecomputedBlocks
 from .cut_calls import CutCalls, Cutting
 from .judge import Judge
@@ -200,7 +200,7 @@ class Splitter:
 
     def _run(self, plan: SplitPlan, step: Any, arguments: tuple[Any, ...], size: int) -> Any:
         if plan.one_pass and plan.name == "predict_step":
-            return prediction.predict(self._model, step, arguments, size)
+            return one_pass.predict(self._model, step, arguments, size)
         with ExitStack() as stack:
             for optimizer in plan.optimizers if self.is_auto or not plan.one_pass else ():
                 stack.enter_context(wrapped(optimizer, "apply", partial(self._apply, plan)))

@@ -8,7 +8,7 @@ from ...protocols import Variable
 
 
 class Cause(Enum):
-    """Why a call sees the whole batch. Each value ends a sentence that begins with a layer."""
+    """Says why a call sees the whole batch. Each value ends a sentence about a layer."""
 
     MIXES = "mixes rows"
     SHAPE = "gives a result without a row for each row"
@@ -24,7 +24,7 @@ class Cause(Enum):
 
 @dataclass(frozen=True)
 class Verdict:
-    """A call without a `cause` is clean, and is cut."""
+    """Holds what the check of one call has found. Without a `cause`, the call is clean."""
 
     # The layer or the operation that is called, and the one in it that has the cause.
     callee: Any

@@ -68,7 +68,7 @@ def _unpacked(batch: Any) -> Batch:
 
 
 def _preprocessed(model: Model, batch: Batch) -> Batch:
-    """A KerasHub task runs its preprocessor in `fit`, outside the model's `call`."""
+    """Run a KerasHub task's preprocessor, as its `fit` does outside the model's `call`."""
     if hasattr(model, "preprocess_samples"):
         return _unpacked(model.preprocess_samples(*batch))
     return batch

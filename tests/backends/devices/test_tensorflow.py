@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import halves, language, splitting, support
+from helpers import halves, language, projects, splitting, support
 from helpers.noise import assert_statistics, linear, linear_windows
 from helpers.splitting import SETTINGS, assert_as_unsplit, contrastive
 from helpers.support import RULES, Loop, arrays, assert_identical, assert_same_training
@@ -367,3 +367,14 @@ def test_each_replica_trims_and_recomputes_its_own_rows():
     x, y, weights = language.rows(12)
     split = {"recompute": True, "positions": 5, "trim_padding": True}
     assert_as_unsplit(make, x, y, 12, 2, split=split, sample_weight=weights)
+
+
+def test_the_command_splits_batches_of_uneven_rows_and_resumes(tmp_path, no_plot, monkeypatch):
+    strategy = mirrored(4, None)
+    monkeypatch.setattr(tf.distribute, "MirroredStrategy", lambda devices: strategy)
+    projects.write_project(tmp_path)
+    settings = ["distribute={strategy: mirrored, devices: 4}", "fit.batch_size=32"]
+    settings += ["fit.micro_batch_size=5", "fit.whole_batch_loss=true"]
+    assert projects.run(tmp_path, *settings, "fit.epochs=1") == 0
+    assert projects.run(tmp_path, *settings, flag="--resume") == 0
+    projects.assert_equals_the_large_batch(tmp_path)

@@ -52,7 +52,7 @@ def test_a_real_limit_holds_also_when_sequences_grow():
     *chosen, four_times_as_large = run["of the room"]
     assert max(chosen) < 1 < four_times_as_large
     assert run["sizes"][0] > run["sizes"][1]
-    assert all(96 % size == 0 for size in run["sizes"])
+    assert all(48 % size == 0 for size in run["sizes"])
 
 
 @pytest.mark.slow
@@ -94,8 +94,9 @@ def test_the_search_leaves_no_trace(whole, caplog):
 
 
 @pytest.mark.backends("tensorflow", "torch")
-@pytest.mark.parametrize("mode", ["eager", "graph"] if BACKEND == "tensorflow" else ["eager"])
-@pytest.mark.parametrize("whole", [False, True])
+@pytest.mark.parametrize(
+    ("mode", "whole"), [(FAST_MODE, False), (FAST_MODE, True), ("eager", None)]
+)
 def test_a_batch_that_runs_out_of_memory_is_done_again_in_halves(mode, whole):
     x = X.copy()
     x[38, 0] = 99  # the second batch fails at 20 rows, and at 10 after a micro-batch that counted

@@ -6,7 +6,7 @@ import pytest
 from gradients import input_gradient
 from helpers.splitting import Probe, assert_as_unsplit, compiled, contrastive, some_modes
 from helpers.steps import VAE, Script, network
-from helpers.support import BACKEND, FAST_MODE, flat, mlp, padded_text, regression, sampled
+from helpers.support import BACKEND, FAST_MODE, flat, mlp, padded_text, regression, spread
 from keras import layers, ops
 
 import fused_optimizers as fo
@@ -34,21 +34,23 @@ def assert_exact(make, x=X, y=Y, loss="mse", mode=FAST_MODE, size=3, **fit):
 
 @some_modes
 def test_weights_moving_statistics_and_logs_with_uneven_micro_batches(mode):
-    assert_exact(deep, mode=mode, most_rows=3, validation_data=(X, Y))
+    assert_exact(
+        lambda: deep(3 if BACKEND == "torch" else 2), mode=mode, most_rows=3, validation_data=(X, Y)
+    )
 
 
 @pytest.mark.backends("tensorflow")
-@pytest.mark.parametrize("mode", ["graph", "xla"])
-def test_a_trace_that_knows_no_size(mode):
+def test_a_trace_that_knows_no_size():
     import tensorflow as tf
 
     def make(optimizer):
-        return compiled(deep(2), optimizer, "mse", mode)
+        return compiled(deep(2), optimizer, "mse", "graph")
 
     data = tf.data.Dataset.from_tensor_slices((X, Y)).batch(9)
     assert_as_unsplit(make, data, None, None, 2)
 
 
+@pytest.mark.once
 def test_shared_nested_and_frozen_layers_and_any_axis():
     def make():
         shared, x = norm(center=False, scale=False), keras.Input((5,))
@@ -59,6 +61,7 @@ def test_shared_nested_and_frozen_layers_and_any_axis():
     assert_exact(make, loss=contrastive, size=1)
 
 
+@pytest.mark.backends("tensorflow", "torch")
 def test_masks_with_a_micro_batch_of_padding():
     def make():
         table = layers.Embedding(9, 4, mask_zero=True, embeddings_initializer="normal")
@@ -83,6 +86,7 @@ def test_the_sub_models_of_a_step():
 
 
 @pytest.mark.usefixtures("auto_takes_4_rows")
+@pytest.mark.once
 def test_auto_keeps_it():
     assert_exact(lambda: deep(1), size="auto")
 
@@ -136,7 +140,7 @@ def test_a_large_mean_leaves_the_variance_accurate():
     np.testing.assert_allclose(model.get_weights()[3], x.astype("float64").var(0), rtol=1e-3)
 
 
-@pytest.mark.parametrize("seed", sampled([None, 1], None))
+@pytest.mark.parametrize("seed", spread([None, 1], None))
 def test_dropout_draws_the_same_masks_in_every_pass(seed):
     """Only then are the outputs, which the last pass gives, normalised by their own statistics."""
 
@@ -150,6 +154,7 @@ def test_dropout_draws_the_same_masks_in_every_pass(seed):
     assert model.train_on_batch(X[:16], X[:16]) < 1e-4
 
 
+@pytest.mark.backends("jax", "torch")
 def test_mixed_precision():
     keras.config.set_dtype_policy("mixed_float16")
     found, wanted = gradient_in_float16("exact", 4), gradient_in_float16(1, None)

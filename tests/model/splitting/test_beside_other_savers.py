@@ -14,7 +14,7 @@ from helpers.splitting import (
     contrastive,
     ignore_little_saving,
 )
-from helpers.support import BACKEND, FAST_MODE, assert_identical, mlp, regression, sampled, values
+from helpers.support import BACKEND, FAST_MODE, assert_identical, mlp, regression, spread, values
 from helpers.unclean import Centring, SameShape
 from keras import layers, ops
 
@@ -45,7 +45,7 @@ class Rematerialised(keras.Model):
         return self.head(keras.remat(lambda x: self.block(x))(x))
 
 
-@pytest.mark.parametrize("loss", sampled(["mse", contrastive], contrastive))
+@pytest.mark.parametrize("loss", spread(["mse", contrastive], contrastive))
 def test_a_remat_function_that_the_model_keeps(loss):
     """Stock Keras on JAX keeps the first weights in it, so the reference makes it at each call."""
 
@@ -66,7 +66,7 @@ def test_a_block_inside_remat(middle):
     assert_exact(lambda: Rematerialised(*(kind() for kind in middle)), most_rows=4)
 
 
-@pytest.mark.parametrize("loss", sampled(["mse", contrastive], contrastive))
+@pytest.mark.parametrize("loss", spread(["mse", contrastive], contrastive))
 def test_a_model_that_was_made_inside_a_remat_scope(loss):
     def make():
         with keras.RematScope("full"):

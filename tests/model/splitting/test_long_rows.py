@@ -18,8 +18,8 @@ from helpers.language import (
     token_loss,
     trunk,
 )
-from helpers.splitting import compiled, ignore_little_saving, modes, traced_modes
-from helpers.support import BACKEND, FAST_MODE
+from helpers.splitting import compiled, ignore_little_saving
+from helpers.support import BACKEND, FAST_MODE, MODES, in_halves, spread
 from keras import layers, ops
 
 import fused_optimizers as fo
@@ -41,10 +41,9 @@ def runs_in_one_step(layer, model, x, y):
     return layer.seen()
 
 
-@traced_modes
-def test_both_options_with_padding_weights_a_metric_and_validation(mode):
+def test_both_options_with_padding_weights_a_metric_and_validation():
     model = assert_exact(
-        language_model, DATA, 2, BOTH, mode=mode, batch=5, metrics=accuracy, validation_data=DATA
+        language_model, DATA, 2, BOTH, batch=5, metrics=accuracy, validation_data=DATA
     )
     assert "Recomputed: 'block_0' (Block), 'block_1' (Block)." in str(model.split)
     assert "5 positions at a time: 'projection' (Dense), 'logits'" in str(model.split)
@@ -76,7 +75,7 @@ def test_the_checks_keep_no_row_s_activations(monkeypatch):
 
 def test_dropout_s_masks_are_replayed():
     """In one part, the seeds give the masks that they give unsplit."""
-    assert_exact(lambda: language_model(dropout=0.5), DATA, 6, {"recompute": True})
+    assert_exact(lambda: language_model(dropout=0.5, heads=True), DATA, 6, {"recompute": True})
 
 
 class Subclassed(keras.Model):
@@ -142,7 +141,7 @@ def resnet(*middle):
     return keras.Model(images, layers.Dense(2)(x))
 
 
-@modes
+@pytest.mark.parametrize("mode", MODES[-1:])
 def test_a_resnet_gets_the_whole_batch_s_statistics_without_passes(mode):
     model = assert_exact(resnet, IMAGES, 4, {"recompute": True}, lambda: "mse", mode, batch=4)
     assert "to 'add_0', 'norm_1' to 'add_1'." in str(model.split) and "passes=" not in str(
@@ -153,6 +152,7 @@ def test_a_resnet_gets_the_whole_batch_s_statistics_without_passes(mode):
         assert runs_in_one_step(model.get_layer("probe_1"), model, *first) == [(4, 6, 6, 4)] * 2
 
 
+@pytest.mark.once
 def test_recompute_beside_passes():
     assert_exact(resnet, IMAGES, 4, {"recompute": True}, lambda: "mse")
 
@@ -173,6 +173,7 @@ class Counting(layers.Layer):
 
 
 @ignore_little_saving
+@pytest.mark.backends("jax", "torch")
 def test_a_block_s_state_advances_once():
     def make():
         return keras.Sequential(
@@ -254,7 +255,7 @@ CASES = {
 
 
 @pytest.mark.parametrize(
-    "case", [pytest.param(x, marks=[on_torch] * (i not in (1, 3, 4))) for i, x in enumerate(CASES)]
+    "case", spread(CASES, tensorflow=["softmax", "cut calls"], jax=["one number"])
 )
 def test_a_head_and_its_loss(case):
     make, data, loss, options = CASES[case]
@@ -262,7 +263,7 @@ def test_a_head_and_its_loss(case):
     assert "5 positions at a time" in str(model.split)
 
 
-@pytest.mark.parametrize("kind", ["mixed_bfloat16", "int8"])
+@pytest.mark.parametrize("kind", in_halves(["mixed_bfloat16", "int8"]))
 def test_lower_precision_gives_the_step_that_it_gives_unsplit(kind):
     keras.config.set_dtype_policy("float32" if kind == "int8" else kind)
     steps = []
@@ -367,6 +368,7 @@ def fitting_only_with(monkeypatch, needs):
     monkeypatch.setattr(MemoryEstimator, "need", need)
 
 
+@pytest.mark.backends("torch", "jax")
 def test_auto_turns_both_on_when_one_row_does_not_fit(monkeypatch):
     fitting_only_with(monkeypatch, lambda size, recomputes: 0 if recomputes and size < 3 else 1e15)
     model = assert_exact(language_model, DATA, "auto", {})

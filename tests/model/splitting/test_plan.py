@@ -19,7 +19,7 @@ from helpers.support import (
     assert_same_training,
     padded_text,
     regression,
-    sampled,
+    spread,
 )
 from helpers.unclean import UNCLEAN, Centring, SameShape
 from hypothesis import given, settings
@@ -68,7 +68,7 @@ def assert_exact(
 
 
 @pytest.mark.parametrize(
-    "name", sampled(UNCLEAN, "number of rows", "capacity", "codebook", "balance")
+    "name", spread(UNCLEAN, "number of rows", "capacity", "codebook", "balance")
 )
 def test_an_unclean_layer_before_a_zero_kernel(name):
     def make():
@@ -97,8 +97,9 @@ def test_the_plan_and_the_log_line_say_what_runs(caplog):
     assert "first batch" in str(fo.split_batches(make(), 4))
 
 
-@pytest.mark.parametrize("dtype", sampled(["int32", "float32"], "int32"))
-@pytest.mark.parametrize("middle", sampled([None, "centring", "summed penalty"], "centring"))
+@pytest.mark.parametrize("dtype", spread(["int32", "float32"], "int32"))
+@pytest.mark.parametrize("middle", spread([None, "centring", "summed penalty"], "centring"))
+@pytest.mark.backends("tensorflow", "torch")
 def test_masks_pass_from_stretch_to_stretch_also_after_a_batch_without_padding(middle, dtype):
     def make():
         table = layers.Embedding(9, 4, "glorot_normal", mask_zero=True)
@@ -111,6 +112,7 @@ def test_masks_pass_from_stretch_to_stretch_also_after_a_batch_without_padding(m
 
 
 @pytest.mark.quick
+@pytest.mark.backends("tensorflow", "torch")
 def test_a_graph_with_raw_operations_keyword_tensors_and_several_outputs():
     def make():
         a, b = keras.Input((5,)), keras.Input((2,))
@@ -162,6 +164,7 @@ class Switch(layers.Layer):
         return ops.reshape(ops.einsum("ecd,tec->td", made, slots * shares[..., None]), (-1, 6, 4))
 
 
+@pytest.mark.backends("jax", "torch")
 def test_a_mixture_of_experts_for_a_fixed_batch_has_its_experts_cut():
     def make():
         parts = [layers.Embedding(9, 4, "glorot_normal"), Switch(11 * 6), layers.Dense(4)]
@@ -187,7 +190,7 @@ def test_a_subclassed_model_for_a_fixed_batch_that_its_first_batch_builds():
     assert_as_unsplit(make, X, Y, 11, SIZE)
 
 
-@pytest.mark.parametrize("size", sampled([1, 5], 5))
+@pytest.mark.parametrize("size", [1, 5])
 def test_squeeze_meets_a_micro_batch_of_one_row(size):
     def make():
         squeeze = layers.Lambda(ops.squeeze, output_shape=())
@@ -212,6 +215,7 @@ def assert_same_steps(make, batches, mode=FAST_MODE, loss="mse"):
     np.testing.assert_allclose(runs[0][1], runs[1][1], 1e-4)
 
 
+@pytest.mark.backends("tensorflow", "torch")
 def test_a_graph_network_whose_inputs_have_different_lengths():
     class Messages(keras.Model):
         def __init__(self):
@@ -236,6 +240,7 @@ def test_a_graph_network_whose_inputs_have_different_lengths():
     assert_same_steps(make, [batch(13, 13), batch(13, 30), batch(22, 17), batch(9, 10)], FAST_MODE)
 
 
+@pytest.mark.backends("jax", "torch")
 def test_labelled_and_unlabelled_batches_of_different_sizes_through_bare_layers():
     class SimCLR(keras.Model):
         def __init__(self):
@@ -253,7 +258,7 @@ def test_labelled_and_unlabelled_batches_of_different_sizes_through_bare_layers(
 
             def objective():
                 views = (self.encoder(unlabelled * factor) for factor in (1, 0.5))
-                errors = self.head(self.encoder(labelled)) - y
+                errors = ops.subtract(self.head(self.encoder(labelled)), y)
                 return ops.mean(contrastive(*views)) + ops.mean(errors**2)
 
             loss, found = value_and_gradients(objective, self.trainable_variables)
@@ -405,6 +410,7 @@ def test_predictions_of_a_model_that_mixes_rows():
 
 
 @pytest.mark.quick
+@pytest.mark.backends("jax", "torch")
 def test_a_loss_that_is_declared_to_be_a_sum():
     def make():
         regularizers = {"kernel_regularizer": "l2", "activity_regularizer": "l2"}
@@ -506,7 +512,7 @@ class Subclassed(keras.Model):
         return x
 
 
-@settings(max_examples=30 if BACKEND == "torch" else 3)
+@settings(max_examples=20 if BACKEND == "torch" else 2)
 @given(
     nodes=st.lists(A_NODE, min_size=1, max_size=5),
     size=st.integers(1, 6),

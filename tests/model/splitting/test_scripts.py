@@ -24,7 +24,7 @@ from helpers.steps import (
     Y,
     network,
 )
-from helpers.support import FAST_MODE, MODES, mlp, sampled
+from helpers.support import FAST_MODE, MODES, mlp, spread
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from keras import layers, ops
@@ -86,7 +86,7 @@ LOSSES = {
 }
 
 
-@pytest.mark.parametrize("name", sampled(LOSSES, "dice"))
+@pytest.mark.parametrize("name", spread(LOSSES, "dice"))
 def test_a_loss_of_the_whole_batch(name):
     y = np.abs(Y) if "Dice" in name else Y
 
@@ -115,7 +115,9 @@ def test_a_cross_entropy_reads_the_logits_of_a_saturated_output(source, activati
         parts[-1].kernel.regularizer = keras.regularizers.L2(0.1)
         return model, lambda y, out: loss(y, out)
 
-    assert_exact(make, FAST_MODE, y=np.eye(2, dtype="float32")[(Y[:, 0] > 0) * 1])
+    # Keras finds the logits of TensorFlow's own activations only in a graph.
+    y = np.eye(2, dtype="float32")[(Y[:, 0] > 0) * 1]
+    assert_exact(make, FAST_MODE, y=y, oracle=lambda model: model)
 
 
 @pytest.mark.parametrize("cuts", [False, True])
@@ -168,9 +170,7 @@ TERMS = {
 
 
 @pytest.mark.parametrize("terms", [list(TERMS), ["rows"]], ids=["all", "rows"])
-@pytest.mark.parametrize(
-    "reduction", sampled(["sum_over_batch_size", "sum"], "sum_over_batch_size")
-)
+@pytest.mark.parametrize("reduction", spread(["sum_over_batch_size", "sum"], "sum_over_batch_size"))
 def test_added_losses_of_every_kind(reduction, terms):
     def make():
         middle = [Adding(TERMS[name]) for name in terms]
@@ -231,7 +231,7 @@ class TowersWithLoss(Towers):
         return ops.mean(contrastive(*y_pred))
 
 
-@pytest.mark.parametrize("where", sampled(["compute_loss", "call", "add_loss"], "add_loss"))
+@pytest.mark.parametrize("where", spread(["compute_loss", "call", "add_loss"], "add_loss"))
 def test_two_towers(where):
     kind = Towers if where == "add_loss" else TowersWithLoss
     assert_exact(lambda: (kind(where), None), x=(X, Y), y=None, validation_data=None)
@@ -244,7 +244,10 @@ SCRIPTS = [VAE, Diffusion, SimCLR, Siamese, Mixup, SAM, MeanTeacher, Adversarial
 
 
 @pytest.mark.parametrize(
-    "script", sampled([*SCRIPTS, Context, Logging], VAE, SAM, Adversarial, Tied, Bank, Context)
+    "script",
+    spread(
+        [*SCRIPTS, Context, Logging], Bank, Context, tensorflow=[SAM, Tied], jax=[VAE, Adversarial]
+    ),
 )
 def test_a_step_of_its_own(script):
     assert_exact(lambda: (script(), "mse" if script is Logging else None))
@@ -256,8 +259,9 @@ def test_two_optimizers_and_a_gradient_of_a_gradient(mode):
     assert_exact(lambda: (GAN(), None), mode)
 
 
-@pytest.mark.parametrize("script", sampled([SAM, GAN], GAN))
+@pytest.mark.parametrize("script", spread([SAM, GAN], GAN))
 @pytest.mark.usefixtures("auto_takes_4_rows")
+@pytest.mark.backends("tensorflow", "torch")
 def test_auto(script):
     def make(optimizer):
         keras.utils.set_random_seed(0)

@@ -12,6 +12,7 @@ from helpers.splitting import (
     assert_as_unsplit,
     compiled,
     modes,
+    traced_modes,
 )
 from helpers.support import (
     BACKEND,
@@ -25,7 +26,7 @@ from helpers.support import (
     padded_text,
     regression,
     require_of_keras,
-    sampled,
+    spread,
     tagger,
 )
 from hypothesis import given, settings
@@ -58,10 +59,10 @@ def test_the_same_call_gives_the_same_run(mode, ours):
     assert max(Probe.rows) == 4
 
 
-@modes
+@traced_modes
 @pytest.mark.parametrize(
     "reduction",
-    sampled(["sum_over_batch_size", "mean_with_sample_weight", "sum"], "mean_with_sample_weight"),
+    spread(["sum_over_batch_size", "mean_with_sample_weight", "sum"], "mean_with_sample_weight"),
 )
 def test_tokens_and_regularizers_with_whole_micro_batches_of_padding(mode, reduction):
     tokens, weights = TOKENS.copy(), np.abs(arrays(0, [TOKENS.shape])[0])
@@ -99,6 +100,7 @@ def test_any_sizes_masks_and_weights(rows, batch_size, size, masked, reduction, 
     assert_as_unsplit(make, TOKENS[:rows], TAGS[:rows], batch_size, size, sample_weight=weights)
 
 
+@pytest.mark.backends("tensorflow", "torch")
 def test_nested_inputs_and_outputs_with_an_entry_left_out():
     def make(optimizer):
         keras.utils.set_random_seed(1)
@@ -240,7 +242,7 @@ def test_an_activity_regularizer(reduction):
 
 
 @pytest.mark.quick
-@pytest.mark.parametrize("has_failed", sampled([False, True], True))
+@pytest.mark.parametrize("has_failed", spread([False, True], True))
 def test_an_activity_regularizer_beside_a_padded_loss(has_failed):
     def make(optimizer):
         model = tagger(optimizer)
@@ -264,6 +266,7 @@ def test_evaluate_with_a_loss_that_is_not_reduced():
     assert small.evaluate(X, Y, 20, verbose=0) == pytest.approx(expected, 1e-4)
 
 
+@pytest.mark.backends("tensorflow", "torch")
 def test_metrics_that_are_no_means():
     def make(optimizer):
         kinds = ("AUC", "Precision", "R2Score", "RootMeanSquaredError")
@@ -275,6 +278,7 @@ def test_metrics_that_are_no_means():
     assert_as_unsplit(make, X, (Y[:, :1] > 0).astype("float32"), 15, 4, validation_split=0.2)
 
 
+@pytest.mark.backends("jax", "torch")
 def test_metrics_that_return_one_number():
     def bias(y, y_pred):
         return ops.mean(y_pred - y)
@@ -290,6 +294,7 @@ def test_metrics_that_return_one_number():
     assert small.split.whole_batch_loss is False
 
 
+@pytest.mark.backends("jax", "torch")
 def test_a_count_for_a_loss_and_a_metric_that_do_their_own_averaging():
     def masked(y, y_pred):
         kept = ops.cast(y > 0, "float32")
@@ -304,7 +309,7 @@ def test_a_count_for_a_loss_and_a_metric_that_do_their_own_averaging():
     assert_as_unsplit(make, TOKENS, tags, 12, 4, count=lambda x, y, *_: ops.sum(y > 0))
 
 
-@pytest.mark.parametrize("weighed", sampled([False, True], False))
+@pytest.mark.parametrize("weighed", spread([False, True], False))
 @pytest.mark.parametrize("reduction", ["mean", "sum"])
 def test_k_split_batches_make_one_update(reduction, weighed):
     def make(optimizer):

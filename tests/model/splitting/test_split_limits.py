@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import pytest
 from helpers.failing import checked_mse
-from helpers.splitting import SETTINGS, assert_as_unsplit, compiled, modes
+from helpers.splitting import SETTINGS, assert_as_unsplit, compiled, modes, traced_modes
 from helpers.support import (
     BACKEND,
     FAST_MODE,
@@ -16,7 +16,7 @@ from helpers.support import (
     mlp,
     padded_text,
     regression,
-    sampled,
+    spread,
 )
 from keras import layers, ops
 
@@ -96,8 +96,8 @@ def distiller(optimizer, mode=FAST_MODE, **options):
     return model
 
 
-@modes
-@pytest.mark.parametrize("ours", sampled([False, True], True))
+@traced_modes
+@pytest.mark.parametrize("ours", spread([False, True], True))
 def test_a_step_of_the_model_s_own_updates_once_and_logs_the_whole_batch(mode, ours):
     optimizer = fo.SGDAccumulated(1, **SETTINGS) if ours else None
     assert_as_unsplit(lambda o: distiller(o, mode), X, Y, 19, 4, optimizer, count=rows)
@@ -150,7 +150,7 @@ def test_one_pass_needs_one_optimizer():
 
 @pytest.mark.backends("tensorflow", "torch")
 @pytest.mark.parametrize("mode", sorted({"eager", FAST_MODE}))
-@pytest.mark.parametrize("k", sampled([None, 1, 3], 1, 3))
+@pytest.mark.parametrize("k", spread([None, 1, 3], 1, 3))
 def test_a_batch_that_fails_changes_nothing_and_can_be_tried_again(k, mode):
     optimizer = fo.SGDAccumulated(k, **SETTINGS) if k else keras.optimizers.SGD(**SETTINGS)
     small, large = (

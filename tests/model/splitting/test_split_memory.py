@@ -1,6 +1,7 @@
 """A split batch is summed in the optimizer's buffers, with no other copy of the model."""
 
 import gc
+import re
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -10,10 +11,20 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
-from helpers.splitting import SETTINGS, assert_as_unsplit, compiled, modes
-from helpers.support import FAST_MODE, assert_same_training, fit, mlp, python, regression
+from helpers.splitting import SETTINGS, Waiting, assert_as_unsplit, compiled, modes
+from helpers.support import (
+    BACKEND,
+    FAST_MODE,
+    MODES,
+    assert_same_training,
+    fit,
+    mlp,
+    python,
+    regression,
+)
 
 import fused_optimizers as fo
+from fused_optimizers.backends import Runner
 
 X, Y = regression(24)
 WIDTH, DEPTH = 512, 12
@@ -87,12 +98,22 @@ def peak_of_a_graph(masked):
 
 
 @pytest.mark.backends("tensorflow")
-@pytest.mark.parametrize("masked", [False, True])
-def test_a_graph_holds_the_weights_and_the_buffers_and_little_else(masked):
+def test_a_graph_holds_the_weights_and_the_buffers_and_little_else():
     # Only oneDNN's allocator counts a CPU's memory, and only some CPUs get it by default.
-    code = f"from test_split_memory import peak_of_a_graph; print(peak_of_a_graph({masked}))"
-    peak = int(python("-c", code, cwd=Path(__file__).parent, TF_ENABLE_ONEDNN_OPTS="1").stdout)
-    assert 2 * MODEL_BYTES <= peak < 2.75 * MODEL_BYTES
+    code = "from test_split_memory import peak_of_a_graph as f; print(f(False), f(True))"
+    printed = python("-c", code, cwd=Path(__file__).parent, TF_ENABLE_ONEDNN_OPTS="1").stdout
+    plain, masked = (int(peak) / MODEL_BYTES for peak in printed.split())
+    assert 2 <= plain < 2.75 and 2 <= masked < 2.75
+
+
+@pytest.mark.backends("tensorflow")
+def test_a_graph_that_knows_no_size_runs_one_micro_batch_of_a_cut_call_at_a_time():
+    import tensorflow as tf
+
+    model = mlp("sgd", middle=[waiting := Waiting()])
+    fo.split_batches(model, 4, whole_batch_loss=True)
+    data = tf.data.Dataset.from_tensor_slices((X, Y)).batch(24)
+    assert waiting.most_at_once(lambda: model.fit(data, verbose=0, shuffle=False)) == 1
 
 
 @modes
@@ -192,7 +213,7 @@ def test_an_output_in_a_reference_cycle_does_not_outlive_its_micro_batch(cuts):
     assert gc.isenabled()
 
 
-# The terms of a recomputed call's gradient, on torch
+# The terms of a recomputed call's gradient
 
 TEXT = np.random.default_rng(0).integers(0, 4096, (2, 4, 12)).astype("int32")
 
@@ -203,15 +224,77 @@ class Tied(keras.layers.Layer):
         self.table = self.add_weight((4096, 16), keras.initializers.RandomNormal(0, 0.5, seed=0))
 
     def call(self, x, reverse=False):
-        return (
-            keras.ops.matmul(x, self.table.value.T) if reverse else keras.ops.take(self.table, x, 0)
-        )
+        ops = keras.ops
+        return ops.matmul(x, ops.transpose(self.table)) if reverse else ops.take(self.table, x, 0)
 
 
-def tied(optimizer):
+def tied(optimizer, mode="eager", middle=(), **loss):
     tokens, table = keras.Input((None,), dtype="int32"), Tied()
-    model = keras.Model(tokens, table(keras.ops.tanh(table(tokens)), reverse=True))
-    return compiled(model, optimizer, keras.losses.SparseCategoricalCrossentropy(True), "eager")
+    x = keras.ops.tanh(table(tokens))
+    for layer in middle:
+        x = layer(x)
+    model = keras.Model(tokens, table(x, reverse=True))
+    loss = keras.losses.SparseCategoricalCrossentropy(True, **loss)
+    return compiled(model, optimizer, loss, mode)
+
+
+@pytest.mark.backends("tensorflow", "torch")
+@modes
+def test_terms_are_weighed_also_beside_a_micro_batch_without_weight(mode):
+    def make(optimizer):
+        keras.utils.set_random_seed(0)
+        block = keras.layers.Dense(16, "tanh", kernel_regularizer="l2")
+        blocks[:] = blocks or [block]
+        return tied(optimizer, mode, [block], reduction="mean_with_sample_weight")
+
+    blocks, tokens = [], np.concatenate([TEXT, TEXT[:, :2, ::-1]], 1)
+    weights = np.random.default_rng(0).random((6, 12), "float32") * np.c_[[1, 3, 0, 0, 1, 1]]
+    optimizer, options = fo.SGDAccumulated(1, **SETTINGS), {"recompute": blocks, "positions": 8}
+    assert_as_unsplit(make, *tokens, 6, 2, optimizer, split=options, sample_weight=weights)
+
+
+@pytest.mark.backends("tensorflow")
+def test_a_graph_neither_sums_nor_transposes_the_gradient_of_a_head_s_table():
+    import tensorflow as tf
+
+    model = tied(fo.SGDAccumulated(1), "graph")
+    fo.split_batches(model, 4, positions=8), model.train_on_batch(*TEXT)
+    graph = tf.function(model.train_step).get_concrete_function(tuple(TEXT)).graph
+    found = set()
+    for function in graph.as_graph_def(add_shapes=True).library.function:
+        nodes = {node.name: node for node in function.node_def}
+        needed = [*function.ret.values(), *function.control_ret.values()]
+        while needed:  # the rest is pruned
+            if node := nodes.pop(needed.pop().strip("^").split(":")[0], None):
+                needed += node.input
+                shapes = [[d.size for d in x.dim] for x in node.attr["_output_shapes"].list.shape]
+                is_of_the_table = "micro_batch" in node.name and [4096, 16] in shapes
+                found |= {node.op} if is_of_the_table or "Scatter" in node.op else set()
+    assert "ReadVariableOp" in found and not found & {"Transpose", "AddV2", "ResourceScatterAdd"}
+
+
+@pytest.mark.backends("tensorflow", "jax")
+@pytest.mark.cpu
+def test_xla_keeps_no_copy_of_a_head_s_table():
+    model = tied(fo.SGDAccumulated(1), MODES[-1])
+    fo.split_batches(model, 4, positions=8), model.train_on_batch(*TEXT)
+    if BACKEND == "jax":
+        import jax
+
+        step = jax.jit(model.train_step, donate_argnums=0)
+        hlo = step.lower(Runner.state_of(model), tuple(TEXT)).compile().as_text()
+    else:
+        import tensorflow as tf
+
+        step = tf.function(model.train_step, jit_compile=True)
+        hlo = step.experimental_get_compiler_ir(tuple(map(tf.constant, TEXT)))("optimized_hlo")
+    entry = hlo[hlo.index("\nENTRY") :]
+    assert " while(" in entry and not re.search(r"f32\[4096,16\]\S* copy\(", entry)
+    # The XLA of older JAX moves the transposition out of any loop by itself.
+    assert "f32[16,4096]" not in entry or (BACKEND == "jax" and jax.__version_info__ < (0, 10))
+    if BACKEND == "tensorflow":  # only the gate branches, and the embedding's rows stay sparse
+        assert len(re.findall(r"f32\[4096,16\].* conditional\(", hlo)) == 1
+        assert len(re.findall(r"= f32\[4096,16\]\S* add\(", hlo)) == 1
 
 
 @pytest.mark.backends("torch")
@@ -275,3 +358,15 @@ def test_a_gradient_that_the_loss_takes_is_not_the_step_s():
     blocks = []
     options = {"recompute": blocks, "whole_batch_loss": False}
     assert_as_unsplit(make, X, Y, 12, 6, fo.SGDAccumulated(1, **SETTINGS), split=options)
+
+
+@pytest.mark.parametrize("options", [{}, {"whole_batch_loss": True}], ids=["one pass", "cut calls"])
+def test_a_model_is_freed_after_it_has_trained(options):
+    """As in a search over hyperparameters, which makes one model after another."""
+    model = mlp(fo.SGDAccumulated(1))  # a stock one's all-reduce keeps the graph on Keras 3.10
+    fo.split_batches(model, 5, **options)
+    model.train_on_batch(X, Y)
+    weight = weakref.ref(model.weights[0].value)
+    del model
+    gc.collect(), gc.collect()  # TensorFlow's finalizers let go of more
+    assert weight() is None

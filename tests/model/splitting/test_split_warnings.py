@@ -20,7 +20,7 @@ from helpers.steps import (
     Y,
     network,
 )
-from helpers.support import BACKEND, FAST_MODE, assert_identical, fit, mlp, sampled, values
+from helpers.support import BACKEND, FAST_MODE, assert_identical, fit, mlp, spread, values
 from helpers.unclean import UNCLEAN
 from keras import layers, ops
 
@@ -118,6 +118,7 @@ def test_a_weight_that_changes_before_its_gradient(through_data):
             warnings_of(make("sgd"))
 
 
+@pytest.mark.backends("tensorflow", "torch")
 def test_a_gan_with_spectral_normalization():
     class Spectral(GAN):
         def setup(self):
@@ -154,7 +155,7 @@ class RandomMixup(Script):
         return super().objective(*((a + ops.take(a, order, 0)) / 2 for a in (x, y)))
 
 
-@pytest.mark.parametrize("script", sampled([VAE, SAM, Mixup, GAN], GAN))
+@pytest.mark.parametrize("script", spread([VAE, SAM, Mixup, GAN], GAN))
 def test_verify_finds_a_cut_step_exact_and_changes_nothing(script):
     model = compiled(script(), "sgd", None, FAST_MODE)
     fo.split_batches(model, 4)

@@ -1,7 +1,5 @@
 """`trim_padding` gives stock Keras's weights and logs on the padded batch, or an error."""
 
-import time
-
 import keras
 import numpy as np
 import pytest
@@ -20,8 +18,8 @@ from helpers.language import (
     token_loss,
     trunk,
 )
-from helpers.splitting import compiled, contrastive, traced_modes
-from helpers.support import FAST_MODE
+from helpers.splitting import Waiting, compiled, contrastive
+from helpers.support import BACKEND, FAST_MODE, spread
 from keras import layers, ops
 
 import fused_optimizers as fo
@@ -53,14 +51,17 @@ def assert_trimmed(model, x, y, weights=None, most=0.5):
     assert 0 < min(shape[1] for shape in shapes_in(model)) <= most * LENGTH
 
 
-@traced_modes
-def test_a_causal_model_with_a_metric_a_short_batch_and_validation(mode):
-    model = assert_exact(
-        small, DATA, 1, TRIM, mode=mode, batch=8, metrics=accuracy, validation_data=DATA
-    )
+def test_a_causal_model_with_a_metric_a_short_batch_and_validation():
+    model = assert_exact(small, DATA, 1, TRIM, batch=8, metrics=accuracy, validation_data=DATA)
     assert "padding is trimmed" in str(model.split)
     narrow = [shape for shape in shapes_in(model) if shape[0] and shape[1] and shape[0] > 1]
     assert any(count * width <= LENGTH for count, width, _ in narrow)  # more rows, no more room
+
+
+@pytest.mark.backends("tensorflow")
+def test_under_xla():
+    model = assert_exact(small, rows(7), 2, TRIM, mode="xla")
+    assert min(shape[1] or LENGTH for shape in shapes_in(model)) < LENGTH
 
 
 def test_a_compiled_step_is_traced_once_whatever_the_lengths():
@@ -185,8 +186,7 @@ CASES = {
 
 
 @pytest.mark.parametrize(
-    "case",
-    [pytest.param(x, marks=[on_torch] * (i not in (0, 2, 4, 5))) for i, x in enumerate(CASES)],
+    "case", spread(CASES, "cut calls", tensorflow=["padding_mask"], jax=["own metric"])
 )
 def test_a_kind_of_model(case):
     make, data, loss, options, metrics = CASES[case]
@@ -269,7 +269,7 @@ REFUSED = {
         (FULL, LABELS),
         {},
     ),
-    "'multi_head.* reads the padding": (
+    f"'{'multi_head' if BACKEND == 'torch' else 'attention'}.* reads the padding": (
         lambda: small(mask_zero=False, causal=False),
         token_loss(),
         (FULL, FULL, ONES),
@@ -298,12 +298,11 @@ REFUSED = {
         {},
     ),
 }
+EVERYWHERE = ["'unmasking.* reads the padding", "the metric 'accuracy' counts padded"]
 
 
 @pytest.mark.filterwarnings("ignore:Layer '")
-@pytest.mark.parametrize(
-    "cause", [pytest.param(x, marks=[on_torch] * (i not in (0, 5))) for i, x in enumerate(REFUSED)]
-)
+@pytest.mark.parametrize("cause", spread(REFUSED, *EVERYWHERE))
 def test_what_reads_its_padding_is_named_before_any_update(cause):
     make, loss, data, options = REFUSED[cause]
     model = compiled(make(), "sgd", loss, FAST_MODE, **options)
@@ -326,25 +325,12 @@ def test_a_training_metric_counts_the_padding_on_jax():
 def test_a_graph_runs_one_width_at_a_time_and_keeps_no_zeros_for_each():
     import tensorflow as tf
 
-    running, most = [], []
-
-    def wait(x):
-        running.append(x), most.append(len(running)), time.sleep(0.1), running.pop()
-        return np.float32(0)
-
-    class Waiting(layers.Layer):
-        supports_masking = True
-
-        def call(self, x):
-            zero = tf.numpy_function(wait, [tf.stop_gradient(x)], "float32", stateful=False)
-            return x + tf.ensure_shape(zero, ())
-
-    model = keras.Sequential([layers.Embedding(50, 4, mask_zero=True), Waiting(), layers.Dense(50)])
+    waiting = Waiting()
+    model = keras.Sequential([layers.Embedding(50, 4, mask_zero=True), waiting, layers.Dense(50)])
     model.build((None, None))
     tokens = (np.arange(64) < np.array([5, 5, 20, 20, 64, 64])[:, None]).astype("int32")
     fo.split_batches(compiled(model, "sgd", token_loss(), "graph"), 1, **TRIM)
-    model.train_on_batch(tokens, tokens), most.clear(), model.train_on_batch(tokens, tokens)
-    assert len(most) > 2 and max(most) == 1
+    assert waiting.most_at_once(lambda: model.train_on_batch(tokens, tokens)) == 1
     graph = tf.function(model.train_step).get_concrete_function((tokens, tokens)).graph
     nodes = (node for x in graph.as_graph_def().library.function for node in x.node_def)
     constants = (node.attr["value"].tensor for node in nodes if node.op == "Const")

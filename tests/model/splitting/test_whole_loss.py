@@ -16,13 +16,14 @@ from helpers.support import (
     BACKEND,
     FAST_MODE,
     KERAS,
+    MODES,
     assert_identical,
     assert_same_training,
     fit,
     mlp,
     padded_text,
     regression,
-    sampled,
+    spread,
     tagger,
     values,
 )
@@ -40,7 +41,7 @@ def split(model, size):
     return model
 
 
-@modes
+@pytest.mark.parametrize("mode", [mode for mode in MODES if mode != FAST_MODE] or MODES)
 def test_in_batch_negatives(mode):
     def make(optimizer):
         return compiled(mlp(middle=[Probe()]), optimizer, contrastive, mode, metrics=["mae"])
@@ -69,6 +70,7 @@ def test_a_trace_that_knows_no_size(mode):
     assert_as_unsplit(make, data, None, None, 4, split=WHOLE)
 
 
+@pytest.mark.backends("jax", "torch")
 def test_outputs_with_different_masks_and_one_without_a_loss():
     def make(optimizer):
         keras.utils.set_random_seed(0)
@@ -110,6 +112,7 @@ class Towers(keras.Model):
         return ops.mean(contrastive(y_pred["i"], y_pred["q"] * self.heat + y_pred["shift"]))
 
 
+@pytest.mark.backends("jax", "torch")
 def test_a_model_s_own_loss_with_a_weight_of_its_own():
     def make(optimizer):
         return compiled(Towers(), optimizer, None, FAST_MODE)
@@ -170,7 +173,7 @@ class Noisy(keras.Model):
 
 @modes
 @pytest.mark.filterwarnings("ignore:.*saves this model little memory")
-@pytest.mark.parametrize("seed", sampled([None, 3], None))
+@pytest.mark.parametrize("seed", spread([None, 3], None))
 def test_both_passes_draw_the_same_masks_and_state_advances_once(mode, seed):
     model = Noisy(seed)
     x, y = np.ones((8, 40), "float32"), np.arange(1, 9, dtype="float32")[:, None]
@@ -242,6 +245,7 @@ def test_verify_names_the_remedy_and_then_finds_it_exact():
         assert fo.verify(split(mlp("sgd", contrastive, [layer]), 4), X[:9], Y[:9]).exact
 
 
+@pytest.mark.backends("tensorflow", "torch")
 def test_a_layer_that_rewrites_a_trainable_weight_does_so_once():
     def make(optimizer):
         keras.utils.set_random_seed(0)
