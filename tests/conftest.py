@@ -165,6 +165,9 @@ def pytest_collection_modifyitems(config, items):
 def _fresh_keras():
     keras = import_module("keras")
     keras.utils.set_random_seed(0)
+    # Keras 3.10 would keep its global generator, which may be of an earlier test's strategy.
+    state = import_module("keras.src.backend.common.global_state")
+    state.set_global_attribute("global_seed_generator", None)
     yield
     keras.config.set_dtype_policy("float32")
 

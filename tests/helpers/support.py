@@ -48,7 +48,7 @@ ignore_open_window = pytest.mark.filterwarnings("ignore::fused_optimizers.OpenWi
 def spread(cases, *everywhere, tensorflow=(), jax=()):
     """Parameters that all run on torch. TensorFlow and JAX must compile, and take those named."""
     named = {"tensorflow": [*everywhere, *tensorflow], "jax": [*everywhere, *jax]}
-    assert all(case in cases for some in named.values() for case in some)
+    assert all(case in cases or case in SINCE for some in named.values() for case in some)
 
     def mark(case):
         others = [name for name in named if case in named[name]]

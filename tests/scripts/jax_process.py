@@ -17,6 +17,7 @@ import fused_optimizers as fo  # noqa: E402
 
 keras.distribution.set_distribution(keras.distribution.DataParallel(auto_shard_dataset=False))
 own_rows = [array[index * 6 : index * 6 + 6] for array in regression_rows()]
+own_rows.append(np.ones(6, "float32"))  # Keras 3.10 cannot distribute absent sample weights
 for name in MIDDLES:
     split = fo.split_batches(model := mlp_with(name), 2)
     for _ in range(2):

@@ -180,7 +180,14 @@ def test_verify_knows_of_it():
     assert "batch_norm_passes=2" in cause
 
 
-def test_a_gradient_of_a_gradient():
+def test_a_gradient_of_a_gradient(monkeypatch):
+    def moments(x, axes, keepdims):
+        """Mend the oracle: TensorFlow 2.19 stops the mean's gradient in the variance."""
+        return ops.mean(x, axes, keepdims), ops.var(x, axes, keepdims)
+
+    if BACKEND == "tensorflow":
+        monkeypatch.setattr("tensorflow.nn.moments", moments)
+
     class Penalized(Script):
         def setup(self):
             self.critic = network(1, 5, [norm(), layers.Dense(3, "tanh"), norm()])

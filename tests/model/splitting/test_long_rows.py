@@ -19,7 +19,7 @@ from helpers.language import (
     trunk,
 )
 from helpers.splitting import compiled, ignore_little_saving
-from helpers.support import BACKEND, FAST_MODE, MODES, in_halves, spread
+from helpers.support import BACKEND, FAST_MODE, KERAS, MODES, in_halves, spread
 from keras import layers, ops
 
 import fused_optimizers as fo
@@ -244,7 +244,8 @@ CASES = {
     "softmax": (
         lambda: language_model(layers.Activation("softmax")),
         DATA,
-        ignoring(from_logits=False),
+        # Before 3.15, Keras's own gradient is NaN at a position that ignores probabilities.
+        lambda: token_loss(from_logits=False, ignore_class=0 if KERAS >= (3, 15) else None),
         {},
     ),
     "cut calls": (language_model, DATA, token_loss, {"whole_batch_loss": True}),
