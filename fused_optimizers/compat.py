@@ -80,11 +80,18 @@ Muon: Any = _rule("Muon")
 ScheduleFreeAdamW: Any = _rule("ScheduleFreeAdamW")
 
 
-def own_copy_of_weights(sample_weight: Any) -> Any:
-    """Copy the sample weights on torch, where a masked loss rescales them in place before 3.15."""
-    if VERSION >= (3, 15) or keras.backend.backend() != "torch":
-        return sample_weight
-    return keras.tree.map_structure(lambda w: w if w is None else keras.ops.copy(w), sample_weight)
+def own_copy(arrays: Any) -> Any:
+    """Copy nested arrays on torch, where a layer's `x /= 255` changes its caller's tensor.
+
+    Before 3.15, a masked loss does the same to the sample weights.
+    """
+    if keras.backend.backend() != "torch":
+        return arrays
+
+    def of_leaf(x: Any) -> Any:
+        return x.clone() if keras.ops.is_tensor(x) else x.copy() if type(x) is np.ndarray else x
+
+    return keras.tree.map_structure(of_leaf, arrays)
 
 
 def uses_nnx() -> bool:
@@ -162,6 +169,12 @@ backward_task = _lazy("torch._C:_current_graph_task_id")
 def version_of(tensor: Any) -> int:
     """Count how often a torch tensor has been changed in place."""
     return tensor._version
+
+
+def was_changed(copied: Any) -> bool:
+    """Tell whether a tensor from `own_copy` has been changed in place since."""
+    has_version = keras.backend.backend() == "torch" and keras.ops.is_tensor(copied)
+    return has_version and not copied.is_inference() and version_of(copied) > 0
 
 
 def dispatch_mode() -> Any:
@@ -509,7 +522,7 @@ def watching_losses(model: Any, watch: Callable[..., Tensor]) -> AbstractContext
 
     def watched(name: str, loss: Any, call: Callable[..., Tensor], *arguments: Any) -> Tensor:
         def call_loss(y_true: Any, y_pred: Any, sample_weight: Any) -> Tensor:
-            return call(y_true, y_pred, own_copy_of_weights(sample_weight))
+            return call(y_true, y_pred, own_copy(sample_weight))
 
         return watch(name, loss, call_loss, *arguments)
 
@@ -701,7 +714,7 @@ def present_scopes() -> Callable[[], AbstractContextManager[None]]:
 
 
 def training_loss(model: Any, x: Any, y: Any, y_pred: Any, sample_weight: Any) -> Tensor:
-    return model._compute_loss(x, y, y_pred, own_copy_of_weights(sample_weight), training=True)
+    return model._compute_loss(x, y, y_pred, own_copy(sample_weight), training=True)
 
 
 def build_for(model: Any, batch: Any) -> None:

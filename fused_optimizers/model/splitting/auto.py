@@ -54,6 +54,11 @@ class AutoSplitter(Splitter):
     def _before_an_update(self) -> Any:
         return self._sizer.mark_the_update()
 
+    @backend.untraced
+    def run(self, name: str, step: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+        """Give the step a copy of the batch, since a second try needs it as it was."""
+        return super().run(name, step, compat.own_copy(arguments))
+
     def _call(self, name: str, execution: Execution, call: Callable[[], Any]) -> Any:
         """Make the call, and make it again with less memory if that runs out."""
         # An eager step puts its state back by itself, and JAX's changes none.
@@ -162,6 +167,7 @@ class AutoSplitter(Splitter):
 
     @backend.untraced
     def _sampled_step(self, plan: SplitPlan, step: Any, size: int, batch: Any) -> None:
+        batch = compat.own_copy(batch)
         with ExitStack() as stack:
             stack.enter_context(rollback.HostState(compat.all_layers(self._model)).replaying())
             if plan.trains:

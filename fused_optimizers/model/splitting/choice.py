@@ -152,7 +152,7 @@ def _with_its_way(
         return replace(plan, one_pass=False, is_declared=False, reason=reason)
     if plan.is_declared:
         return plan
-    if verdict is None or verdict.cause:
+    if not (verdict and verdict.allows_one_pass):
         reason = verdict.why if verdict else "the model's call could not be checked"
         return replace(plan, one_pass=False, reason=reason)
     if plan.name == "predict_step":

@@ -32,9 +32,10 @@ class Outputs(NamedTuple):
 
 
 class _Scope(keras.StatelessScope):
-    def __init__(self, key_of: Callable[[Variable], str], on_read: Callable[[str], None]) -> None:
+    def __init__(self, forward: "Forward") -> None:
         super().__init__(collect_losses=True)
-        self._key_of, self._on_read = key_of, on_read
+        self._key_of, self._on_read = forward.key_of, forward.on_read
+        self._on_assign = forward.on_assign
         self.assigned: Tensors = {}
 
     def get_current_value(self, variable: Variable) -> Any:
@@ -43,6 +44,7 @@ class _Scope(keras.StatelessScope):
 
     def add_update(self, update: tuple[Variable, Tensor]) -> None:
         variable, value = update
+        self._on_assign(variable)
         self.assigned[self._key_of(variable)] = value = autodiff.constant(value)
         super().add_update((variable, value))
 
@@ -72,6 +74,9 @@ class Forward(Function):
         self._keys, self.variables = dict[int, str](), dict[str, Variable]()
         self.read: set[str] = set()
         self.on_read: Callable[[str], None] = self.read.add
+        self.on_assign: Callable[[Variable], None] = lambda _: None
+        # Whether a run has changed its copy of an input in place.
+        self.changes_input = False
         # The variables that get no stand-in, and a scope for each later run and its gradient.
         self.direct: Set[str] = frozenset()
         self.around_replay: Callable[[], AbstractContextManager[Any]] = ExitStack
@@ -117,12 +122,10 @@ class Forward(Function):
     def seeds(self) -> Set[str]:
         return set(map(self.key_of, self._seeds))
 
-    def changed_state(self, changes: Tensors) -> list[Variable]:
-        """List the changed variables, but for seeds and a training BatchNormalization's."""
-        allowed = self.seeds | set(map(self.key_of, members.state_of(self.batch_norms)))
-        return [
-            v for v in map(self._assigned.__getitem__, changes) if self.key_of(v) not in allowed
-        ]
+    def state_among(self, assigned: Iterable[Variable]) -> list[Variable]:
+        """List these variables, but for seeds and a training BatchNormalization's."""
+        allowed = set(map(id, (*self._seeds, *members.state_of(self.batch_norms))))
+        return [variable for variable in assigned if id(variable) not in allowed]
 
     def _key_of_change(self, key: str) -> str:
         """Return the key of a new value. With the variable's own, the next micro-batch gets it."""
@@ -162,7 +165,7 @@ class Forward(Function):
     @backend.untraced
     def run(self, tensors: Tensors) -> Outputs:
         """Make the call. `tensors` holds its inputs, and the values that stand in for variables."""
-        scope = _Scope(self.key_of, self.on_read)
+        scope = _Scope(self)
         scope.state_mapping.update(self._outer)
         for key in tensors.keys() & self.variables.keys():
             variable, value = self.variables[key], tensors[key]
@@ -171,10 +174,12 @@ class Forward(Function):
                 ops.cast(value, variable.dtype) if is_wide else value
             )
         before = list(map(members.own_attributes, self.layers))
+        inputs = compat.own_copy({key: tensors[key] for key in self.inputs})
         with self._scopes(), self._settings(), compat.owners_of_losses(self.layers) as owner_of:
             with scope:
-                outputs = self.call_on(tensors)
+                outputs = self.call_on(inputs)
             self.owners = list(map(owner_of, scope.losses))
+        self.changes_input |= any(map(compat.was_changed, inputs.values()))
         left = list(map(_tensors_set_since, self.layers, before))
         self.output_form, results = arrays.unpack((outputs, left), "output")
         changes = {self._key_of_change(key): x for key, x in scope.assigned.items()}
@@ -191,7 +196,7 @@ class Forward(Function):
     def __call__(self, values: Tensors, rows: Tensors, sums: Tensors | None = None) -> Result:
         with rollback.keeping_tensors(self.layers):
             tensors, losses, changes = self.run(values | rows)
-        if state := self.changed_state(changes):
+        if state := self.state_among(map(self._assigned.__getitem__, changes)):
             raise has_changed(self.owner_of(state[0]), Cause.STATE)
         count, result = Loop.rows_in(rows), Result(tensors, {}, changes)
         self._loss_dtypes = {key: dtype_of(loss) for key, loss in losses.items()}
@@ -226,7 +231,7 @@ class Forward(Function):
 class WholeForward(Forward):
     """Stands for a call that is not cut. It may mix rows, add any loss and change its state."""
 
-    def changed_state(self, changes: Tensors) -> list[Variable]:
+    def state_among(self, assigned: Iterable[Variable]) -> list[Variable]:
         return []
 
     def __call__(self, values: Tensors, rows: Tensors, sums: Tensors | None = None) -> Result:

@@ -148,6 +148,8 @@ class Judge:
         hidden = (checked.variables[key] for key in sorted(check.rematerialised))
         direct = tuple(v for v in hidden if v.trainable and autodiff.remat_needs_variables)
         verdict = replace(verdict, reads=reads, direct=direct, batch_norms=tuple(check.batch_norms))
+        if checked.changes_input:  # its caller would not see that change in a cut call
+            verdict = replace(verdict, culprit=forward.callee, cause=Cause.IN_PLACE)
         return verdict, arrays.pack(checked.output_form, outputs)[0]
 
     def length_of(self, tensor: Any) -> int:

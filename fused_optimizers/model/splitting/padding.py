@@ -310,7 +310,7 @@ def of_step(
                 rest = short[key] if candidates is not sources or key in weights else ones
                 short[key] = ops.concatenate([text, rest[:, text.shape[1] :]], 1)
         one = tuple(arrays.pack(form, short) for form in forms)
-        logs = partial(_logs, model, forward, one, partial(scope, padding, one))
+        logs = partial(_logs, model, forward, one, partial(scope, padding))
         full, *others = logs(widths.PARTS, 0.0), logs(_SHORT, 3.0), logs(_SHORT, -3.0)
         tolerance = _tolerance(forward)
         differing = [k for k in full if any(_differ(full[k], x[k], tolerance) for x in others)]
@@ -324,10 +324,10 @@ def of_step(
 
 
 def _logs(
-    model: Model, forward: Forward, batch: Any, scope: Callable[[], Any], width: int, filler: float
+    model: Model, forward: Forward, batch: Any, scope: Callable[..., Any], width: int, filler: float
 ) -> dict[str, Any]:
     """Compute the loss and the metrics of one batch, and leave no trace."""
-    x, y, weights = batch
+    x, y, weights = batch = compat.own_copy(batch)
     keywords = {"training": forward.form[1].get("training")} if compat.takes_training(model) else {}
     with ExitStack() as stack:
         stack.enter_context(_without_noise(forward))
@@ -337,7 +337,7 @@ def _logs(
         stack.enter_context(keras.StatelessScope(collect_losses=True)).state_mapping.update(outer)
         stack.enter_context(setting(widths.WIDTH, width))
         stack.enter_context(setting(widths.FILLER, filler))
-        stack.enter_context(scope())
+        stack.enter_context(scope(batch))
         outputs = model(x, **keywords)
         loss = compat.training_loss(model, x, y, outputs, weights)
         if keywords.get("training") and Runner.hides_the_loss_in_grad:  # the mask stays behind

@@ -71,7 +71,7 @@ def on_host(tensor: Any) -> np.ndarray:
     array = np.asarray(ops.convert_to_numpy(devices.gathered(tensor)))
     if array.dtype.kind in "OSU":
         return np.vectorize(hash, otypes=["int64"])(array)
-    return array.astype("float32") if "float16" in dtype_of(tensor) else array
+    return array.astype("float32") if "float16" in array.dtype.name else array
 
 
 def _seen(maker: Any, tensor: Any) -> _Seen:
@@ -96,7 +96,7 @@ class RowCheck:
         self._all = list(range(self._count))
         self._rewind = forward.host.rewind_generators
         forward.batch_norms = self.batch_norms = list[Any]()
-        forward.on_read = self._note_read
+        forward.on_read, forward.on_assign = self._note_read, self._refuse_state
         # The variables that are read inside the framework's own rematerialisation.
         self.rematerialised: set[str] = set()
         self.operations = Operations(self._note_running_sum)
@@ -250,8 +250,6 @@ class RowCheck:
         self._outputs = tensors
         if self.operations.draws:
             raise Unclean(forward.callee, Cause.DRAWS)
-        if state := forward.changed_state(self._changes):
-            raise Unclean(forward.owner_of(state[0]), Cause.STATE)
         for layer, contents in zip(forward.layers, before, strict=True):
             if contents != _contents(layer):
                 raise Unclean(layer, Cause.STATE)
@@ -302,6 +300,11 @@ class RowCheck:
         self._forward.read.add(key)
         if self.operations.is_rematerialised():
             self.rematerialised.add(key)
+
+    def _refuse_state(self, variable: Any) -> None:
+        """End the run at once: a stateful RNN may give the next layer its whole batch's rows."""
+        if self._forward.state_among([variable]):
+            raise Unclean(self._forward.owner_of(variable), Cause.STATE)
 
     def _note_running_sum(self, length: int) -> None:
         if not isinstance(self._stack[-1], keras.layers.TextVectorization):  # it sums row lengths

@@ -14,6 +14,7 @@ class Cause(Enum):
     SHAPE = "gives a result without a row for each row"
     LOSS = "adds a loss without a row for each row"
     STATE = "changes its state at each call"
+    IN_PLACE = "changes its input in place"
     DRAWS = "gives another result when it is run again"
     FAILS = "does not run on a few rows"
     OUTSIDE = "reads a value of the step that is not a tensor among its arguments"
@@ -42,6 +43,11 @@ class Verdict:
     direct: tuple[Variable, ...] = ()
     # The BatchNormalization layers that train in it.
     batch_norms: tuple[Any, ...] = ()
+
+    @property
+    def allows_one_pass(self) -> bool:
+        """One pass runs a row only once, so the call may change its input there."""
+        return self.cause in (None, Cause.IN_PLACE)
 
     @property
     def why(self) -> str:

@@ -364,7 +364,7 @@ class _Comparison:
             return (
                 "The cause is not known. A cut call may mix rows in a way that a few do not show."
             )
-        hints = [self._verdict.why] if self._verdict and self._verdict.cause else []
+        hints = [self._verdict.why] if self._verdict and not self._verdict.allows_one_pass else []
         plan = choice.by_types(model, _STEP, self._is_own, SplitOptions(), self._sample.batch)
         hints += [plan.reason] * (not plan.one_pass)
         if len(self._batches) > 1 and not (self._hooks and self._hooks.is_weighing):

@@ -39,7 +39,7 @@ def as_array(tensor: Any) -> np.ndarray:
 
 
 def execution_of(model: Model, batch: Batch) -> Execution:
-    packed = keras.utils.pack_x_y_sample_weight(*batch)
+    packed = keras.utils.pack_x_y_sample_weight(*compat.own_copy(batch))
     return Execution(lambda function: function(), [packed], Runner.state_of(model))
 
 
@@ -91,7 +91,7 @@ def run(
         Runner.export(tensors, partial(hand_over, names, any(o.reduction == "sum" for o in ours)))
 
     def held_back(*arguments: Any) -> Any:
-        # A loss that is watched cannot change the sample weights, which the next run needs too.
+        # A loss that is watched cannot change the sample weights, which the metrics need too.
         with members.updates_replaced(model, update), watching(model, lambda _: None):
             return step(*arguments)
 
