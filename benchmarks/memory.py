@@ -112,6 +112,7 @@ def _peak(way: str, mode: str) -> Row:
         optimizer, rows = {
             "built-in": (keras.optimizers.Adam(gradient_accumulation_steps=4), 2),
             "Accumulated(k)": (fo.AdamAccumulated(4), 2),
+            "short last window": (fo.AdamAccumulated(5), 2),
             "split": (fo.AdamAccumulated(1), 8),
             "split, cut calls": (fo.AdamAccumulated(1), 8),
             "split, stock Adam": (keras.optimizers.Adam(), 8),
@@ -130,13 +131,17 @@ def _peak(way: str, mode: str) -> Row:
 
 
 def peak() -> Iterator[Row]:
-    """The peak of `fit` in copies of the weights: Adam, 101M weights, 4 micro-batches of 2 rows."""
+    """The peak of `fit` in copies of the weights: Adam, 101M weights, 4 micro-batches of 2 rows.
+
+    For the short last window, the data end 2 micro-batches into the third window of 5.
+    """
     from .contenders import MODES
 
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "131072"  # so that glibc gives back what is freed
     for mode in MODES:
         row: Row = {"mode": mode}
-        for way in ("built-in", "Accumulated(k)", "split", "split, cut calls", "split, stock Adam"):
+        ways = ("built-in", "Accumulated(k)", "short last window")
+        for way in (*ways, "split", "split, cut calls", "split, stock Adam"):
             row |= apart(_peak, way, mode)
         yield row
 

@@ -393,6 +393,12 @@ def unpurge(model: Any, state: Any) -> None:
                 variable.assign(value)
 
 
+def note_synced(model: Any) -> None:
+    """Tell JAX's `fit` that the variables hold its state, so that it reads that from them."""
+    if hasattr(model, "_jax_state_synced"):
+        model._jax_state_synced = True
+
+
 def forget_losses(model: Any) -> None:
     """Clear what an abandoned step left. On JAX, the next would drop its `add_loss` terms."""
     vars(model).get("_losses_override", []).clear()

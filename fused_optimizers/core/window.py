@@ -1,6 +1,6 @@
 """The window: its counters, the order of a fold, and the gate."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -168,10 +168,15 @@ class Window:
         self.pending_count.record(count)
 
     def flush(self) -> None:
+        self.close_with(set())
+
+    def close_with(self, sure: Set[int]) -> None:
+        """Update from the open window, in which the variables at `sure` have a gradient."""
+
         def close() -> None:
             count = self.pending_count.open(retrying=True)
             with backend.after(backend.progress()):
-                self._gate(count > 0, count, set())
+                self._gate(count > 0, count, sure)
 
         self.replicas.together(close)
 
@@ -290,7 +295,7 @@ class Window:
 
     # The gate
 
-    def _gate(self, due: Tensor, count: Tensor, sure: set[int]) -> None:
+    def _gate(self, due: Tensor, count: Tensor, sure: Set[int]) -> None:
         """If `due`, update and close the window."""
         # The buffers are only read inside the branch: as its outputs, XLA would copy them.
         own = set(map(id, self.variables))
@@ -323,7 +328,7 @@ class Window:
         """Return, on a replica, what the stock `apply` gets for the update's variables."""
         raise NotImplementedError
 
-    def _describe_update(self, count: Tensor, sure: set[int]) -> Update:
+    def _describe_update(self, count: Tensor, sure: Set[int]) -> Update:
         everything = list(range(len(self.targets)))
         chosen, guards = everything, {}
         if len(sure) < len(everything):

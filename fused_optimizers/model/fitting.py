@@ -8,9 +8,11 @@ from functools import partial, update_wrapper
 from typing import Any
 
 import keras
+import numpy as np
 
 from .. import compat
-from ..backends import Runner
+from ..backends import Runner, backend
+from ..core.window import Window
 from ..optimizers.accumulating import Accumulating
 from ..optimizers.conversion import find_all
 from ..protocols import Model
@@ -71,6 +73,7 @@ def after_step(model: Model, result: Any) -> Any:
     if not (run and run.took_the_last_batch()):
         return result
     logs = Runner.logs_of(model, result)
+    compat.note_synced(model)  # or a failure here would bring back the arrays that the step used up
     run.end_data()
     state = Runner.state_of(model)
     return logs if state is None else (logs, state)
@@ -99,6 +102,8 @@ class Fitting(ExitStack):
             self.enter_context(compat.watching_data(model, self._note_data))
             self.enter_context(compat.wrap_end_of_steps(model, self._end_epoch))
             self.enter_context(wrapped(model, "evaluate", self._evaluate))
+            for window in (o._window for o in optimizers if o._window.has_buffer):
+                self.enter_context(wrapped(window, "flush", partial(self._flush, window)))
         except BaseException:
             self.close()
             raise
@@ -125,6 +130,22 @@ class Fitting(ExitStack):
                 callback._flush()
             self._warn_of_a_short_epoch()
         return stock(*arguments)
+
+    def _flush(self, window: Window, stock: Callable[[], None]) -> None:
+        """Compile a flush as the steps are. Run eagerly, it takes up to twice their memory."""
+        model = self._model
+        is_eager = compat.stateless_scope() is None and backend.known(window.pending) is not None
+        if not (is_eager and model.train_function and window.pending_count.open(retrying=True)):
+            stock()
+            return
+        sure = frozenset(np.flatnonzero(window.seen.numpy() > 0).tolist())
+        # They live as long as the compiled step, whose settings they share.
+        flushes = vars(model.train_function).setdefault("flushes", {})
+        if (window, sure) not in flushes:
+            variables = window.targets + window.optimizer.variables
+            close = partial(window.close_with, sure)
+            flushes[window, sure] = Runner.like_a_step(model, close, variables)
+        flushes[window, sure]()
 
     def _doubt_the_step(self) -> None:
         """Warn of an own step that updates through optimizers which `compile` has not seen."""

@@ -86,6 +86,13 @@ class Runner(ExitStack):
         return function
 
     @staticmethod
+    def like_a_step(
+        model: Model, action: Callable[[], None], variables: Sequence[Variable]
+    ) -> Callable[[], None]:
+        """Compile an action, which changes only these variables, as the model's steps are."""
+        return action
+
+    @staticmethod
     def executions(model: Model, name: str, *arguments: Any) -> Iterator[Execution]:
         """Divide one call's work. Training goes batch by batch, so that none is done twice."""
         [batches] = arguments

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import jax
@@ -14,6 +15,7 @@ from ..base import step
 from ..base.loop import Contribution, Loop, LoopBody, LoopResult, Tensors, Totals
 from ..base.step import Execution
 from .convolutions import with_fast_convolutions
+from .optimizer import backend
 
 
 def paired(model: Model, state: Any) -> list[tuple[Variable, Tensor]]:
@@ -93,6 +95,27 @@ class Runner(step.Runner):
             except BaseException:
                 compat.unpurge(model, state)
                 raise
+
+        return call
+
+    @staticmethod
+    def like_a_step(
+        model: Model, action: Callable[[], None], variables: Sequence[Variable]
+    ) -> Callable[[], None]:
+        """Donate the values. `fit` refers to them, so assigning new ones would free nothing."""
+        if model.run_eagerly or not model.jit_compile:
+            return action
+
+        @partial(jax.jit, donate_argnums=0)
+        def pure(values: list[Tensor]) -> list[Tensor]:
+            with keras.StatelessScope(list(zip(variables, values, strict=True))):
+                action()
+                return [variable.value for variable in variables]
+
+        def call() -> None:
+            backend.unshare(variables)
+            for variable, value in zip(variables, pure([v.value for v in variables]), strict=True):
+                variable.assign(value)
 
         return call
 

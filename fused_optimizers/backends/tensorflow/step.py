@@ -1,6 +1,6 @@
 """A model's step on TensorFlow: eager, or a graph, on each replica of a strategy."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from itertools import islice
@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from ... import compat
-from ...protocols import Model
+from ...protocols import Model, Variable
 from ...shadowing import setting
 from ..base import step
 from ..base.loop import Tensors
@@ -57,6 +57,16 @@ class Runner(step.Runner):
                 return function(*arguments)
 
         return call
+
+    @staticmethod
+    def like_a_step(
+        model: Model, action: Callable[[], None], variables: Sequence[Variable]
+    ) -> Callable[[], None]:
+        if not Runner.is_traced(model):
+            return action
+        # XLA cannot compile a function that spans replicas.
+        is_alone = model.distribute_strategy.num_replicas_in_sync == 1
+        return tf.function(action, autograph=False, jit_compile=is_alone and model.jit_compile)
 
     @staticmethod
     def executions(model: Model, name: str, *arguments: Any) -> Iterator[Execution]:
