@@ -743,9 +743,15 @@ def takes_training(layer: Any) -> bool:
 
 # `fit`
 
-# The base of `keras.Model` that defines `compile`. `load_model` compiles only a model whose
-# `compile` is this class's, so a wrapper cannot go on `keras.Model` itself.
-Trainer: Any = next(base for base in keras.Model.__mro__ if "compile" in vars(base))
+
+def replace_in_models(method: Callable[..., Any]) -> None:
+    """Put a method in the place of its namesake, in the base of `keras.Model` that defines that.
+
+    It cannot go on `keras.Model` itself: `load_model` compiles only a model whose `compile` is
+    that base's.
+    """
+    name = method.__name__
+    setattr(next(base for base in keras.Model.__mro__ if name in vars(base)), name, method)
 
 
 class EpochData:

@@ -1,7 +1,10 @@
-"""What importing the package adds to Keras. An optimizer is not told its model, so `compile` is."""
+"""What importing the package adds to Keras, which does not tell an optimizer its model."""
 
-from functools import wraps
+import weakref
+from functools import partial, wraps
 from typing import Any
+
+import keras
 
 from .. import compat
 from ..optimizers.conversion import find_all
@@ -9,18 +12,35 @@ from ..saving.model_loading import guard_loading
 from . import fitting, members
 from .hooks import StepHooks, hooks_of
 
+# The model's attribute that refers, weakly, to the optimizer for which it was hooked.
+_HOOKED_FOR = "_hooked_for_optimizer"
+
 
 def install() -> None:
-    """Wrap `keras.Model.compile`, and let Keras's wrappers pass `accumulation_steps` on."""
-    stock = compat.Trainer.compile
+    """Wrap three methods of `keras.Model`, and let Keras's wrappers pass `accumulation_steps` on."""
+    model = keras.Model
+    stock_compile, stock_fit, stock_train_on_batch = model.compile, model.fit, model.train_on_batch
 
-    @wraps(stock)
+    @wraps(stock_compile)
     def compile(self: Any, *arguments: Any, **keywords: Any) -> Any:
-        result = stock(self, *arguments, **keywords)
+        result = stock_compile(self, *arguments, **keywords)
         _attach(self)
         return result
 
-    compat.Trainer.compile = compile
+    @wraps(stock_fit)
+    def fit(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        _follow_assignment(self)
+        # A GAN gets its optimizers after Keras's `compile` has returned, so it has no hooks.
+        doubts_its_step = not hooks_of(self) and members.is_own(self, "train_step")
+        return fitting.fit(self, partial(stock_fit, self), doubts_its_step, *arguments, **keywords)
+
+    @wraps(stock_train_on_batch)
+    def train_on_batch(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        _follow_assignment(self)
+        return stock_train_on_batch(self, *arguments, **keywords)
+
+    for method in (compile, fit, train_on_batch):
+        compat.replace_in_models(method)
     for wrapper in compat.WRAPPERS:
         wrapper.accumulation_steps = property(_steps_inside, _set_steps_inside)
 
@@ -29,13 +49,22 @@ def _attach(model: Any) -> None:
     is_ours = bool(find_all(model.optimizer))
     if is_ours:
         guard_loading(model)
+        vars(model)[_HOOKED_FOR] = weakref.ref(model.optimizer)
+    else:
+        vars(model).pop(_HOOKED_FOR, None)
     if hooks := hooks_of(model):
         hooks.after_compile()
     elif is_ours and not compat.uses_nnx():
         StepHooks(model).split_by(None)
-    # A GAN gets its optimizers after Keras's `compile` has returned, so `fit` must look for them.
-    elif is_ours or members.is_own(model, "train_step"):
-        fitting.attach(model)
+
+
+def _follow_assignment(model: Any) -> None:
+    """Treat an assignment to `model.optimizer` as a new `compile`, if either optimizer is ours."""
+    optimizer, hooked = getattr(model, "optimizer", None), vars(model).get(_HOOKED_FOR)
+    is_new = hooked() is not optimizer if hooked else find_all(optimizer)
+    if is_new and model.compiled:
+        _attach(model)
+        model.train_function = None  # its trace holds the other optimizer
 
 
 def _steps_inside(wrapper: Any) -> Any:

@@ -4,7 +4,7 @@ import inspect
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial, update_wrapper
+from functools import partial
 from typing import Any
 
 import keras
@@ -26,20 +26,10 @@ from .doubts import OWN_OPTIMIZERS
 _running: dict[int, "Fitting"] = {}
 
 
-def hook_for(model: Model, stock: Any, doubts_its_step: bool = False) -> Callable[..., Any]:
-    """Return a function that runs `stock`, a `fit` of this model, inside a `Fitting`."""
-    return update_wrapper(partial(_fit, model, stock, doubts_its_step), stock)
-
-
-def attach(model: Model) -> None:
-    """Hook `fit` alone, for a model whose steps stay as they are."""
-    if getattr(model.fit, "func", None) is not _fit:
-        vars(model)["fit"] = hook_for(model, model.fit, members.is_own(model, "train_step"))
-
-
-def _fit(
+def fit(
     model: Model, stock: Callable[..., Any], doubts_its_step: bool, /, *given: Any, **keywords: Any
 ) -> Any:
+    """Run `stock`, which is Keras's `fit` for this model, inside a `Fitting`."""
     if id(model) in _running:
         return stock(*given, **keywords)
     arguments, names = list(given), list(inspect.signature(stock).parameters)[: len(given)]
@@ -52,7 +42,7 @@ def _fit(
             keywords["callbacks"] = update_logger.surrounded(listed)
         else:
             arguments[place] = update_logger.surrounded(listed)
-    if not (optimizers := _optimizers_of(model)):
+    if not (optimizers := optimizers_of(model)):
         return stock(*arguments, **keywords)
     with Fitting(model, optimizers, listed, doubts_its_step) as run:
         history = stock(*arguments, **keywords)
@@ -60,7 +50,7 @@ def _fit(
     return history
 
 
-def _optimizers_of(model: Model) -> list[Accumulating]:
+def optimizers_of(model: Model) -> list[Accumulating]:
     """List the accumulating optimizers through which the model's step may update."""
     is_stock = type(model).train_step is keras.Model.train_step
     held = [model.optimizer] if is_stock else members.optimizers_of(model)

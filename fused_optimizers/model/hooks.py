@@ -4,7 +4,6 @@ They are attributes of the instance, so they precede the methods of any subclass
 
 - `train_step`, and under a split `test_step` and `predict_step` too, run the step weighed or split.
 - `make_train_function` and its two siblings compile those steps, and give a split its say.
-- `fit` applies the open window where the data end: see `fitting`.
 - `_symbolic_build`, under a split, builds the loss and the metrics from a micro-batch's shapes.
 
 All other hooks last for one step, and end with a `with` block: see `shadowing`.
@@ -100,8 +99,6 @@ class StepHooks:
             self._hook_step(name)
             self._put(maker, partial(self._make_function, name, getattr(model, maker)))
             vars(vars(model)[maker])["hooks"] = self
-        if self._hooks:
-            self._put("fit", fitting.hook_for(model, model.fit))
         self._tell_optimizers()
         if splitter:
             for name, hook in compat.building_from(model, partial(_for_building, splitter)).items():

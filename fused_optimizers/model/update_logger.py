@@ -19,8 +19,7 @@ class UpdateLogger(Callback):
     `skip_nonfinite`, the last of these. They are in each epoch's logs, and in each batch's if
     another callback reads those. With several optimizers, a key ends in the optimizer's name.
 
-    Its place among the callbacks does not matter if the model has an accumulating optimizer or is
-    split. For any other model it logs only epochs, and only the callbacks after it see the keys.
+    Its place among the callbacks does not matter.
 
     ```python
     model.compile(AdamAccumulated(8, track_statistics=True), loss="mse")

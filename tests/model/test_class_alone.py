@@ -94,6 +94,32 @@ def test_a_model_that_went_through_a_file(again):
     assert_as_the_large_batch(*map(again, pair(tagger)), TOKENS, TAGS)
 
 
+@pytest.mark.parametrize("first", [keras.optimizers.SGD, lambda: fo.SGDAccumulated(1)], ids="ab")
+def test_an_optimizer_that_is_assigned_after_compile_and_training(first):
+    small, large = mlp(first()), mlp(keras.optimizers.SGD(0.1))
+    start = large.get_weights()
+    fit(small, X, Y, 4, 1)
+    small.set_weights(start)
+    small.optimizer = fo.SGDAccumulated(3, 0.1)
+    assert_as_the_large_batch(small, large)
+
+
+@only_on_torch
+def test_train_on_batch_weighs_for_an_assigned_optimizer():
+    small, large = mlp("sgd"), mlp(keras.optimizers.SGD(0.1))
+    start, small.optimizer = large.get_weights(), fo.SGDAccumulated(2, 0.1)
+    for rows in (slice(9), slice(9, 10)):
+        small.train_on_batch(X[rows], Y[rows])
+    assert_same_training(small.get_weights(), fit(large, X[:10], Y[:10], 10, 1), start)
+
+
+def test_fit_called_through_the_class():
+    small, large = pair(mlp)
+    start = large.get_weights()
+    keras.Model.fit(small, X, Y, 4, 2, 0, shuffle=False)
+    assert_same_training(small.get_weights(), fit(large, X, Y, 12), start)
+
+
 @only_on_torch
 def test_a_stock_optimizer_gets_no_hooks():
     assert not {"fit", "train_step"} & vars(mlp("sgd")).keys()

@@ -1,5 +1,7 @@
 """A flush inside `fit` is compiled as the steps are, so it needs no more memory than they do."""
 
+import gc
+
 import keras
 import numpy as np
 import pytest
@@ -37,6 +39,7 @@ def test_on_jax_the_state_never_exists_twice(options, monkeypatch):
         arrays = (x for x in jax.live_arrays() if not x.is_deleted())
         return sum({x.unsafe_buffer_pointer(): x.nbytes for x in arrays}.values())
 
+    gc.collect()
     held, before, assign = [], live(), keras.Variable.assign
     model = keras.Sequential([keras.Input((256,)), *(keras.layers.Dense(256) for _ in range(4))])
     model.compile(fo.AdamAccumulated(4), "mse")
