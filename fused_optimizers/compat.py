@@ -291,6 +291,11 @@ def variable_key(optimizer: Any, variable: Variable) -> Any:
     return optimizer._var_key(variable)
 
 
+def last_restore_of(optimizer: Any) -> int:
+    """Return a number that changes when a `tf.train.Checkpoint` restores the optimizer."""
+    return int(vars(optimizer).get("_self_update_uid", -1))
+
+
 def scope_of(optimizer: Any) -> AbstractContextManager[Any]:
     """Return the scope of the `tf.distribute` strategy that the optimizer was made in."""
     on_tensorflow = keras.backend.backend() == "tensorflow"
@@ -759,6 +764,10 @@ class EpochData:
 
     def __init__(self, iterator: Any) -> None:
         self.iterator = iterator
+
+    @property
+    def steps_per_epoch(self) -> int | None:
+        return self.iterator.steps_per_epoch
 
     def is_at_the_last_batch(self) -> bool:
         """Tell whether the running step takes the last batch; `False` if that is not known."""

@@ -77,6 +77,7 @@ class Model(Protocol):
     built: bool
     jit_compile: bool
     run_eagerly: bool
+    stop_training: bool
     steps_per_execution: int
     distribute_strategy: Any
     loss: Any

@@ -134,7 +134,7 @@ class WindowWarnings:
     def count_updates_from(self, updates: int) -> None:
         self._last_updates = updates
 
-    def on_end_of_fit(self, is_secondary: bool = False) -> None:
+    def on_end_of_fit(self, is_secondary: bool, will_be_dropped: bool) -> None:
         window, optimizer = self._window, self._window.optimizer
         updates, pending = backend.known(optimizer.iterations), backend.known(window.pending)
         if updates is None or pending is None:
@@ -144,10 +144,15 @@ class WindowWarnings:
         if fault := window.pending_count.fault():
             _warn(f"Training made no update after a failure. {fault}")
         elif pending:
+            fate = (
+                "are left, which the next `fit` drops"
+                if will_be_dropped
+                else "wait for the next `fit`"
+            )
             _warn(
                 f"{ended}, with a window open: {pending} of {backend.known(window.steps)} "
-                f"(`accumulation_steps`) micro-batches of '{optimizer.name}' wait for the next "
-                f"`fit`. {self._remedy(is_secondary)}",
+                f"(`accumulation_steps`) micro-batches of '{optimizer.name}' {fate}. "
+                + self._remedy(is_secondary),
                 OpenWindowWarning,
             )
         elif not updated and optimizer.built and not is_secondary:

@@ -56,6 +56,9 @@ class PendingCount:
         entry = backend.known(self._pending)
         return self._messages[Fault(-entry % 4)] if entry is not None and entry < 0 else None
 
+    def has(self, fault: Fault) -> bool:
+        return bool(_fault_in(backend.read(self._pending)) == int(fault))
+
     def open(self, retrying: bool = False) -> Tensor:
         """Read the count. After a failure this raises, or gives a negative one under XLA."""
         entry = backend.read(self._pending)

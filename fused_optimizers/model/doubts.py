@@ -16,6 +16,7 @@ from ..backends import Runner, backend
 from ..backends.base.step import WithoutAssignments
 from ..optimizers.conversion import find_all
 from ..protocols import Model
+from ..shadowing import wrapped
 from ..warnings import AccumulationWarning
 from .loss_terms import Term
 
@@ -61,15 +62,25 @@ class Doubts:
             self._is_said = True
             warnings.warn(self.message, AccumulationWarning, stacklevel=2)
 
-    def watching_batch_norms(self) -> ExitStack:
-        """Return a scope that sees, in a step's first call, which BatchNormalization trains."""
+    def watching_layers(self) -> ExitStack:
+        """Return a scope that sees, in a step's first call, which layers keep statistics."""
         stack = ExitStack()
         if not (self._has_watched and Runner.is_eager()):
             self._has_watched = True
             for layer in compat.all_layers(self._model):
                 if isinstance(layer, keras.layers.BatchNormalization):
                     stack.enter_context(compat.wrap_moments(layer, partial(self._moments, layer)))
+                elif isinstance(layer, keras.layers.SpectralNormalization):
+                    iterate = partial(self._power_iteration, layer)
+                    stack.enter_context(wrapped(layer, "normalized_weights", iterate))
         return stack
+
+    def _power_iteration(self, layer: Any, stock: Any) -> Any:
+        self.note(
+            f"'{layer.name}' (SpectralNormalization) changes its kernel at each micro-batch, and "
+            f"the large batch does so once. Use `accumulation_steps=1`. {WHOLE_BATCH}"
+        )
+        return stock()
 
     def _moments(self, layer: Any, stock: Any, *arguments: Any, **keywords: Any) -> Any:
         self.note(

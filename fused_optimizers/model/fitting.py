@@ -81,14 +81,17 @@ class Fitting(ExitStack):
         self._flushers = [x for x in callbacks if isinstance(x, FlushAtEpochEnd)]
         self._flushed = [o for o in optimizers if o._window.has_buffer and not o.carry_over]
         self._data: compat.EpochData | None = None
-        self._is_evaluating = self._has_trained = self._has_warned = False
+        self._is_evaluating = self._has_begun = self._has_trained = False
+        self._said: set[str] = set()
         # The micro-batches and the k of each window that held a whole epoch, and was not full.
         self._short: list[tuple[int, int]] = []
         # Each optimizer's count of updates when the data began.
         self._updates = {id(o): int(o.iterations.numpy()) for o in self._flushed}
         _running[id(model)] = self
         self.callback(_running.pop, id(model))
+        self.push(self._note_an_interruption)
         try:
+            self.enter_context(wrapped(model, "reset_metrics", self._begin_epoch))
             self.enter_context(compat.watching_data(model, self._note_data))
             self.enter_context(compat.wrap_end_of_steps(model, self._end_epoch))
             self.enter_context(wrapped(model, "evaluate", self._evaluate))
@@ -109,6 +112,19 @@ class Fitting(ExitStack):
         finally:
             self._is_evaluating = was_evaluating
 
+    def _begin_epoch(self, stock: Callable[[], None]) -> None:
+        """Drop an interrupted window. By now, `BackupAndRestore` has loaded what it has."""
+        if not (self._has_begun or self._is_evaluating):
+            self._has_begun = True
+            for optimizer in (o for o in self._optimizers if not o.carry_over):
+                optimizer._interruption.drop_the_window()
+        stock()
+
+    def _note_an_interruption(self, failure: Any, *_: Any) -> None:
+        if self._has_begun and (failure or self._model.stop_training):
+            for optimizer in self._optimizers:
+                optimizer._interruption.note()
+
     def _end_epoch(self, stock: Callable[..., Any], *arguments: Any) -> Any:
         if not self._is_evaluating:
             if self._doubts_step and not self._has_trained:
@@ -119,6 +135,7 @@ class Fitting(ExitStack):
             for callback in self._flushers:
                 callback._flush()
             self._warn_of_a_short_epoch()
+            self._warn_of_windows_across_epochs()
         return stock(*arguments)
 
     def _flush(self, window: Window, stock: Callable[[], None]) -> None:
@@ -160,20 +177,34 @@ class Fitting(ExitStack):
 
     def _warn_of_a_short_epoch(self) -> None:
         """Warn after the steps. If it raised inside one, JAX's `fit` would lose its state."""
-        if self._short and not self._has_warned:
-            self._has_warned = True
-            warnings.warn(
-                "An epoch is shorter than one window: the data end after {} of {} "
+        for pending, steps in self._short[:1]:
+            self._warn_once(
+                f"An epoch is shorter than one window: the data end after {pending} of {steps} "
                 "(`accumulation_steps`) micro-batches, so each update holds only those. For a "
-                "window that spans epochs, give the optimizer `carry_over=True`.".format(
-                    *self._short[0]
-                ),
-                AccumulationWarning,
-                stacklevel=2,
+                "window that spans epochs, give the optimizer `carry_over=True`."
             )
+
+    def _warn_of_windows_across_epochs(self) -> None:
+        length = self._data and self._data.steps_per_epoch
+        for optimizer in self._flushed if length and not self._model.stop_training else ():
+            steps = optimizer.accumulation_steps
+            if length and length % steps and int(optimizer.pending_steps):
+                self._warn_once(
+                    f"`steps_per_epoch={length}` is no multiple of `accumulation_steps={steps}`, "
+                    "and the data go on. So a window spans two epochs, whose logs, validation and "
+                    "callbacks are not the large batch's. It counts micro-batches: make it "
+                    f"{steps} times the large batch's `steps_per_epoch`. Or list the callback "
+                    "`FlushAtEpochEnd()`, or accept this with `carry_over=True`."
+                )
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            warnings.warn(message, AccumulationWarning, stacklevel=3)
 
     def report(self) -> None:
         """Warn of each window that is still open, once `fit` has returned."""
         compiled = compat.inner_optimizers(self._model.optimizer)
         for optimizer in self._optimizers if self._has_trained else ():
-            optimizer._warnings.on_end_of_fit(is_secondary=optimizer not in compiled)
+            will_be_dropped = optimizer in self._flushed and optimizer._interruption.is_current()
+            optimizer._warnings.on_end_of_fit(optimizer not in compiled, will_be_dropped)

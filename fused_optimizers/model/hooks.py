@@ -256,7 +256,7 @@ class StepHooks:
         """Return a scope for a `train_step` that is not split."""
         with ExitStack() as stack:
             if self._can_weigh():
-                stack.enter_context(self.doubts.watching_batch_norms())
+                stack.enter_context(self.doubts.watching_layers())
             # On JAX, one who calls the step directly has listed its state without the logs'.
             if self.weighs or (self.is_weighing and has_logs(self._model)):
                 if not self.weighs and any(o._warnings.is_counted for o in self._ours()):

@@ -14,6 +14,7 @@ from ..backends.base.optimizer import Function
 from ..core import arguments
 from ..core.buffer import BufferWindow
 from ..core.checks import WindowWarnings, checked_gradients, checked_weight
+from ..core.interruption import Interruption
 from ..core.moments import MomentWindow, with_buffer
 from ..core.rules import rule_of, stock_rules
 from ..core.statistics import Statistics
@@ -67,7 +68,8 @@ class Accumulating(Updating):
             is exact for SGD with momentum. For Adam and AdamW it is another rule: see
             `AdamAccumulated`. Other optimizers refuse it.
         carry_over: If `True`, `fit` leaves the last window open where the data end, and the next
-            epoch fills it. By default, `fit` applies it there.
+            epoch fills it. So does the next `fit`, if one was interrupted. By default, `fit`
+            applies the first of these windows and drops the second.
         lr: Older spelling of `learning_rate`.
         gradient_accumulation_steps: Keras's spelling of `accumulation_steps`.
         decay: Divide the rate by `1 + decay * updates`, as Keras 2 did.
@@ -129,6 +131,7 @@ class Accumulating(Updating):
         self._exclusions = exclusions.Exclusions(self, saved_exclusions)
         self._window = (BufferWindow if buffer else MomentWindow)(self, steps)
         self._warnings = WindowWarnings(self._window, was_counted)
+        self._interruption = Interruption(self._window)
         compat.require_hooks()
         self._state = State(self, self._window, steps, bool(track_statistics))
 
@@ -200,6 +203,7 @@ class Accumulating(Updating):
     def discard(self) -> None:
         """Drop the open window."""
         self._window.discard()
+        self._interruption.forget()
 
     def _add(
         self,
@@ -422,7 +426,7 @@ class Accumulating(Updating):
     def set_weights(self, weights: Sequence[Any]) -> None:
         """Restore what `get_weights` gave. State that does not fit raises and changes nothing."""
         self._state.restore(weights)
-        self._warnings.count_updates_from(int(self.iterations.numpy()))
+        self._note_loaded()
 
     @_call
     def save_own_variables(self, store: Any) -> None:
@@ -431,8 +435,12 @@ class Accumulating(Updating):
 
     @_call
     def load_own_variables(self, store: Any) -> None:
-        self._state.load(store)
+        if self._state.load(store):
+            self._note_loaded()
+
+    def _note_loaded(self) -> None:
         self._warnings.count_updates_from(int(self.iterations.numpy()))
+        self._interruption.forget()
 
     def to_stock(self) -> Optimizer:
         """Return the stock optimizer with these settings and this state, already built.

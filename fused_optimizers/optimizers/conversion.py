@@ -136,6 +136,8 @@ def _copy(source: Accumulating, steps: int) -> Accumulating:
         if source.built:
             result.build(compat.model_variables(source))
         result.set_weights(source.get_weights())
+    if source._interruption.is_current():
+        result._interruption.note()
     result.accumulation_steps = steps
     return result
 

@@ -48,6 +48,8 @@ def _set_state_tree(model: Model, stock: Callable[[Any], None], state_tree: Any)
             stacklevel=2,
         )
     stock(state_tree)
+    for optimizer in _ours(model.optimizer) if count else ():
+        optimizer._note_loaded()
 
 
 def _load_wrapper(wrapper: Optimizer, stock: Callable[[Any], None], store: Any) -> None:

@@ -76,8 +76,8 @@ class State:
             )
         self._take(arrays, from_file=False)
 
-    def load(self, store: Any) -> None:
-        """Take the store of a Keras file, which a stock optimizer may have written."""
+    def load(self, store: Any) -> bool:
+        """Take the store of a Keras file, also a stock optimizer's. Tell if it had any state."""
         keys = set(store.keys())
         if not keys:  # the weights of a model that was not compiled
             if self._optimizer.built:
@@ -87,13 +87,14 @@ class State:
                     AccumulationWarning,
                     stacklevel=3,
                 )
-            return
+            return False
         if keys != set(map(str, range(len(keys)))):
             raise self._mismatch("arrays numbered from 0", f"the keys {sorted(keys)}")
         arrays = [_array(store[str(position)]) for position in range(len(keys))]
         if Header.find(arrays) is None:
             self._check_writer(compat.saved_name(store))
         self._take(arrays, from_file=True)
+        return True
 
     def after_build(self) -> None:
         waiting, self._waiting = self._waiting, None

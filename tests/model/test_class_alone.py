@@ -186,7 +186,9 @@ def test_data_that_go_on_past_steps_per_epoch_are_not_flushed(is_stream):
     small, large = pair(mlp, 0.1)
     start = large.get_weights()
     data = (stream(24, 9), None, None) if is_stream else (X[:24], Y[:24], 4)
-    actual = fit(small, *data, 3, steps_per_epoch=2, validation_data=(X, Y))
+    with pytest.warns(fo.AccumulationWarning, match="steps_per_epoch=2.*3 times") as caught:
+        actual = fit(small, *data, 3, steps_per_epoch=2, validation_data=(X, Y))
+    assert sum(w.category is fo.AccumulationWarning for w in caught) == 1
     assert_same_training(actual, fit(large, X[:24], Y[:24], 12, 1), start)
 
 
@@ -243,8 +245,13 @@ def per_row_penalty():
     return Penalty(lambda x: ops.mean(x, axis=1))
 
 
+def spectral():
+    return layers.SpectralNormalization(layers.Dense(6))
+
+
 INEXACT = {
     "BatchNormalization": (regularized("mse", layers.BatchNormalization), X, Y),
+    "SpectralNormalization": (regularized("mse", spectral), X, Y),
     "'dice'": (regularized(losses.Dice()), X, Y),
     "different masks": (lambda o: two_heads(o, "rows"), TOKENS, [TAGS, TAGS[:, 0]]),
     "own `train_step`": (own_step, X, Y),
@@ -254,7 +261,7 @@ INEXACT = {
 
 
 @pytest.mark.parametrize(
-    "cause", [pytest.param(c, marks=[only_on_torch] * (i > 2)) for i, c in enumerate(INEXACT)]
+    "cause", [pytest.param(c, marks=[only_on_torch] * (i > 3)) for i, c in enumerate(INEXACT)]
 )
 def test_what_cannot_add_up_trains_on_with_one_warning(cause):
     make, x, y = INEXACT[cause]

@@ -5,7 +5,7 @@ import gc
 import keras
 import numpy as np
 import pytest
-from helpers.support import assert_same_training, fit, ignore_open_window, mlp, regression
+from helpers.support import assert_same_training, fit, mlp, regression
 
 import fused_optimizers as fo
 
@@ -22,7 +22,6 @@ class FlushAfter(keras.callbacks.Callback):
 
 @pytest.mark.backends("jax")
 @pytest.mark.quick
-@ignore_open_window
 @pytest.mark.parametrize(
     "options",
     [
