@@ -102,7 +102,7 @@ def uses_nnx() -> bool:
 # Private names
 
 AVERAGES = "_model_variables_moving_average"
-MODEL_VARIABLES = "_trainable_variables"
+MODEL_VARIABLES, OWN_VARIABLES = "_trainable_variables", "_variables"
 _EXCLUDED_KEYS = "_exclude_from_weight_decay"
 _EXCLUDED_PATTERN = "_exclude_from_weight_decay_pattern"
 # What we override, or read with a default. If Keras stopped using one, nothing would raise.
@@ -691,6 +691,14 @@ def is_of_keras(thing: Any) -> bool:
 def own_weights(layer: Any) -> tuple[list[Variable], list[Variable]]:
     """Return the weights that this layer itself made as trainable, and its other weights."""
     return list(layer._trainable_variables), list(layer._non_trainable_variables)
+
+
+def lora_variables(layer: Any) -> tuple[list[Variable], list[Variable]]:
+    """Return the variables that merging a layer's LoRA changes, and its two factors, if any."""
+    name = "embeddings" if hasattr(layer, "lora_embeddings_a") else "kernel"
+    groups = (f"_{name}", f"{name}_scale", f"{name}_zero"), (f"lora_{name}_a", f"lora_{name}_b")
+    base, factors = ([getattr(layer, x, None) for x in group] for group in groups)
+    return [x for x in base if isinstance(x, keras.Variable)], [x for x in factors if x is not None]
 
 
 def own_value(variable: Any) -> Any:

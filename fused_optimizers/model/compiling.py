@@ -8,7 +8,8 @@ import keras
 
 from .. import compat
 from ..optimizers.conversion import find_all
-from ..saving.model_loading import guard_loading
+from ..saving import lora
+from ..saving.model_loading import guard_loading, keep_lora_factors
 from . import fitting, members
 from .hooks import StepHooks, hooks_of
 
@@ -52,6 +53,10 @@ def _attach(model: Any) -> None:
         vars(model)[_HOOKED_FOR] = weakref.ref(model.optimizer)
     else:
         vars(model).pop(_HOOKED_FOR, None)
+    if is_ours or members.is_own(model, "train_step"):
+        keep_lora_factors(model, fitting.optimizers_of)
+    if is_ours:  # the weights may have been loaded before
+        lora.restart_zeros(lora.adapters_of(model), find_all(model.optimizer))
     if hooks := hooks_of(model):
         hooks.after_compile()
     elif is_ours and not compat.uses_nnx():

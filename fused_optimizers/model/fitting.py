@@ -16,6 +16,7 @@ from ..core.window import Window
 from ..optimizers.accumulating import Accumulating
 from ..optimizers.conversion import find_all
 from ..protocols import Model
+from ..saving import lora
 from ..shadowing import wrapped
 from ..warnings import AccumulationWarning
 from . import members, update_logger
@@ -113,11 +114,12 @@ class Fitting(ExitStack):
             self._is_evaluating = was_evaluating
 
     def _begin_epoch(self, stock: Callable[[], None]) -> None:
-        """Drop an interrupted window. By now, `BackupAndRestore` has loaded what it has."""
+        """Mend the state before the first epoch, once `BackupAndRestore` has loaded its own."""
         if not (self._has_begun or self._is_evaluating):
             self._has_begun = True
             for optimizer in (o for o in self._optimizers if not o.carry_over):
                 optimizer._interruption.drop_the_window()
+            lora.restart_zeros(lora.adapters_of(self._model), self._optimizers)
         stock()
 
     def _note_an_interruption(self, failure: Any, *_: Any) -> None:

@@ -430,8 +430,7 @@ class Accumulating(Updating):
 
     @_call
     def save_own_variables(self, store: Any) -> None:
-        for position, array in enumerate(self._state.arrays()):
-            store[str(position)] = array
+        self._state.save(store)
 
     @_call
     def load_own_variables(self, store: Any) -> None:

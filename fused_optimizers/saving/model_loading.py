@@ -1,4 +1,4 @@
-"""Guard the two ways of loading in which Keras assigns to our variables without asking us."""
+"""Hook a model's saving and loading, where Keras would lose state or assign it without asking."""
 
 import warnings
 from collections.abc import Callable
@@ -12,6 +12,7 @@ from .. import compat
 from ..core.rules import Mixin
 from ..protocols import Model, Optimizer
 from ..warnings import AccumulationWarning
+from . import lora
 from .header import Header
 from .stock import without
 
@@ -24,10 +25,28 @@ def guard_loading(model: Model) -> None:
             _hook(optimizer, "load_own_variables", _load_wrapper)
 
 
-def _hook(target: Any, name: str, hook: Callable[..., None]) -> None:
+def keep_lora_factors(model: Model, optimizers_of: Callable[[Model], list[Any]]) -> None:
+    """Hook the model's own entry of a file, which Keras writes and reads before any other."""
+    _hook(model, "save_own_variables", _begin_saving, optimizers_of)
+    _hook(model, "load_own_variables", _begin_loading, optimizers_of)
+
+
+def _begin_saving(model: Model, stock: Callable[[Any], None], find: Any, store: Any) -> None:
+    for optimizer in find(model)[:1]:
+        optimizer._state.factors = lora.factors_of(model)
+    stock(store)
+
+
+def _begin_loading(model: Model, stock: Callable[[Any], None], find: Any, store: Any) -> None:
+    if optimizers := find(model):
+        lora.Loading(model, optimizers)
+    stock(store)
+
+
+def _hook(target: Any, name: str, hook: Callable[..., None], *given: Any) -> None:
     stock = getattr(target, name)
     if getattr(stock, "func", None) is not hook:
-        vars(target)[name] = partial(hook, target, stock)
+        vars(target)[name] = partial(hook, target, stock, *given)
 
 
 def _ours(optimizer: Optimizer) -> list[Any]:

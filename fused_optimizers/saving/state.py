@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,7 @@ from ..core.statistics import BLANK
 from ..core.window import Window
 from ..protocols import Optimizer, Variable
 from ..warnings import AccumulationWarning
-from . import stock
+from . import lora, stock
 from .header import VERSION, Header
 
 Assignments = list[tuple[Variable, Any]]
@@ -51,6 +51,25 @@ class State:
         # The k that the user asked for. The variable may hold a checkpoint's by now, since
         # Keras's wrappers assign to it before we see the file.
         self.chosen_steps = steps
+        # For the save or the load that a model has begun: LoRA's factors, and who takes them.
+        self.factors: lora.Arrays = {}
+        self.on_factors: Callable[[lora.Arrays], None] | None = None
+        # The variables whose loaded state is to be cleared, once there is a build.
+        self._to_reset: list[Variable] = []
+
+    def save(self, store: Any) -> None:
+        factors, self.factors = self.factors, {}
+        for position, array in enumerate(self.arrays()):
+            store[str(position)] = array
+        for key, factor in factors.items():
+            store[key] = factor
+
+    def reset(self, variables: Sequence[Variable]) -> None:
+        """Give these variables of the model the state with which a new optimizer would begin."""
+        if self._optimizer.built:
+            stock.reset(self._window, variables)
+        else:
+            self._to_reset += variables
 
     def arrays(self) -> Iterator[np.ndarray]:
         waiting = self._waiting
@@ -78,7 +97,15 @@ class State:
 
     def load(self, store: Any) -> bool:
         """Take the store of a Keras file, also a stock optimizer's. Tell if it had any state."""
+        on_factors, self.on_factors = self.on_factors, None
         keys = set(store.keys())
+        factors = {key: _array(store[key]) for key in keys if key.startswith(lora.PREFIX)}
+        has_state = self._load(store, keys - factors.keys())
+        if on_factors:
+            on_factors(factors)
+        return has_state
+
+    def _load(self, store: Any, keys: set[str]) -> bool:
         if not keys:  # the weights of a model that was not compiled
             if self._optimizer.built:
                 warnings.warn(
@@ -107,10 +134,13 @@ class State:
             arrays = [np.array(variable.numpy()) for variable in waiting.scalars] + waiting.rest
             self._assign(list(zip(waiting.scalars, waiting.before, strict=True)))
             self._assign(self._match(arrays, self._variables_for(arrays)))
+            self.reset(self._to_reset)
+        self._to_reset = []
 
     def _take(self, arrays: list[np.ndarray], from_file: bool) -> None:
         header = Header.find(arrays)
         self._check_header(header)
+        self._to_reset = []
         arrays = self._with_statistics_as_here(arrays)
         variables = self._variables_for(arrays)
         if not self._optimizer.built:

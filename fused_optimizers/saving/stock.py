@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import keras
@@ -9,6 +10,7 @@ import numpy as np
 from keras.optimizers.schedules import InverseTimeDecay, LearningRateSchedule
 
 from .. import compat
+from ..core.buffer import BufferWindow
 from ..core.moments import with_buffer
 from ..core.residuals import Residuals
 from ..core.rules import rule_of
@@ -49,6 +51,32 @@ def _copy(sources: Sequence[Variable], targets: Sequence[Variable]) -> None:
 
 def copy_exclusions(source: Optimizer, target: Optimizer) -> None:
     compat.set_decay_exclusions(target, *compat.decay_exclusions(source))
+
+
+def reset(window: Window, variables: Sequence[Variable]) -> None:
+    """Clear these variables' moments and sums, and start their averages from their values."""
+    optimizer, wanted = window.optimizer, set(map(id, variables))
+    places = [i for i, variable in enumerate(window.targets) if id(variable) in wanted]
+    if not (variables := [window.targets[i] for i in places]):
+        return
+    # Only the rule knows its first values, and how it lists its state: by place, or by a key.
+    rule = rule_of(type(optimizer))
+    config = compat.config_with_live_rate(optimizer, partial(rule.get_config, optimizer))
+    with compat.scope_of(optimizer):
+        (new := rule(**config)).build(variables)
+    for name, first in vars(new).items():
+        if isinstance(first, list) and len(first) == len(places):
+            pairs: Any = zip(places, first, strict=True)
+        else:
+            pairs = first.items() if isinstance(first, dict) else ()
+        for key, state in pairs:
+            if any(state is x for x in new.variables) and name != compat.OWN_VARIABLES:
+                _copy([state], [vars(optimizer)[name][key]])
+    for i in places:
+        if averages := compat.averages(optimizer):
+            _copy([window.targets[i]], [averages[i]])
+        if isinstance(window, BufferWindow):
+            window.buffers[i].assign(np.zeros(window.buffers[i].shape))
 
 
 def from_stock(source: Optimizer, optimizer: Optimizer, window: Window) -> None:

@@ -354,3 +354,19 @@ def test_a_damaged_checkpoint_is_called_so(old_run, capsys, kept):
     message = capsys.readouterr().err
     assert "checkpoint.npz is damaged" in message and "--overwrite" in message
     assert "pickle" not in message
+
+
+@pytest.mark.once
+@pytest.mark.filterwarnings("ignore:Both LoRA factors")  # as Keras loads them from start.keras
+def test_a_lora_run_learns_resumes_and_leaves_a_model_that_resumes(project):
+    model = keras.saving.load_model(project / "start.keras")
+    for layer in model.layers:
+        layer.enable_lora(2)
+    model.save(project / "start.keras")
+    assert run(project, FATE, "output_dir=unbroken") == 0
+    stopped(project, [FATE], (1, 5))
+    assert resumed(project, [FATE]) == (1, 0)
+    assert_identical(trained(project), trained(project, "unbroken"))
+    loaded = keras.saving.load_model(project / "out/model.keras")
+    assert all(layer.lora_kernel_b.numpy().any() for layer in loaded.layers)
+    assert np.abs(trained(project)[1] - model.get_weights()[1]).max() > 1e-3
