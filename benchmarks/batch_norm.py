@@ -1,6 +1,5 @@
 """What the large batch's BatchNormalization costs in a deep network, and how near passes come."""
 
-import re
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -42,10 +41,9 @@ def _step(split: Any, rows: slice = slice(None)) -> Row:
     model.train_on_batch(images[:8], labels[:8])  # makes the plan
     model.set_weights(start)
     held, times = held_megabytes(), list[float]()
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        peak = peak_of(lambda: times.append(seconds(lambda: model.train_on_batch(*batch))))
-    taken = re.findall(r"took (\d+) passes", " ".join(str(x.message) for x in caught))
-    row = {"seconds": times[0], "MB": peak - held, "passes": (*taken, None)[0]}
+    warnings.filterwarnings("ignore", "BatchNormalization needs")
+    peak = peak_of(lambda: times.append(seconds(lambda: model.train_on_batch(*batch))))
+    row = {"seconds": times[0], "MB": peak - held}
     return row | {"gradient": before - weights()}
 
 

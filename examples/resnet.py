@@ -48,7 +48,7 @@ def train(
     if passes:
         fo.split_batches(model, 2, batch_norm_passes=passes)
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "BatchNormalization took")
+        warnings.filterwarnings("ignore", "BatchNormalization needs")
         model.train_on_batch(images[:BATCH_SIZE], labels[:BATCH_SIZE])  # compiles
         start, rest = time.perf_counter(), (images[BATCH_SIZE:], labels[BATCH_SIZE:])
         model.fit(*rest, BATCH_SIZE, shuffle=False, verbose=0)

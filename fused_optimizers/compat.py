@@ -182,6 +182,21 @@ def dispatch_mode() -> Any:
     return pkgutil.resolve_name("torch.utils._python_dispatch:TorchDispatchMode")
 
 
+def running_functions_eagerly() -> AbstractContextManager[None]:
+    """Run each `tf.function` as Python, in this thread. TensorFlow's own switch is for all."""
+    cls = pkgutil.resolve_name("tensorflow:__internal__.function.Function")
+
+    def put(getter: Any) -> None:
+        cls._run_functions_eagerly = property(getter)
+
+    return intercepted(lambda: cls._run_functions_eagerly.fget, put, lambda *_: True)
+
+
+def at_the_end_of_backward(callback: Callable[[], None]) -> None:
+    """Have torch call this when the running backward pass has queued all its work."""
+    pkgutil.resolve_name("torch.autograd:Variable._execution_engine").queue_callback(callback)
+
+
 def set_attribute(operation: Any, name: str, value: Any) -> None:
     """Set an attribute of an operation in a TensorFlow graph."""
     operation._set_attr(name, value)
@@ -573,16 +588,15 @@ def watching_metric_functions(model: Any, watch: Callable[..., Tensor]) -> Any:
     return _hooking(model._compile_metrics, hooks)
 
 
-def metrics_as_given(model: Any) -> list[Any]:
-    """Return what `compile` got as metrics: names, functions and objects."""
+def metrics_as_given(model: Any) -> list[tuple[Any, bool]]:
+    """Return each metric as `compile` got it, and whether it is weighted."""
     if (compiled := model._compile_metrics) is None:
         return []
-    given = keras.tree.flatten([compiled._user_metrics, compiled._user_weighted_metrics])
-    return [
-        vars(m).get("_fn") or m if type(m) is keras.metrics.MeanMetricWrapper else m
-        for m in given
-        if m is not None
-    ]
+    groups = {False: compiled._user_metrics, True: compiled._user_weighted_metrics}
+    pairs = (
+        (x, is_weighted) for is_weighted in groups for x in keras.tree.flatten(groups[is_weighted])
+    )
+    return [pair for pair in pairs if pair[0] is not None]
 
 
 def own_seeds(layer: Any) -> list[Variable]:
@@ -649,7 +663,10 @@ def wrap_moments(layer: Any, wrapper: Callable[..., Any]) -> AbstractContextMana
 
 def axis_of(loss_or_metric: Any) -> Any:
     """Return the `axis` of one of Keras's losses or metrics. Older configs leave it out."""
-    return getattr(loss_or_metric, "_fn_kwargs", {}).get("axis", -1)
+    function = getattr(loss_or_metric, "_fn", loss_or_metric)
+    parameter = inspect.isfunction(function) and inspect.signature(function).parameters.get("axis")
+    default = parameter.default if isinstance(parameter, inspect.Parameter) else -1
+    return getattr(loss_or_metric, "_fn_kwargs", {}).get("axis", default)
 
 
 def ignored_class(loss_or_metric: Any) -> int | None:
@@ -665,7 +682,7 @@ def loss_and_metrics(model: Any, y: Any, y_pred: Any) -> tuple[list[Any], list[A
     return [inspect.unwrap(x.loss) for x in entries], [] if metrics is None else metrics.metrics
 
 
-def metric_function(metric: Any) -> Callable[..., Tensor]:
+def metric_function(metric: Any) -> partial[Tensor]:
     """Return the function of (y_true, y_pred) that a `MeanMetricWrapper` averages."""
     function = metric._fn
     while hasattr(function, "wrappers"):

@@ -15,7 +15,6 @@ import keras
 import numpy as np
 from keras.utils import unpack_x_y_sample_weight
 
-from ..model import fitting
 from ..protocols import Model
 from . import sources
 from .errors import ConfigError, blaming, pick
@@ -449,7 +448,7 @@ def train_on(model: Any, data: Data, **arguments: Any) -> None:
             return dataset.map(model.preprocess_samples, _AUTOTUNE).prefetch(_AUTOTUNE)
         return dataset
 
-    fit = fitting.hook_for(model, partial(keras.Model.fit, model)) if is_task else model.fit
+    fit = partial(keras.Model.fit, model) if is_task else model.fit
     with _reading(data.training, data.validation):
         fit(ready(data.training), validation_data=ready(data.validation), **arguments)
 

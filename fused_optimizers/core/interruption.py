@@ -38,7 +38,7 @@ class Interruption:
         return self._place is not None and self._place == self._present_place()
 
     def drop_the_window(self) -> None:
-        """Drop what the interrupted `fit` left. The large batch would not have begun that update."""
+        """Drop what that `fit` left. The large batch would not have begun that update."""
         window, is_current = self._window, self.is_current()
         self.forget()
         # With weights that are half written, the user must choose how to go on.

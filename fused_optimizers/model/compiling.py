@@ -18,7 +18,7 @@ _HOOKED_FOR = "_hooked_for_optimizer"
 
 
 def install() -> None:
-    """Wrap three methods of `keras.Model`, and let Keras's wrappers pass `accumulation_steps` on."""
+    """Wrap three methods of Keras's models, and let its wrappers pass `accumulation_steps` on."""
     model = keras.Model
     stock_compile, stock_fit, stock_train_on_batch = model.compile, model.fit, model.train_on_batch
 

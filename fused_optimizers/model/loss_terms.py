@@ -13,7 +13,7 @@ from .. import compat
 from ..protocols import Model, Tensor
 from ..shadowing import wrapped
 
-_SUMS = ("sum", "none", None)
+SUMS = ("sum", "none", None)
 
 
 def size_of(shape: Any) -> Any:
@@ -41,7 +41,7 @@ class Term:
 
     @property
     def is_summed(self) -> bool:
-        return self.values is not None and self.loss.reduction in _SUMS
+        return self.values is not None and self.loss.reduction in SUMS
 
     @property
     def _masks(self) -> tuple[Tensor | None, Tensor | None]:
@@ -132,7 +132,7 @@ def watching(model: Model, report: Callable[[Term], None]) -> AbstractContextMan
 def reductions_of(model: Model) -> set[str]:
     """Return "sum" and "mean", as far as the losses that the model was compiled with do that."""
     losses = [loss for loss in keras.tree.flatten(model.loss) if loss is not None]
-    return {"sum" if getattr(x, "reduction", "") in _SUMS else "mean" for x in losses}
+    return {"sum" if getattr(x, "reduction", "") in SUMS else "mean" for x in losses}
 
 
 def added_losses(model: Model) -> list[Tensor]:

@@ -100,8 +100,8 @@ def restart_zeros(
         warnings.warn(
             f"Both LoRA factors of '{zeros[0].layer.name}' are zero, as Keras loads them from a "
             "file that holds only the merged kernel, and they would never learn. So in each such "
-            "layer the first factor is drawn anew, and the moments of both are cleared. The model's "
-            "outputs stay as they are. To resume a run exactly, `compile` before saving and loading.",
+            "layer the first factor is drawn anew, and the moments of both are cleared. The "
+            "outputs stay as they are. To resume a run exactly, `compile` before you load it.",
             AccumulationWarning,
             stacklevel=2,
         )

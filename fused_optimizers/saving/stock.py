@@ -60,7 +60,7 @@ def reset(window: Window, variables: Sequence[Variable]) -> None:
     if not (variables := [window.targets[i] for i in places]):
         return
     # Only the rule knows its first values, and how it lists its state: by place, or by a key.
-    rule = rule_of(type(optimizer))
+    rule: Any = rule_of(type(optimizer))
     config = compat.config_with_live_rate(optimizer, partial(rule.get_config, optimizer))
     with compat.scope_of(optimizer):
         (new := rule(**config)).build(variables)

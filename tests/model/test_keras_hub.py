@@ -8,7 +8,7 @@ from helpers.language import LENGTH, WORDS, accuracy, assert_exact, rows
 from helpers.manual import run_snippet, snippets
 from helpers.projects import run, trained
 from helpers.splitting import assert_as_unsplit
-from helpers.support import ROOT, assert_identical, assert_same_training, fit, ignore_open_window
+from helpers.support import ROOT, assert_identical, assert_same_training, fit, flat
 
 import fused_optimizers as fo
 
@@ -50,20 +50,23 @@ def test_verify_takes_raw_strings():
     assert not fo.verify(model, LINES[:8]).exact
 
 
-@ignore_open_window
-def test_the_manual_s_route_resumes_inside_a_window(tmp_path, monkeypatch):
+def test_the_manual_s_recipes_as_they_are_printed(tmp_path, monkeypatch):
+    def from_preset(preset, dtype="float32"):
+        keras.config.set_dtype_policy(dtype)
+        made.append(task())
+        return made[-1]
+
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(keras_hub.models.CausalLM, "from_preset", lambda preset, **_: task())
-    page, names = ROOT / "docs/recipes.md", {"keras": keras, "fo": fo, "lines": LINES}
-    *training, resuming = (code for code in snippets(page) if "task" in code)
-    run_snippet("".join(training), page, names)
-    assert int(names["task"].optimizer.iterations.numpy()) == len(LINES) // 2
-    names["task"] = unbroken = task(fo.AdamAccumulated(4, 1e-4, carry_over=True))
-    fit(unbroken, LINES, None, 4, 1)
-    assert int(unbroken.optimizer.pending_steps) == 2
-    run_snippet(resuming, page, names)
-    unbroken.optimizer.carry_over = False  # as the page's new optimizer has it
-    assert_identical(fit(names["task"], LINES, None, 4), fit(unbroken, LINES, None, 4))
+    monkeypatch.setattr(keras_hub.models.CausalLM, "from_preset", from_preset)
+    page, made = ROOT / "docs/recipes.md", []
+    names = {"keras": keras, "fo": fo, "lines": LINES[:1] * 6}  # `fit` shuffles them
+    run_snippet("".join(code for code in snippets(page) if "task" in code), page, names)
+    _, unbroken, resumed = made
+    saved = unbroken.get_weights()
+    assert int(resumed.optimizer.iterations.numpy()) == 6
+    assert_identical(resumed.get_weights(), fit(unbroken, names["lines"], None, 2, 1))
+    assert (flat(saved) != flat(resumed.get_weights())).any()
+    resumed.save("task.keras")
     # The page warns of this. If KerasHub mends it, the warning can go.
     assert not isinstance(keras.saving.load_model("task.keras").optimizer, fo.Accumulating)
 

@@ -37,6 +37,11 @@ class Operations:
     is_rematerialised: Callable[[], bool] = lambda: False
     # Weak references to their inputs. Those that outlive the run came from outside it.
     inputs: list[Callable[[], Any]] = field(default_factory=list)
+    # Weak references to their results. On JAX, a result that outlives its trace raises by itself.
+    results: list[Callable[[], Any]] = field(default_factory=list)
+
+    def survivors(self) -> list[Tensor]:
+        return [x for reference in self.results if (x := reference()) is not None]
 
     def outside(self) -> list[Tensor]:
         return [x for reference in self.inputs if (x := reference()) is not None]
@@ -127,9 +132,9 @@ class Autodiff:
         """Return a function whose scope brings back the framework's present settings."""
         return nullcontext
 
-    def after(self, tensor: Tensor, function: Callable[[], Any]) -> Any:
+    def after(self, tensor: Tensor, function: Callable[..., Any], *inputs: Tensors) -> Any:
         """Call the function so that no compiler merges it with a run from before `tensor`."""
-        return function()
+        return function(*inputs)
 
     def products(
         self,

@@ -45,25 +45,11 @@ class WithoutAssignments(keras.StatelessScope):
         return self.state_mapping.get(id(variable), compat.own_value(variable))
 
 
-class Maximum:
-    """Keeps the largest count that a step has written, for the host to read afterwards."""
-
-    def __init__(self) -> None:
-        self._value = 0
-
-    def write(self, count: Any) -> None:
-        self._value = max(self._value, int(count))
-
-    def read(self) -> int:
-        return self._value
-
-
 class Runner(ExitStack):
     """Runs `step` on micro-batches. Inside its block, variables act as in eager code."""
 
     # Whether gradients can be added to the step's sum during the backward pass.
     streams = False
-    maximum = Maximum
     # Whether a value that is made while the loss is differentiated cannot be used outside that.
     hides_the_loss_in_grad = False
 

@@ -49,11 +49,14 @@ class JaxAutodiff(Autodiff):
 
         return wrapped(jnp, "cumsum", cumsum)
 
-    def after(self, tensor: Any, function: Callable[[], Any]) -> Any:
-        """Call it in a branch. On a CPU, XLA sees through the barrier of `jax.checkpoint`."""
+    def after(self, tensor: Any, function: Callable[..., Any], *inputs: Tensors) -> Any:
+        """Use the barrier of `jax.checkpoint`; or on a CPU, where XLA sees through it, a branch."""
         if not is_traced(tensor):
-            return function()
-        run = jax.jit(function)
+            return function(*inputs)
+        if jax.default_backend() != "cpu":
+            constants = jax.tree.map(self.constant, inputs)
+            return function(*jax.lax.optimization_barrier((self.constant(tensor), constants))[1])
+        run = jax.jit(lambda: function(*inputs))
         like = jax.eval_shape(run)
         return jax.lax.cond(never(tensor), lambda: jax.tree.map(jnp.zeros_like, like), run)
 

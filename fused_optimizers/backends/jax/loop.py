@@ -1,6 +1,7 @@
 """Micro-batches on JAX: a compiled loop on each device."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
 from importlib import import_module
 from typing import Any
@@ -12,6 +13,7 @@ from jax.experimental import sparse
 from jax.sharding import PartitionSpec
 
 from ...protocols import Tensor
+from ...shadowing import wrapped
 from ..base import loop
 from ..base.loop import Contribution, LoopBody, LoopResult, Schedule, Section, Tensors, is_float
 from .devices import ON_OWN_ROWS, devices
@@ -47,6 +49,25 @@ def _shard_map(function: Any, mesh: Any, axis: Any, **specs: Any) -> Any:
     return older(function, mesh, check_rep=False, auto=others, **specs)
 
 
+def _differentiable_attention() -> AbstractContextManager[None]:
+    """Return a scope whose attention leaves cuDNN if that would refuse its gradient.
+
+    cuDNN refuses a mask of odd length only when it is differentiated. Keras then falls back to XLA,
+    but a loop's body is differentiated after it was traced, and so outside Keras's `try`.
+    """
+
+    def attention(stock: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        if options.get("implementation") == "cudnn" and arguments:
+            of_query = partial(lambda rest, query: stock(query, *rest, **options), arguments[1:])
+            try:
+                jax.eval_shape(lambda query: jax.vjp(of_query, query)[0], arguments[0])
+            except NotImplementedError:
+                options["implementation"] = "xla"
+        return stock(*arguments, **options)
+
+    return wrapped(jax.nn, "dot_product_attention", attention)
+
+
 class Loop(loop.Loop):
     def __init__(self, batch: Any, size: int, schedule: Schedule | None = None) -> None:
         super().__init__(batch, size, schedule)
@@ -75,7 +96,10 @@ class Loop(loop.Loop):
         @cache
         def compiled(scope: Callable[[], Any]) -> Callable[..., Contribution]:
             def run(state: Tensors, micro_batch: Any) -> Contribution:
-                with scope():
+                with (
+                    scope(),
+                    _differentiable_attention() if body.is_differentiated else nullcontext(),
+                ):
                     return body.run(state, micro_batch)
 
             return jax.jit(jax.checkpoint(run) if body.is_differentiated else run)

@@ -56,17 +56,7 @@ class _PureBody(LoopBody):
         return self._job.zero_totals(like)
 
 
-class Maximum(step.Maximum):
-    def write(self, count: Any) -> None:
-        jax.debug.callback(super().write, count)
-
-    def read(self) -> int:
-        jax.effects_barrier()
-        return super().read()
-
-
 class Runner(step.Runner):
-    maximum = Maximum
     hides_the_loss_in_grad = True
 
     def __init__(

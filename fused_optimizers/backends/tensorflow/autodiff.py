@@ -142,7 +142,8 @@ class TensorFlowAutodiff(Autodiff):
         return any(isinstance(x, tf.types.experimental.PolymorphicFunction) for x in held)
 
     def observing(self, operations: Operations) -> AbstractContextManager[Any]:
-        def watch(kind: str, inputs: Any, _: Any) -> None:
+        def watch(kind: str, inputs: Any, outputs: Any) -> None:
+            operations.results += [weakref.ref(x) for x in outputs or () if self.has_value(x)]
             operations.draws |= bool(_DRAWS.match(kind))
             given = [x for x in tf.nest.flatten(inputs) if self.is_dense(x) and self.has_value(x)]
             operations.inputs += [weakref.ref(x) for x in given if x.dtype.is_floating]
@@ -150,8 +151,7 @@ class TensorFlowAutodiff(Autodiff):
                 operations.on_running_sum(inputs[0].shape[int(inputs[1])])
 
         scope = ExitStack()  # a trace that was made here would keep the stand-ins for variables
-        scope.callback(tf.config.run_functions_eagerly, tf.config.functions_run_eagerly())
-        tf.config.run_functions_eagerly(True)
+        scope.enter_context(compat.running_functions_eagerly())
         # `tf.recompute_grad` hides what it runs from all tapes.
         watched = tf.zeros(())
         scope.enter_context(tf.GradientTape(watch_accessed_variables=False)).watch(watched)
@@ -162,14 +162,14 @@ class TensorFlowAutodiff(Autodiff):
     def has_gradient_from_outside(self, operations: Operations) -> bool:
         return bool(tf.executing_eagerly() and compat.is_watched_by_a_tape(operations.outside()))
 
-    def after(self, tensor: Tensor, function: Callable[[], Any]) -> Any:
+    def after(self, tensor: Tensor, function: Callable[..., Any], *inputs: Tensors) -> Any:
         """Call it in a branch. XLA ignores control edges, and on a CPU its own barriers too."""
         if tf.executing_eagerly():
-            return function()
+            return function(*inputs)
         made = []
 
         def run() -> Any:
-            made.append(function())
+            made.append(function(*inputs))
             return made[0]
 
         def blank(like: Tensor) -> Tensor:

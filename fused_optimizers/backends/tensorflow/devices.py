@@ -8,7 +8,19 @@ import numpy as np
 import tensorflow as tf
 
 from ...protocols import Model
+from ...shadowing import Shared
 from ..base.devices import Devices, first_devices
+
+
+def _without_tf32() -> ExitStack:
+    settings, scope = tf.config.experimental, ExitStack()
+    enable = settings.enable_tensor_float_32_execution
+    scope.callback(enable, settings.tensor_float_32_execution_enabled())
+    enable(False)
+    return scope
+
+
+_FULL_PRECISION = Shared(_without_tf32)
 
 
 class TensorFlowDevices(Devices):
@@ -33,11 +45,7 @@ class TensorFlowDevices(Devices):
         return scope
 
     def full_precision(self) -> AbstractContextManager[Any]:
-        settings, scope = tf.config.experimental, ExitStack()
-        enable = settings.enable_tensor_float_32_execution
-        scope.callback(enable, settings.tensor_float_32_execution_enabled())
-        enable(False)
-        return scope
+        return _FULL_PRECISION
 
     def buffers(self, layer: Any) -> list[Any]:
         held = (x.state if isinstance(x, tf.random.Generator) else x for x in vars(layer).values())

@@ -325,8 +325,11 @@ class TensorFlowBackend(Backend):
         _branch(condition, action)
 
     def rounded(self, value: Tensor, dtype: str) -> Tensor:
-        value = tf.cast(value, dtype)
-        return compat.xla_barrier(value)[0] if _under_xla() else value
+        if _under_xla():
+            return compat.xla_barrier(tf.cast(value, dtype))[0]
+        # Only XLA has that barrier. So the cast is kept out of what auto-clustering compiles.
+        with nullcontext() if tf.executing_eagerly() else tf.xla.experimental.jit_scope(False):
+            return tf.cast(value, dtype)
 
     def unstack(self, flags: Tensor) -> list[Tensor]:
         if not _under_xla():

@@ -23,21 +23,8 @@ def is_first_replica() -> bool:
     return not tf.get_static_value(replica)
 
 
-class Maximum(step.Maximum):
-    def __init__(self) -> None:
-        on_read = tf.VariableSynchronization.ON_READ  # so that no replica waits for another
-        aggregation = tf.VariableAggregation.ONLY_FIRST_REPLICA
-        self._variable = tf.Variable(0.0, False, synchronization=on_read, aggregation=aggregation)
-
-    def write(self, count: Any) -> None:
-        self._variable.assign(tf.maximum(self._variable, tf.cast(count, tf.float32)))
-
-    def read(self) -> int:
-        return int(self._variable.numpy())
-
-
 class Runner(step.Runner):
-    maximum, streams = Maximum, True
+    streams = True
 
     @staticmethod
     def compile(model: Model, name: str, make: Callable[[], Any]) -> Any:

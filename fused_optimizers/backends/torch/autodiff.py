@@ -53,6 +53,11 @@ def _sample(tensors: Iterable[Tensor]) -> Tensor:
     return torch.cat(rows).nan_to_num() if rows else torch.zeros(0)
 
 
+def _require_unchanged(is_same: Any) -> None:
+    if not is_same:
+        raise RuntimeError(_CHANGED)
+
+
 class _Attached(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, given: tuple[Any, ...], *_: Tensor) -> Any:
@@ -69,9 +74,11 @@ class _Attached(torch.autograd.Function):
     def backward(context: Any, *upstream: Tensor | None) -> Any:
         (outputs, sources), saved = context.keys, context.saved
         cotangents = {key: g for key, g in zip(outputs, upstream, strict=True) if g is not None}
-        is_same = context.versions == list(map(compat.version_of, saved.values()))
-        if cotangents and not (is_same and torch.equal(_sample(saved.values()), context.sample)):
-            raise RuntimeError(_CHANGED)
+        if cotangents:
+            _require_unchanged(context.versions == list(map(compat.version_of, saved.values())))
+            # To read the comparison now would make the host wait for the device at each block.
+            is_same = (_sample(saved.values()) == context.sample).all()
+            compat.at_the_end_of_backward(partial(_require_unchanged, is_same))
         found = context.gradient(saved, cotangents) if cotangents else {}
         return None, *map(found.get, sources)
 
@@ -89,7 +96,10 @@ class _Observing(torch.overrides.TorchFunctionMode):
         if function in (torch.cumsum, Tensor.cumsum):
             axis = args[1] if len(args) > 1 else keywords.get("dim", keywords.get("axis"))
             self._operations.on_running_sum(args[0].shape[axis])
-        return function(*args, **keywords)
+        result = function(*args, **keywords)
+        if isinstance(result, Tensor) and not any(result is x for x in args):
+            self._operations.results.append(weakref.ref(result))
+        return result
 
 
 def _listed(argument: Any) -> Any:

@@ -1,7 +1,7 @@
 """torch's ranks, its precision, and the state that it keeps outside Keras's variables."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import cache
 from typing import Any
 
@@ -11,12 +11,34 @@ from torch import Tensor
 
 from ... import compat
 from ...protocols import Model, Variable
+from ...shadowing import Shared
 from ..base.devices import Devices
 from ..base.loop import Tensors, wide_dtype
 from .optimizer import backend
 
 # They came with torch 2.9.
 _HAS_NEWER_SWITCHES = hasattr(torch.backends, "fp32_precision")
+
+
+def _without_tf32() -> ExitStack:
+    """Set the older switches and the newer ones. Reading an older one raises unless they agree."""
+    backends, scope = torch.backends, ExitStack()
+    cudnn = [backends.cudnn.conv, backends.cudnn.rnn] if _HAS_NEWER_SWITCHES else []
+    products = [backends.cuda.matmul, backends.mkldnn.matmul] if _HAS_NEWER_SWITCHES else []
+    for part in cudnn + products:  # they are put back last, since the older ones overwrite them
+        scope.callback(setattr, part, "fp32_precision", part.fp32_precision)
+    allowed = any(x.fp32_precision == "tf32" for x in cudnn) if cudnn else backends.cudnn.allow_tf32
+    scope.callback(setattr, backends.cudnn, "allow_tf32", allowed)
+    with suppress(RuntimeError):  # the user has set a newer switch alone
+        scope.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+    backends.cudnn.allow_tf32 = False
+    torch.set_float32_matmul_precision("highest")
+    for part in cudnn:
+        part.fp32_precision = "ieee"
+    return scope
+
+
+_FULL_PRECISION = Shared(_without_tf32)
 
 
 class TorchDevices(Devices):
@@ -92,24 +114,7 @@ class TorchDevices(Devices):
             )
 
     def full_precision(self) -> AbstractContextManager[Any]:
-        backends, scope = torch.backends, ExitStack()
-        # `cudnn.flags` reads the older switch, and raises unless the newer ones agree with it.
-        parts = [backends.cudnn.conv, backends.cudnn.rnn] if _HAS_NEWER_SWITCHES else []
-        before = [part.fp32_precision for part in parts]
-        for part, precision in zip(parts, before, strict=True):
-            scope.callback(setattr, part, "fp32_precision", precision)
-        allowed = "tf32" in before if parts else backends.cudnn.allow_tf32
-        scope.callback(setattr, backends.cudnn, "allow_tf32", allowed)
-        backends.cudnn.allow_tf32 = False
-        if _HAS_NEWER_SWITCHES:
-            for part in (backends.cuda.matmul, backends.mkldnn.matmul):
-                scope.callback(setattr, part, "fp32_precision", part.fp32_precision)
-            for part in (*parts, backends.cuda.matmul, backends.mkldnn.matmul):
-                part.fp32_precision = "ieee"
-        else:
-            scope.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-            torch.set_float32_matmul_precision("highest")
-        return scope
+        return _FULL_PRECISION
 
     def reseed(self, seed: int) -> None:
         torch.manual_seed(seed)

@@ -22,7 +22,7 @@ import numpy as np
 from keras import ops
 
 from ... import compat
-from ...backends import Loop, Runner, autodiff, backend, devices
+from ...backends import Loop, autodiff, backend, devices
 from ...backends.base import loop as base
 from ...backends.base.loop import Tensors, dtype_of
 from ...protocols import Model, Tensor
@@ -39,6 +39,8 @@ from .recompute import (
     attached,
 )
 
+# The most passes that the user allows.
+Passes = int | Literal["exact"]
 _INDEX = "micro-batch"
 _ROUNDING_OF_16_BITS = {"float16": 2.0**-10, "bfloat16": 2.0**-7}
 
@@ -50,30 +52,6 @@ def served(model: Model, layers: Sequence[Any], passes: int | str) -> list[Any]:
         return norms
     is_spread = devices.replicas(model) > 1
     return [x for x in norms if not (getattr(x, "renorm", False) or (x.synchronized and is_spread))]
-
-
-class Passes:
-    """Holds how many passes the user allows, and how many were taken."""
-
-    def __init__(self, most: int | Literal["exact"]) -> None:
-        self.most = most
-        self.taken: Any = None
-
-    def prepare(self, model: Model) -> None:
-        """Make the counter outside the step, since on TensorFlow it is a variable."""
-        if self.taken is None and self.most == "exact":
-            with devices.variable_scope(model):
-                self.taken = Runner.maximum()
-
-    def warning(self) -> str | None:
-        if not (taken := self.taken and self.taken.read()):
-            return None
-        return (
-            f"BatchNormalization took {taken} passes over the micro-batches to get the large "
-            "batch's statistics, and each pass takes about as long as the batch. It is faster to "
-            "freeze those layers, or to let each micro-batch use its own statistics with "
-            "`batch_norm_passes=1`, which gives another result."
-        )
 
 
 class _PerCall(Enum):
@@ -314,26 +292,23 @@ class _InPasses(Recomputation):
         less: int,
     ) -> Any:
         """Repeat a pass until the tables settle. `advance` also gives the old and new tables."""
-        most, rounding = self._passes.most, _rounding(self._pooled.forward.batch_norms, calls)
+        most, rounding = self._passes, _rounding(self._pooled.forward.batch_norms, calls)
 
-        def turn(carried: tuple[Any, Any, Any]) -> tuple[Any, Any]:
+        def turn(carried: tuple[Any, Any]) -> tuple[Any, Any]:
             self._pooled.forward.host.rewind()
-            last, change, taken = carried
+            last, change = carried
             value, old, new = advance(last)
             if most != "exact":
-                return (value, change, taken + 1), False
+                return (value, change), False
             # The changes shrink by about one factor, which foretells the next. A batch that has
             # overflowed gives NaN, and no further pass would mend that.
             before, change = change, _change(old, new)
             to_come = change * change / ops.maximum(before, change)
-            return (value, change, taken + 1), ops.logical_not(to_come > rounding)
+            return (value, change), ops.logical_not(to_come > rounding)
 
         times = calls if most == "exact" else min(most - less, calls)
-        start = value, ops.zeros((), "float32"), ops.ones((), "int32")
-        value, _, taken = self._pooled.loop.repeat(turn, start, times) if times else start
-        if self._passes.taken:
-            self._passes.taken.write(taken)
-        return value
+        start = value, ops.zeros((), "float32")
+        return self._pooled.loop.repeat(turn, start, times)[0] if times else value
 
     def forward(self, function: Function, values: Tensors, rows: Tensors) -> tuple[Result, Tensors]:
         values, rows = _detached(values), _detached(rows)

@@ -8,6 +8,7 @@ that is clean throughout, or when the user declares it.
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from itertools import starmap
 from typing import Any
 
 import keras
@@ -20,7 +21,7 @@ from ...backends.base.step import WithoutAssignments
 from ...protocols import Model
 from .. import members, rollback
 from ..counting import CannotCombine, Counter
-from ..loss_terms import Term, watching
+from ..loss_terms import SUMS, Term, watching
 from . import arrays, blocks, padding
 from .forward import Forward
 from .head import CannotServe, Head
@@ -175,7 +176,9 @@ def _with_its_way(
         if not term.is_elementwise or reduces_rows(term.loss, term.y_pred):
             reason = f"the loss '{term.loss.name}' reduces over the batch's rows"
             return replace(plan, one_pass=False, reason=reason)
-    return replace(plan, keeps_outputs=not (plan.scores or _do_metrics_add_up(model, y_pred)))
+    return replace(
+        plan, keeps_outputs=not (plan.scores or _do_metrics_add_up(model, y_pred, terms))
+    )
 
 
 def _trimmed(model: Model, plan: SplitPlan, forward: Forward | None, batch: Any) -> SplitPlan:
@@ -220,13 +223,30 @@ def call_of(model: Model, x: Any, keywords: Any) -> Forward | None:
     return None
 
 
-def _do_metrics_add_up(model: Model, y_pred: Any) -> bool:
+def _do_metrics_add_up(model: Model, y_pred: Any, terms: list[Term]) -> bool:
     """Tell whether all metrics add up over rows, as Keras's do unless their `axis` is 0."""
 
-    def adds_up(metric: Any) -> bool:
-        is_loss = isinstance(metric, keras.losses.Loss)
-        is_stock = is_loss_by_row(metric) if is_loss else compat.is_of_keras(metric)
-        return (isinstance(metric, str) or is_stock) and not reduces_rows(metric, y_pred)
+    def adds_up(metric: Any, is_weighted: bool) -> bool:
+        if isinstance(metric, str) and metric.lower() in ("accuracy", "acc"):
+            return True
+        metric = keras.metrics.get(metric)
+        if reduces_rows(metric, y_pred):
+            return False
+        if type(metric) is keras.metrics.MeanMetricWrapper:
+            metric = compat.metric_function(metric).func
+        if isinstance(metric, keras.losses.Loss):
+            # It gives one number, which one pass weighs as it does the main loss.
+            is_mean = metric.reduction not in SUMS and compat.ignored_class(metric) is None
+            is_by_rows = not (is_weighted or any(term.basis() for term in terms))
+            return (
+                is_mean
+                and is_by_rows
+                and is_loss_by_row(metric)
+                and not reduces_rows(metric, y_pred)
+            )
+        if getattr(metric, "__module__", "").startswith("keras.src.losses"):
+            return is_loss_by_row(metric) and not reduces_rows(metric, y_pred)
+        return compat.is_of_keras(metric)
 
     metrics = compat.metrics_as_given(model)
-    return not members.is_own(model, "compute_metrics") and all(map(adds_up, metrics))
+    return not members.is_own(model, "compute_metrics") and all(starmap(adds_up, metrics))

@@ -34,6 +34,8 @@ class Cutting:
 
     size: int
     passes: batch_norm.Passes
+    # Is called before the first pass, with the BatchNormalization layers that need passes.
+    before_passes: Callable[[Sequence[Any]], None]
     trims: bool = False
     # Whether the batch is known to be one micro-batch, though its trace does not know its rows.
     is_one_part: bool = False
@@ -152,7 +154,8 @@ class CutCalls(ExitStack):
         forward.around_replay = self._leaving_calls_alone
         values = forward.values(verdict.reads)
         values |= {key: x for key, x in forward.inputs.items() if key not in rows}
-        if verdict.batch_norms and passes.most != 1:
+        if verdict.batch_norms and passes != 1:
+            self._cutting.before_passes(verdict.batch_norms)
             return forward.finish(batch_norm.in_passes(forward, values, rows, size, passes))
         return forward.finish(run(forward, values, rows))
 

@@ -139,7 +139,12 @@ class Judge:
         try:
             self._build(forward, verdict)
             check, checked, outputs = self.on_a_few_rows(forward, verdict, run)
-            if autodiff.has_gradient_from_outside(check.operations):
+            # A later call may replace such a tensor, before this one is run again.
+            found = (x for x in check.finds_tensors if has_rows(x) or not autodiff.has_value(x))
+            finds_rows = any(not autodiff.has_value(x) or x.shape[0] == length > 1 for x in found)
+            if not check.leaves_a_tensor and (
+                finds_rows or autodiff.has_gradient_from_outside(check.operations)
+            ):
                 raise Unclean(forward.callee, Cause.OUTSIDE)
         except Unclean as unclean:
             return replace(verdict, culprit=unclean.culprit, cause=unclean.cause), None
@@ -150,6 +155,8 @@ class Judge:
         verdict = replace(verdict, reads=reads, direct=direct, batch_norms=tuple(check.batch_norms))
         if checked.changes_input:  # its caller would not see that change in a cut call
             verdict = replace(verdict, culprit=forward.callee, cause=Cause.IN_PLACE)
+        if check.leaves_a_tensor:  # it would have no gradient, and only the last micro-batch's rows
+            verdict = replace(verdict, culprit=forward.callee, cause=Cause.OUTLIVES)
         return verdict, arrays.pack(checked.output_form, outputs)[0]
 
     def length_of(self, tensor: Any) -> int:

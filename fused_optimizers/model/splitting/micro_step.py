@@ -46,6 +46,8 @@ class Attempt:
     # Whether it has run out of memory before; and then, its rows on all replicas.
     is_retry: bool = False
     all_rows: Any = None
+    # Warns of BatchNormalization's passes. A search for the size does not.
+    before_passes: Callable[[Sequence[Any]], None] = lambda _: None
 
 
 @dataclass

@@ -74,7 +74,7 @@ class Padding:
         for mask in (source.mask(tensors) for source in self.sources):
             length = ops.shape(mask)[1]
             ends = ops.cast(mask, "int32") * ops.arange(1, length + 1, dtype="int32")
-            longest = ops.maximum(widths.in_parts(ops.max(ends, 1), length), longest)
+            longest = ops.maximum(widths.of_rows(ops.max(ends, 1), length), longest)
         return longest
 
     def schedule(self, size: int, tensors_of: Callable[[Any], Tensors] = dict) -> Schedule:

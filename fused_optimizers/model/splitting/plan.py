@@ -9,12 +9,12 @@ from ... import compat
 from ...optimizers.conversion import find_all
 from .. import members
 from ..counting import Count
-from .blocks import name_of
+from .blocks import Stretch, name_of
 from .head import Head
 from .judge import Verdicts
 from .padding import Padding, trimming
 from .scores import Scores
-from .verdict import Cause, Verdict, label
+from .verdict import Cause, Verdict
 
 
 @dataclass(frozen=True)
@@ -99,12 +99,14 @@ class SplitPlan:
     def whole_calls(self) -> list[str]:
         """Write a sentence for each call that sees the whole batch."""
         whole = {id(x.callee): x for x in self._found() if x.cause}
-        return [
-            f"{x.why}, so it sees the whole batch."
-            if x.culprit is x.callee
-            else f"'{x.callee.name}' sees the whole batch, since {x.why}."
-            for x in whole.values()
-        ]
+        lines = []
+        for x, *others in _by_kind(whole.values(), lambda x: (_type_of(x.callee), x.cause)):
+            if x.culprit is x.callee:
+                line = f"{x.why}, so it sees the whole batch."
+            else:
+                line = f"'{x.callee.name}' sees the whole batch, since {x.why}."
+            lines.append(line + f" So do {len(others)} more of its type." * bool(others))
+        return lines
 
     def batch_norms(self) -> list[Any]:
         verdicts = filter(None, [self.of_model] if self.one_pass else self._found())
@@ -112,7 +114,7 @@ class SplitPlan:
 
     def savings(self) -> list[str]:
         """Write a sentence each for the blocks, the head and the padding."""
-        lines = [f"Recomputed: {listed(self.blocks, 50, name_of)}."] * bool(self.blocks)
+        lines = [f"Recomputed: {listed(self.blocks, 50)}."] * bool(self.blocks)
         lines += filter(None, [self.kept_blocks()])
         if head := self.head:
             lines.append(f"{head.size} positions at a time: {listed(head.operations)}, the loss.")
@@ -198,6 +200,31 @@ _METRICS = (
 )
 
 
-def listed(layers: Iterable[Any], most: int = 5, name: Callable[[Any], str] = label) -> str:
-    names = list(dict.fromkeys(map(name, layers)))
+def _by_kind(things: Iterable[Any], kind: Callable[[Any], Any]) -> list[list[Any]]:
+    """Group the things of each kind that has many. Each of the others is a group by itself."""
+    groups: dict[Any, list[Any]] = {}
+    for thing in things:
+        groups.setdefault(kind(thing), []).append(thing)
+    return [
+        x
+        for group in groups.values()
+        for x in ([group] if len(group) > 3 else ([y] for y in group))
+    ]
+
+
+def listed(parts: Iterable[Any], most: int = 5) -> str:
+    """Name layers or blocks. Of many that have one type, this gives the number."""
+    names = []
+    for group in _by_kind({name_of(x): x for x in parts}.values(), _type_of):
+        first, last = group[0], group[-1]
+        if len(group) == 1:
+            names.append(name_of(first))
+        elif isinstance(first, Stretch):
+            names.append(f"{len(group)} stretches, {name_of(first)} and so on")
+        else:
+            names.append(f"{len(group)} x {_type_of(first)} ('{first.name}' to '{last.name}')")
     return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
+
+
+def _type_of(part: Any) -> str:
+    return type(getattr(part, "module", part)).__name__

@@ -213,15 +213,16 @@ class InOnePart(Recomputation):
         super().__init__(0)
 
     def one_pass(self, function: Function, values: Tensors, rows: Tensors) -> Result:
-        def run() -> Result:
+        def run(values: Tensors, rows: Tensors) -> Result:
             body = _Pass(function, values, False)
             part = body.run(_each(autodiff.detached, values), rows)
             sums = _each(backend.dense, body.sums | part.values.gradients)
             return Result(part.rows, sums, part.changes)
 
         if not isinstance(function, VectorJacobianProduct):
-            return run()
-        return autodiff.after((values | rows)[function.cotangent_key(function.outputs[0])], run)
+            return run(values, rows)
+        cotangent = (values | rows)[function.cotangent_key(function.outputs[0])]
+        return autodiff.after(cotangent, run, values, rows)
 
 
 def _parted(tensors: Tensors, keys: list[str]) -> tuple[Tensors, Tensors]:

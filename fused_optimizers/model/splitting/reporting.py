@@ -2,6 +2,7 @@
 
 import logging
 import warnings
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -11,7 +12,6 @@ from ...backends.base.loop import has_rows
 from ...protocols import Model
 from ...warnings import AccumulationWarning
 from ..hooks import STEPS
-from .batch_norm import Passes
 from .plan import SplitPlan, listed
 
 _logger = logging.getLogger("fused_optimizers")
@@ -27,8 +27,8 @@ class Run(NamedTuple):
 
 
 class Reporter:
-    def __init__(self, model: Model, passes: Passes, is_auto: bool) -> None:
-        self._model, self._passes, self._is_auto = model, passes, is_auto
+    def __init__(self, model: Model, is_auto: bool) -> None:
+        self._model, self._is_auto = model, is_auto
         self.runs: dict[str, Run] = {}
         self._said: set[Any] = set()
 
@@ -39,6 +39,24 @@ class Reporter:
 
     def has_cut(self, name: str) -> bool:
         return name in self.runs and self.runs[name].rows > self.runs[name].size
+
+    def before_passes(self, plan: SplitPlan, batch: Any, size: int, norms: Sequence[Any]) -> None:
+        """Warn once of what BatchNormalization's passes cost, before the user waits for them."""
+        if plan.one_pass or plan.options.batch_norm_passes != "exact" or not norms:
+            return
+        loop = Loop(next(filter(has_rows, keras.tree.flatten(batch))), size)
+        if loop.cuts() and self._is_new("passes"):
+            warnings.warn(
+                "BatchNormalization needs the whole batch's statistics, so each step goes over the "
+                "micro-batches many times: forward and backward, up to once for each such layer. A "
+                "ResNet can take 20 times as long as unsplit. If the batch fits once its blocks "
+                f"are recomputed, `split_batches(model, {loop.rows // loop.devices}, "
+                "recompute=True)` is exact and takes one more forward pass. Or freeze those "
+                "layers, or let each micro-batch use its own statistics with "
+                "`batch_norm_passes=1`, which gives another result.",
+                AccumulationWarning,
+                stacklevel=2,
+            )
 
     def after(self, plan: SplitPlan, batch: Any, size: int) -> None:
         """Log the plan when it is new, and give each warning once."""
@@ -61,7 +79,7 @@ class Reporter:
         messages += [plan.rounds_steps_away()]
         if loop.cuts():
             self._said.add(state)
-            messages += [plan.inexact(), plan.mostly_whole(), self._passes.warning()]
+            messages += [plan.inexact(), plan.mostly_whole()]
         for topic, message in enumerate(messages):
             if message and self._is_new(topic):
                 warnings.warn(message, AccumulationWarning, stacklevel=2)

@@ -5,6 +5,7 @@ one row is kept, and the others become copies of it, or NaN, which crosses even 
 The row is compared where it enters and leaves each layer, so that no later layer hides a change.
 """
 
+import gc
 import zlib
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -22,7 +23,7 @@ from ...backends import Loop, autodiff, devices
 from ...backends.base.autodiff import Operations
 from ...backends.base.loop import Tensors, dtype_of, has_rows, is_float
 from ...shadowing import shadowed
-from .. import members, noise, rollback
+from .. import members, noise, outside, rollback
 from . import arrays
 from .forward import Forward
 from .nodes import run_graph
@@ -109,6 +110,28 @@ class RowCheck:
 
     def check(self) -> Tensors:
         """Return the sample's outputs, or raise `Unclean`. It leaves no trace on the model."""
+        holders = outside.holders_for(self._forward.layers)
+        try:
+            outputs = self._check()
+        finally:
+            written = [holder for holder in holders if holder.has_other_tensors()]
+            for holder in written:
+                holder.restore()
+        self.leaves_a_tensor = bool(written) or self._has_survivors()
+        self.finds_tensors = [x for holder in holders for x in holder.tensors()]
+        return outputs
+
+    def _has_survivors(self) -> bool:
+        """Tell whether anything still holds some rows that the last run has made."""
+
+        def find() -> bool:
+            survivors = filter(is_float, self.operations.survivors())
+            return any(tuple(x.shape)[:1] == (self._count,) for x in survivors)
+
+        self._outputs, self._changes = Tensors(), Tensors()
+        return find() and gc.collect() >= 0 and find()
+
+    def _check(self) -> Tensors:
         forward = self._forward
         self._regularized = [x for x in forward.layers if _is_by_element(x.activity_regularizer)]
         with ExitStack() as stack:
@@ -125,7 +148,7 @@ class RowCheck:
                 stack.enter_context(compat.wrap_graph(layer, run_graph))
             self._values = weights_without_zeros(forward)
             try:
-                return self._compare()
+                return {key: ops.copy(x) for key, x in self._compare().items()}
             except Exception as error:  # the step itself will tell, if it is the user's fault
                 raise Unclean(self._stack[-1], Cause.FAILS) from error
 

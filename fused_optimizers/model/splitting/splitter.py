@@ -17,7 +17,7 @@ from ...shadowing import shadowed, wrapped
 from .. import members, rollback
 from ..counting import Counter
 from ..hooks import StepHooks
-from . import batch_norm, choice, one_pass, padding
+from . import choice, one_pass, padding
 from .blocks import RecomputedBlocks
 from .cut_calls import CutCalls, Cutting
 from .judge import Judge
@@ -49,9 +49,8 @@ class Splitter:
         self._plans: dict[str, dict[Any, SplitPlan]] = {}
         self._current: dict[str, SplitPlan] = {}
         self._attempt = Attempt()
-        self._passes = batch_norm.Passes(options.batch_norm_passes)
         self._counters: dict[Any, Counter] = {}
-        self.reporter = Reporter(model, self._passes, self.is_auto)
+        self.reporter = Reporter(model, self.is_auto)
         # Whether batches are weighed in the optimizer's window, as they are once k was above 1.
         self._has_windows = False
 
@@ -120,7 +119,15 @@ class Splitter:
         """Plan the step for this execution's batch, make the call, and report on it."""
         batch = devices.local_batch(self._model, execution.batches[0])
         with shadowed(self, _attempt=Attempt(batch, execution.state)):
-            self.prepare(name, execution)
+            plan = self.prepare(name, execution)
+            if not self._serves_verify:
+                size = self._size_for(name)
+                self._attempt.before_passes = partial(
+                    self.reporter.before_passes, plan, batch, size
+                )
+                self._attempt.before_passes(
+                    () if self.reporter.has_cut(name) else plan.batch_norms()
+                )
             try:
                 result = self._call(name, execution, call)
             except Exception as error:
@@ -155,10 +162,7 @@ class Splitter:
         members.make_global_seeds(model)
         judge = self._judge(draft, batch, batch, execution.state)
         with Runner.readable(model, execution.state):
-            plan = choice.checked(model, draft, judge, batch, partial(self._counter, draft))
-        if not plan.one_pass:
-            self._passes.prepare(model)
-        return plan
+            return choice.checked(model, draft, judge, batch, partial(self._counter, draft))
 
     def _kind_of(self, name: str, batch: Any) -> Any:
         """Return what a plan depends on. An eager step's also depends on the layers' settings."""
@@ -231,7 +235,8 @@ class Splitter:
             if calls:
                 is_real = calls is CutCalls and self._judge_type is Judge
                 is_one_part = is_real and self._is_one_part(plan)
-                cutting = Cutting(size, self._passes, is_real and plan.trims, is_one_part)
+                passes = plan.options.batch_norm_passes, self._attempt.before_passes
+                cutting = Cutting(size, *passes, is_real and plan.trims, is_one_part)
                 stack.enter_context(calls(self._model, plan.networks, blocks, cutting))
             stack.enter_context(plan.by_position(batch))
             yield

@@ -15,6 +15,7 @@ class Cause(Enum):
     LOSS = "adds a loss without a row for each row"
     STATE = "changes its state at each call"
     IN_PLACE = "changes its input in place"
+    OUTLIVES = "leaves a tensor on an object outside it"
     DRAWS = "gives another result when it is run again"
     FAILS = "does not run on a few rows"
     OUTSIDE = "reads a value of the step that is not a tensor among its arguments"
@@ -46,8 +47,8 @@ class Verdict:
 
     @property
     def allows_one_pass(self) -> bool:
-        """One pass runs a row only once, so the call may change its input there."""
-        return self.cause in (None, Cause.IN_PLACE)
+        """One pass runs a row only once, so the call may change its input or leave a tensor."""
+        return self.cause in (None, Cause.IN_PLACE, Cause.OUTLIVES)
 
     @property
     def why(self) -> str:

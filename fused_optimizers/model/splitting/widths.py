@@ -4,10 +4,10 @@ A length or a width is counted in parts of the padded length. So arrays with dif
 lengths, as a translation has, are trimmed alike.
 """
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -26,17 +26,37 @@ _FIXED = ((12, 1 / 2), (24, 1 / 4), (40, 1 / 8), (64, 1 / 8), (96, 1 / 8), (144,
 _FULL = ((PARTS, 1), (PARTS, 1 / 16))
 # A micro-batch costs about as much as this many positions, whatever its size.
 _OVERHEAD = 128
+# A trimmed width is a multiple of this. cuDNN's attention refuses odd ones, and tensor cores are
+# fastest at these.
+_MULTIPLE = 8
 
 # The running micro-batch's width; and for a check, a number that changes what stands for padding.
 WIDTH, FILLER = ContextVar("width", default=PARTS), ContextVar("filler", default=0.0)
+# The check must trim even the shortest rows, so only a step's widths are rounded.
+_IS_ROUNDED = ContextVar("is_rounded", default=False)
 
 
 def in_parts(length: Any, padded_length: Any) -> Any:
     return (length * PARTS + padded_length - 1) // padded_length
 
 
+def of_rows(ends: Tensor, padded_length: Any) -> Tensor:
+    """Return the width that each row needs, given the number of its last position with text."""
+    rounded = (ops.maximum(ends, 1) + _MULTIPLE - 1) // _MULTIPLE * _MULTIPLE
+    return in_parts(ops.minimum(rounded, padded_length), padded_length)
+
+
+def _positions(width: int, padded_length: Any) -> Any:
+    """Round a width down to whole multiples. `of_rows` has rounded its rows' lengths up."""
+    multiples = width * padded_length // (PARTS * _MULTIPLE)
+    return _MULTIPLE * (max if isinstance(multiples, int) else ops.maximum)(multiples, 1)
+
+
 def trimmed(x: Tensor) -> Tensor:
-    return x[:, : (WIDTH.get() * ops.shape(x)[1] + PARTS - 1) // PARTS]
+    width, length = WIDTH.get(), ops.shape(x)[1]
+    if _IS_ROUNDED.get() and width < PARTS:
+        return x[:, : _positions(width, length)]
+    return x[:, : (width * length + PARTS - 1) // PARTS]
 
 
 def padded(x: Tensor, width: Any) -> Tensor:
@@ -56,7 +76,12 @@ def padded(x: Tensor, width: Any) -> Tensor:
 
 @cache  # a loop compiles its body once for each scope
 def _at(width: int) -> Callable[[], AbstractContextManager[Any]]:
-    return nullcontext if width == PARTS else partial(setting, WIDTH, width)
+    @contextmanager
+    def scope() -> Iterator[None]:
+        with setting(WIDTH, width), setting(_IS_ROUNDED, True):
+            yield
+
+    return nullcontext if width == PARTS else scope
 
 
 def schedule(
@@ -75,8 +100,13 @@ def schedule(
     size = min(size, rows) if is_known else size
     full, least = max((rows if is_known else usual_rows) // size, 1), 1 if size % 2 else 1 / 2
     # In short rows, the narrowest width would save little. All sizes divide each other.
-    narrow = [x for x in _FIXED[usual_length < 2 * PARTS :] if x[0] * usual_length > PARTS]
-    factors = ((width, min(PARTS / width, full * x, growth)) for width, x in (*narrow, *_FULL))
+    wide_enough = (
+        x for x in _FIXED[usual_length < 2 * PARTS :] if x[0] * usual_length >= PARTS * _MULTIPLE
+    )
+    narrow = {_positions(x[0], usual_length): x for x in reversed(list(wide_enough))}.values()
+    factors = (
+        (width, min(PARTS / width, full * x, growth)) for width, x in (*sorted(narrow), *_FULL)
+    )
     shapes = [(width, int(size * max(2 ** np.floor(np.log2(x)), least))) for width, x in factors]
     sections, done = [], 0
     for width, size in dict.fromkeys(shapes):

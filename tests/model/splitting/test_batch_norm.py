@@ -1,5 +1,7 @@
 """`batch_norm_passes` against stock BatchNormalization on the large batch."""
 
+import warnings
+
 import keras
 import numpy as np
 import pytest
@@ -215,26 +217,49 @@ def test_a_layer_with_renorm_sees_the_whole_batch_and_the_others_take_passes():
     assert str(assert_exact(make, most_rows=3).split).count("sees the whole batch.") == 1
 
 
-def test_one_warning_gives_the_passes_that_were_taken():
-    model = compiled(deep(), "sgd", "mse", FAST_MODE)
+@pytest.mark.parametrize("loss", ["mse", contrastive], ids=["planned", "found in the step"])
+def test_one_warning_comes_before_the_passes(loss):
+    model = compiled(deep(), "sgd", loss, FAST_MODE)
     fo.split_batches(model, 2)
-    with pytest.warns(fo.AccumulationWarning, match="took 4 passes.*freeze.*passes=1") as caught:
-        model.fit(X, Y, 11, epochs=2, verbose=0)
-    assert sum(w.category is fo.AccumulationWarning for w in caught) == 1
+    with warnings.catch_warnings(), pytest.raises(fo.AccumulationWarning) as raised:
+        warnings.simplefilter("error", fo.AccumulationWarning)
+        model.fit(X, Y, 11, verbose=0)
+    raised.match(r"20 times.*split_batches\(model, 11, recompute=True\).*freeze.*passes=1")
+    assert int(model.optimizer.iterations.numpy()) == 0
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", fo.AccumulationWarning)
+        model.fit(X, Y, 11, verbose=0)
 
 
-@pytest.mark.once
+@pytest.mark.backends("jax")
+def test_the_compiled_step_calls_nothing_on_the_host():
+    """A callback needs a CPU device, and keeps the step out of the compilation cache."""
+    import jax
+
+    model = compiled(deep(), "sgd", "mse", "jit")
+    fo.split_batches(model, 2)
+    model.train_on_batch(X, Y)
+    state = fo.backends.Runner.state_of(model)
+    steps = jax.jit(model.train_step).lower(state, (X, Y)).as_text()
+    assert "while" in steps and "callback" not in steps
+
+
+@pytest.mark.backends("torch")
 def test_a_deep_network_stops_long_before_it_has_had_a_pass_for_each_layer():
     def make(optimizer):
         keras.utils.set_random_seed(0)
         x = inputs = keras.Input((5,))
         for _ in range(16):
             x = x + layers.Dense(5, "tanh")(norm()(x)) / 4
-        return compiled(keras.Model(inputs, layers.Dense(2)(x)), optimizer, "mse", FAST_MODE)
+        return compiled(
+            keras.Model(inputs, layers.Dense(2)(Probe()(x))), optimizer, "mse", FAST_MODE
+        )
 
     x, y = regression(64)
-    with pytest.warns(fo.AccumulationWarning, match=r"took ([2-9]|1[01]) passes"):
-        assert_as_unsplit(make, x, y, 64, 16)
+    small, _ = assert_as_unsplit(make, x, y, 64, 16)
+    Probe.rows.clear()
+    small.train_on_batch(x, y)
+    assert 4 <= len(Probe.rows) / 4 <= 2 * 11  # passes, forward and backward, of 4 micro-batches
 
 
 @pytest.mark.once

@@ -402,6 +402,49 @@ def test_a_stock_loss_and_a_stock_metric_along_the_rows(axis):
         assert "one pass" in str(small.split) and "metrics see the whole" in str(small.split)
 
 
+LOSSES_AS_METRICS = {
+    "dice": (keras.losses.dice, True),
+    "Tversky": (keras.losses.Tversky(), True),
+    "a sum": (keras.losses.MeanSquaredError("sum"), True),
+    "a wrapped function": (keras.metrics.MeanMetricWrapper(keras.losses.tversky), True),
+    "a wrapped axis": (
+        keras.metrics.MeanMetricWrapper(keras.losses.cosine_similarity, axis=0),
+        True,
+    ),
+    "a mean": (keras.losses.Huber(), False),
+    "a function by row": (keras.losses.huber, False),
+}
+
+
+@pytest.mark.parametrize("name", spread(LOSSES_AS_METRICS, "dice"))
+def test_a_loss_as_a_metric(name):
+    metric, needs_the_batch = LOSSES_AS_METRICS[name]
+    plan = assert_exact(lambda: chain(activation="sigmoid"), y=np.float32(Y > 0), metrics=[metric])
+    assert "one pass" in plan and ("metrics see the whole" in plan) == needs_the_batch
+
+
+@pytest.mark.once
+def test_a_mean_loss_as_a_metric_beside_a_loss_that_counts_other_positions():
+    def make():
+        return keras.Sequential(
+            [keras.Input((6,), dtype="int32"), layers.Embedding(9, 4), Watched(4)]
+        )
+
+    loss = keras.losses.SparseCategoricalCrossentropy(True, ignore_class=0)
+    assert_exact(make, loss, TOKENS, TAGS, metrics=[token_loss()])
+
+
+@pytest.mark.once
+def test_many_layers_of_one_type_are_counted_and_not_listed():
+    def make():
+        pairs = ((Watched(6, name=f"w{i}"), Centring(name=f"c{i}")) for i in range(5))
+        return chain(*(layer for pair in pairs for layer in pair))
+
+    lines = assert_exact(make).splitlines()
+    assert lines[1].startswith("In micro-batches: 7 x Watched ('") and len(lines) == 4
+    assert lines[3].endswith("so it sees the whole batch. So do 4 more of its type.")
+
+
 def test_predictions_of_a_model_that_mixes_rows():
     model = chain(Centring(), layers.Lambda(lambda x: ops.mean(x**2, 0, keepdims=True)))
     expected = model.predict_on_batch(X)
