@@ -140,8 +140,8 @@ class Judge:
             self._build(forward, verdict)
             check, checked, outputs = self.on_a_few_rows(forward, verdict, run)
             # A later call may replace such a tensor, before this one is run again.
-            found = (x for x in check.finds_tensors if has_rows(x) or not autodiff.has_value(x))
-            finds_rows = any(not autodiff.has_value(x) or x.shape[0] == length > 1 for x in found)
+            rows = {x.shape[0] for x in check.finds_tensors if has_rows(x)}
+            finds_rows = bool(rows & {None, length} - {1})
             if not check.leaves_a_tensor and (
                 finds_rows or autodiff.has_gradient_from_outside(check.operations)
             ):

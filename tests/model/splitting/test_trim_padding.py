@@ -52,10 +52,14 @@ def assert_trimmed(model, x, y, weights=None, most=0.5):
 
 
 def test_a_causal_model_with_a_metric_a_short_batch_and_validation():
-    model = assert_exact(small, DATA, 1, TRIM, batch=8, metrics=accuracy, validation_data=DATA)
+    data = rows(17, 99)
+    model = assert_exact(small, data, 1, TRIM, batch=8, metrics=accuracy, validation_data=data)
     assert "padding is trimmed" in str(model.split)
     narrow = [shape for shape in shapes_in(model) if shape[0] and shape[1] and shape[0] > 1]
-    assert any(count * width <= LENGTH for count, width, _ in narrow)  # more rows, no more room
+    assert any(count * width <= 99 for count, width, _ in narrow)  # more rows, no more room
+    shapes_in(model).clear()
+    model.make_train_function(force=True), model.train_on_batch(*rows(8, 99, seed=1))
+    assert {width % 8 for _, width, _ in shapes_in(model)[-2:] if width not in (None, 99)} <= {0}
 
 
 @pytest.mark.backends("tensorflow")
