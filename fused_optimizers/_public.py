@@ -7,10 +7,6 @@ from .model.hooks import weigh_batches as weigh_batches
 from .model.legacy import load_legacy_model as load_legacy_model
 from .model.planning import Plan as Plan
 from .model.planning import plan as plan
-from .model.splitting.api import Split as Split
-from .model.splitting.api import split_batches as split_batches
-from .model.verification.comparison import Report as Report
-from .model.verification.comparison import verify as verify
 from .optimizers.accumulating import Accumulating as Accumulating
 from .optimizers.adam import AdamAccumulated as AdamAccumulated
 from .optimizers.adam import AdamaxAccumulated as AdamaxAccumulated
@@ -28,6 +24,10 @@ from .optimizers.conversion import unwrap as unwrap
 from .optimizers.momentum import LionAccumulated as LionAccumulated
 from .optimizers.momentum import MuonAccumulated as MuonAccumulated
 from .optimizers.momentum import SGDAccumulated as SGDAccumulated
+from .splitting.api import Split as Split
+from .splitting.api import split_batches as split_batches
+from .verification.comparison import Report as Report
+from .verification.comparison import verify as verify
 from .warnings import AccumulationWarning as AccumulationWarning
 from .warnings import OpenWindowWarning as OpenWindowWarning
 

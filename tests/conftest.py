@@ -181,7 +181,7 @@ def no_plot(monkeypatch):
 @pytest.fixture
 def auto_takes_4_rows(monkeypatch):
     """The search runs, but its result is capped. A test's batch fits, and would not be split."""
-    from fused_optimizers.model.splitting import sizing
+    from fused_optimizers.splitting.auto import sizing
 
     search, sizes = sizing.largest_that_fits, []
 

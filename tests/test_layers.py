@@ -10,7 +10,8 @@ from helpers.support import ROOT
 pytestmark = pytest.mark.once
 # Each may import those after it.
 LAYERS = [
-    *("__main__", "cli", "__init__", "_public", "callbacks", "model", "optimizers", "saving"),
+    *("__main__", "cli", "__init__", "_public", "callbacks", "verification", "splitting"),
+    *("model", "optimizers", "saving"),
     *(
         "core",
         "backends",

@@ -12,8 +12,8 @@ import keras
 from .. import compat
 from ..model import rollback
 from ..model.update_logger import UpdateLogger, logs_of
-from ..model.verification.comparison import Report, verify
 from ..shadowing import wrapped
+from ..verification.comparison import Report, verify
 from . import data
 from .data import as_list, map_columns
 from .errors import ConfigError, blaming, nearest

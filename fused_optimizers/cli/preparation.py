@@ -13,10 +13,10 @@ from ..core.arguments import resolve_steps
 from ..model.callbacks import AccumulationScheduler, FlushAtEpochEnd
 from ..model.hooks import hooks_of, weigh_batches
 from ..model.planning import plan
-from ..model.splitting.api import split_batches
 from ..model.update_logger import UpdateLogger
 from ..optimizers.accumulating import Accumulating
 from ..protocols import Model
+from ..splitting.api import split_batches
 from . import data, sources
 from .devices import Machine
 from .errors import ConfigError, blaming, pick

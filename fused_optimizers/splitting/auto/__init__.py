@@ -1,0 +1,1 @@
+"""`"auto"`: the largest micro-batch that fits."""

@@ -1,0 +1,1 @@
+"""Whether rows, positions or padding meet in a call: a table, a trial, and the verdict."""

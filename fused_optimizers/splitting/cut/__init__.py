@@ -1,0 +1,1 @@
+"""Cut calls: a call as a pure function, which runs in micro-batches and again for its gradient."""

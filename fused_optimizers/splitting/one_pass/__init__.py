@@ -1,0 +1,1 @@
+"""One pass: the loop over the micro-batches, the step on each, and their sum."""

@@ -1,0 +1,1 @@
+"""The frozen plan for a step: how it is chosen, and how it is printed."""

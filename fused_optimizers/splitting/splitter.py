@@ -1,0 +1,260 @@
+"""A split model's steps: make a plan for each kind of batch, and run it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import keras
+
+from ..backends import Runner, backend, devices
+from ..backends.base.loop import has_rows
+from ..backends.base.step import Execution
+from ..model import members, rollback
+from ..model.counting import Counter
+from ..model.hooks import StepHooks
+from ..optimizers.conversion import find_all
+from ..protocols import Model
+from ..shadowing import shadowed, wrapped
+from .check.judge import Judge
+from .cut.calls import CutCalls, Cutting
+from .one_pass import passes
+from .one_pass.micro_step import Attempt, BatchRecord
+from .plan import choice
+from .plan.plan import SplitOptions, SplitPlan
+from .plan.reporting import Reporter, explain
+from .recompute import RecomputedBlocks
+from .trim_padding import padding
+
+
+def rows_of(batch: Any) -> int:
+    return next((x.shape[0] for x in keras.tree.flatten(batch) if has_rows(x)), 0)
+
+
+class Splitter:
+    """Splits a model's steps. One that `serves_verify` is silent, and spares the optimizer."""
+
+    is_auto = False
+
+    def __init__(
+        self,
+        model: Model,
+        hooks: StepHooks,
+        size: int | None,
+        options: SplitOptions,
+        serves_verify: bool = False,
+    ) -> None:
+        self._model, self._hooks, self._size, self.options = model, hooks, size, options
+        self._serves_verify, self._judge_type = serves_verify, Judge
+        # By step: the plan for each kind of batch, and the plan in use.
+        self._plans: dict[str, dict[Any, SplitPlan]] = {}
+        self._current: dict[str, SplitPlan] = {}
+        self._attempt = Attempt()
+        self._counters: dict[Any, Counter] = {}
+        self.reporter = Reporter(model, self.is_auto)
+        # Whether batches are weighed in the optimizer's window, as they are once k was above 1.
+        self._has_windows = False
+
+    @property
+    def is_active(self) -> bool:
+        return self._hooks.splitter is self
+
+    @property
+    def size(self) -> int | None:
+        return self._size
+
+    def _size_for(self, name: str) -> int:
+        return self.size or 1
+
+    def _options_for(self, name: str) -> SplitOptions:
+        return self.options
+
+    def for_verify(self, size: int) -> "Splitter":
+        return Splitter(self._model, self._hooks, size, self._options_for("train_step"), True)
+
+    # Around Keras's compiled function
+
+    def compiled(self, name: str, make: Callable[[], Callable[..., Any]]) -> Callable[..., Any]:
+        """Stand in for the function that `make` compiles for this step, as it is split now."""
+        model = self._model
+        for by_step in (self._plans, self._current, self.reporter.runs):  # it was compiled anew
+            by_step.pop(name, None)
+        self._counters.clear()
+        functions, unused = dict[Any, Callable[..., Any]](), [make()]
+
+        def function(state: Any) -> Callable[..., Any]:
+            plan = self._current[name]
+            weighs = not plan.one_pass and self._weighs(plan)
+            key = plan, self._size_for(name), weighs, self._is_one_part(plan)
+            if key not in functions:
+                with Runner.readable(model, state):
+                    functions[key] = unused.pop() if unused else make()
+            return functions[key]
+
+        def execute(execution: Execution) -> Any:
+            return execution.call(function(execution.state))
+
+        @backend.untraced
+        def call(*arguments: Any) -> Any:
+            is_many = model.steps_per_execution > 1 and Runner.is_traced(model)
+            # Once a batch has been cut, the plan stands. To take batches apart would cost time.
+            if is_many and not self.is_auto and self.reporter.has_cut(name):
+                return function(arguments[0])(*arguments)
+            executions = Runner.executions(model, name, *arguments)
+            results = [self.attempt(name, each, partial(execute, each)) for each in executions]
+            return next(reversed(results))  # `StopIteration` tells Keras that the data have ended
+
+        return call
+
+    def _is_one_part(self, plan: SplitPlan) -> bool:
+        """Tell whether the running batch is one part, so that its blocks see all its rows."""
+        batch = self._attempt.batch if plan.blocks and not plan.one_pass else None
+        return batch is not None and rows_of(batch) <= self._size_for(plan.name)
+
+    def _weighs(self, plan: SplitPlan) -> bool:
+        ours = find_all(self._model.optimizer) if plan.trains else []
+        self._has_windows |= any(optimizer._state.chosen_steps > 1 for optimizer in ours)
+        return bool(ours) and (self._has_windows or self._hooks.weighs)
+
+    def attempt(self, name: str, execution: Execution, call: Callable[[], Any]) -> Any:
+        """Plan the step for this execution's batch, make the call, and report on it."""
+        batch = devices.local_batch(self._model, execution.batches[0])
+        with shadowed(self, _attempt=Attempt(batch, execution.state)):
+            plan = self.prepare(name, execution)
+            if not self._serves_verify:
+                size = self._size_for(name)
+                self._attempt.before_passes = partial(
+                    self.reporter.before_passes, plan, batch, size
+                )
+                self._attempt.before_passes(
+                    () if self.reporter.has_cut(name) else plan.batch_norms()
+                )
+            try:
+                result = self._call(name, execution, call)
+            except Exception as error:
+                explain(error, self._current[name])
+                raise
+        if not self._serves_verify:
+            self.reporter.after(self._current[name], batch, self._size_for(name))
+        return result
+
+    def _call(self, name: str, execution: Execution, call: Callable[[], Any]) -> Any:
+        return call()
+
+    # Before a batch
+
+    def prepare(self, name: str, execution: Execution) -> SplitPlan:
+        return self._plan_for(name, execution)
+
+    def _plan_for(self, name: str, execution: Execution) -> SplitPlan:
+        model, batch = self._model, devices.local_batch(self._model, execution.batches[0])
+        plans, kind = self._plans.setdefault(name, {}), self._kind_of(name, batch)
+        # One row shows less than two, so its plan serves no larger batch.
+        key = kind, (kind, True) in plans or rows_of(batch) > 1
+        if key not in plans:
+            with Runner.readable(model, execution.state):
+                draft = choice.for_long_rows(model, self._draft(name, batch), batch)
+            plans[key] = self._checked(draft, batch, execution)
+        self._current[name] = plans[key]
+        return plans[key]
+
+    def _checked(self, draft: SplitPlan, batch: Any, execution: Execution) -> SplitPlan:
+        model = self._model
+        members.make_global_seeds(model)
+        judge = self._judge(draft, batch, batch, execution.state)
+        with Runner.readable(model, execution.state):
+            return choice.checked(model, draft, judge, batch, partial(self._counter, draft))
+
+    def _kind_of(self, name: str, batch: Any) -> Any:
+        """Return what a plan depends on. An eager step's also depends on the layers' settings."""
+        ranks = tuple(len(getattr(x, "shape", ())) for x in keras.tree.flatten(batch))
+        settings = Runner.is_traced(self._model) or members.settings_of(self._model)
+        return ranks, choice.is_even(batch), settings, self._options_for(name) is self.options
+
+    def _draft(self, name: str, batch: Any) -> SplitPlan:
+        options = self._options_for(name)
+        if self._hooks.weighs and not options.count:
+            options = replace(options, count=self._hooks.count)
+        return choice.by_types(self._model, name, name in self._hooks.own_steps, options, batch)
+
+    def _judge(self, plan: SplitPlan, batch: Any, real: Any, state: Any) -> Judge:
+        passes, size = plan.options.batch_norm_passes, self._size_for(plan.name)
+        return self._judge_type(self._model, plan.verdicts, passes, size, batch, real, state)
+
+    def _counter(self, plan: SplitPlan) -> Counter:
+        call = f"split_batches(model, {repr('auto') if self.is_auto else self.size}"
+        counter = passes.counter_for(self._model, plan, self._is_weighed(plan), call)
+        return self._counters.setdefault((plan.name, counter.sums, counter.spans), counter)
+
+    def _is_weighed(self, plan: SplitPlan) -> bool:
+        return plan.trains and self._hooks.weighs and bool(self._hooks.windows())
+
+    # In the step
+
+    @backend.untraced
+    def run(self, name: str, step: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+        plan = self._current.get(name) or self._current.setdefault(name, self._draft(name, None))
+        undo = rollback.save(self._model) if Runner.is_eager() and name != "predict_step" else None
+        try:
+            with Runner.initializing_eagerly():
+                return self._run(plan, step, arguments, self._size_for(name))
+        except BaseException:
+            if undo:
+                undo()
+            raise
+
+    def _run(self, plan: SplitPlan, step: Any, arguments: tuple[Any, ...], size: int) -> Any:
+        if plan.one_pass and plan.name == "predict_step":
+            return passes.predict(self._model, step, arguments, size)
+        with ExitStack() as stack:
+            for optimizer in plan.optimizers if self.is_auto or not plan.one_pass else ():
+                stack.enter_context(wrapped(optimizer, "apply", partial(self._apply, plan)))
+            if plan.one_pass:
+                counter, is_weighed = self._counter(plan), self._is_weighed(plan)
+                around = partial(self._around, plan)
+                record = BatchRecord(
+                    plan, self._attempt, counter, is_weighed, self._serves_verify, around
+                )
+                return passes.run(self._model, step, arguments, size, record)
+            stack.enter_context(self._around(plan, arguments[-1], CutCalls, size))
+            if self._weighs(plan):
+                stack.enter_context(self._hooks.weighing(arguments, plan.options.count))
+            result = step(*arguments)
+        self._require_trimming(plan)
+        return result
+
+    @contextmanager
+    def _around(
+        self, plan: SplitPlan, batch: Any, calls: type[CutCalls] | None = None, size: int = 0
+    ) -> Iterator[None]:
+        """Put on the hooks that the plan needs, for the model's own step on this batch."""
+        with ExitStack() as stack:
+            if calls or plan.blocks:
+                real = None if Runner.is_eager() else self._attempt.batch
+                judge = self._judge(plan, batch, real, self._attempt.state)
+                blocks = stack.enter_context(RecomputedBlocks(plan.blocks, judge))
+            if calls:
+                is_real = calls is CutCalls and self._judge_type is Judge
+                is_one_part = is_real and self._is_one_part(plan)
+                of_passes = plan.options.batch_norm_passes, self._attempt.before_passes
+                cutting = Cutting(size, *of_passes, is_real and plan.trims, is_one_part)
+                stack.enter_context(calls(self._model, plan.networks, blocks, cutting))
+            stack.enter_context(plan.by_position(batch))
+            yield
+
+    def _require_trimming(self, plan: SplitPlan) -> None:
+        """Cut calls show whether any of them can be trimmed only as the step runs."""
+        is_asked = plan.trims and not plan.one_pass and self._judge_type is Judge
+        if is_asked and not any(plan.verdicts.paddings.values()):
+            raise padding.refusal(f"it takes {plan.way}, and {padding.UNMARKED}")
+
+    @backend.untraced
+    def _apply(self, plan: SplitPlan, stock: Any, grads: Any, *rest: Any, **keywords: Any) -> Any:
+        """Make an update wait for all its gradients, so that a failure stops all of it."""
+        self._require_trimming(plan)
+        with backend.after(*(grads := list(grads))), backend.after(self._before_an_update()):
+            return stock(grads, *rest, **keywords)
+
+    def _before_an_update(self) -> Any:
+        """Return a tensor for which the update must wait, if there is one."""

@@ -1,0 +1,1 @@
+"""`trim_padding`: each micro-batch runs at about its own width."""
