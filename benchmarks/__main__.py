@@ -29,6 +29,7 @@ SUITES = {
     "activations": ("memory", BACKENDS),
     "state": ("memory", BACKENDS),
     "fine_tune": ("fine_tune", ("tensorflow",)),
+    "start": ("start", BACKENDS),
     "batch_norm": ("batch_norm", ("torch",)),
     "long_rows": ("long_rows", BACKENDS),
     "longest_row": ("long_rows", ("jax",)),
@@ -68,7 +69,7 @@ def main() -> None:
     parser.add_argument("--backend", choices=BACKENDS, action="append", help="by default, all")
     parser.add_argument("--json", type=Path, help="write the rows to this file too")
     arguments = parser.parse_args()
-    every = [name for name in SUITES if name != "fine_tune" or find_spec("keras_hub")]
+    every = [name for name in SUITES if name not in ("fine_tune", "start") or find_spec("keras_hub")]
     names = every if arguments.suites == ["all"] else arguments.suites
     if unknown := set(names) - set(SUITES):
         parser.error(f"unknown suite {unknown.pop()}")

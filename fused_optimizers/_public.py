@@ -26,9 +26,10 @@ from .optimizers.momentum import MuonAccumulated as MuonAccumulated
 from .optimizers.momentum import SGDAccumulated as SGDAccumulated
 from .splitting.api import Split as Split
 from .splitting.api import split_batches as split_batches
+from .splitting.check import classes as _classes
 from .verification.comparison import Report as Report
 from .verification.comparison import verify as verify
 from .warnings import AccumulationWarning as AccumulationWarning
 from .warnings import OpenWindowWarning as OpenWindowWarning
 
-_compiling.install()
+_compiling.install(_classes.Tests())

@@ -166,6 +166,20 @@ fused_adam, fused_sgd = _lazy("torch:_fused_adam_"), _lazy("torch:_fused_sgd_")
 backward_task = _lazy("torch._C:_current_graph_task_id")
 
 
+# The functions under which a custom gradient's forward half runs, by module and name. Those marked
+# `False` only rematerialise their function, with its plain gradient.
+CUSTOM_GRADIENTS = {
+    ("tensorflow.python.ops.custom_gradient", "_eager_mode_decorator"): True,
+    ("tensorflow.python.ops.custom_gradient", "_graph_mode_decorator"): True,
+    ("tensorflow.python.ops.custom_gradient", "inner"): False,
+    ("jax._src.custom_derivatives", "__call__"): True,
+    ("torch.autograd.function", "apply"): True,
+    ("torch.utils.checkpoint", "forward"): False,
+}
+# The functions that the frameworks put between a public one and its caller.
+DECORATORS = {"error_handler", "op_dispatch_handler", "reraise_with_filtered_traceback"}
+
+
 def version_of(tensor: Any) -> int:
     """Count how often a torch tensor has been changed in place."""
     return tensor._version
@@ -588,6 +602,20 @@ def watching_metric_functions(model: Any, watch: Callable[..., Tensor]) -> Any:
     return _hooking(model._compile_metrics, hooks)
 
 
+def metrics_of(model: Any) -> list[Any]:
+    """List the metrics that `compile` was given, once they are built."""
+    return [] if model._compile_metrics is None else list(model._compile_metrics.metrics)
+
+
+def watching_metrics(model: Any, watch: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Send each of those metrics' updates to `watch`, with the metric."""
+
+    def hooks() -> Iterator[Any]:
+        return (wrapped(x, "update_state", partial(watch, x)) for x in metrics_of(model))
+
+    return _hooking(model._compile_metrics, hooks)
+
+
 def metrics_as_given(model: Any) -> list[tuple[Any, bool]]:
     """Return each metric as `compile` got it, and whether it is weighted."""
     if (compiled := model._compile_metrics) is None:
@@ -621,6 +649,72 @@ def wrap_call(
     """Wrap the method in which a layer computes."""
     is_quantized = getattr(layer, "quantization_mode", None) is not None
     return wrapped(layer, "quantized_call" if is_quantized else "call", wrapper, *caller)
+
+
+def call_itself(layer: Any, *arguments: Any, **keywords: Any) -> Any:
+    """Call the method that `wrap_call` wraps, with this thread's wrappers."""
+    is_quantized = getattr(layer, "quantization_mode", None) is not None
+    return (layer.quantized_call if is_quantized else layer.call)(*arguments, **keywords)
+
+
+def has_own_call(layer: Any) -> bool:
+    """Tell whether someone has given this one layer another `call` than its class's."""
+    call = vars(layer).get("call")
+    while hasattr(call, "wrappers"):
+        call = call.__wrapped__
+    return call is not None and getattr(call, "__func__", None) is not type(layer).call
+
+
+def settings_of(part: Any) -> dict[str, Any]:
+    """Return the attributes that may change what a layer or an operation computes."""
+    hidden = keras_attributes() | {"seed", "call", "quantized_call", "add_loss", "_moments"}
+    is_graph = isinstance(part, keras.Function | keras.Sequential)
+    hidden |= _graph_attributes() if is_graph else frozenset()
+    own = {name: x for name, x in vars(part).items() if name not in hidden}
+    if has_own_call(part):
+        own["call"] = inspect.unwrap(vars(part)["call"], stop=lambda x: not hasattr(x, "wrappers"))
+    if isinstance(part, keras.Layer):
+        flags = part.trainable, part.supports_masking, part.autocast, is_rematerialised(part)
+        own["of Keras"] = (*flags, part.dtype_policy.name, part.activity_regularizer)
+    return own
+
+
+@cache
+def _graph_attributes() -> frozenset[str]:
+    x = keras.Input((1,), name="x")
+    graph = keras.Model(x, x, name="graph")
+    return frozenset(vars(graph).keys() | {"_functional"})
+
+
+def is_rematerialised(layer: Any) -> bool:
+    """Tell whether the layer was made in a `RematScope`."""
+    return getattr(layer, "_remat_mode", None) is not None
+
+
+def has_fixed_length(text_vectorization: Any) -> bool:
+    config = text_vectorization.get_config()
+    return config["output_mode"] != "int" or bool(config["output_sequence_length"])
+
+
+def wrap_add_loss(layer: Any, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+    return wrapped(layer, "add_loss", wrapper)
+
+
+@contextmanager
+def same_noise_for_all_rows() -> Iterator[None]:
+    """Make `keras.random` give this thread fixed numbers, the same along their first axis."""
+
+    def draw(stock: Callable[..., Any], shape: Any, *arguments: Any, **keywords: Any) -> Any:
+        shape = tuple(map(int, shape))
+        first = stock((1, *shape[1:])[: len(shape)], *arguments, **keywords | {"seed": 0})
+        return keras.ops.broadcast_to(first, shape)
+
+    random = pkgutil.resolve_name("keras.src.backend:random")
+    with ExitStack() as stack:
+        stack.enter_context(wrapped(random, "dropout", lambda _, inputs, *a, **k: inputs))
+        for name in ("normal", "truncated_normal", "uniform", "randint"):
+            stack.enter_context(wrapped(random, name, draw))
+        yield
 
 
 def graph_of(layer: Any) -> Any:

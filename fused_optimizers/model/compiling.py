@@ -11,15 +11,16 @@ from ..optimizers.conversion import find_all
 from ..saving import lora
 from ..saving.model_loading import guard_loading, keep_lora_factors
 from . import fitting, members
+from .doubts import Doubts, RowTests
 from .hooks import StepHooks, hooks_of
 
 # The model's attribute that refers, weakly, to the optimizer for which it was hooked.
 _HOOKED_FOR = "_hooked_for_optimizer"
 
 
-def install() -> None:
+def install(tests: RowTests) -> None:
     """Wrap three methods of Keras's models, and let its wrappers pass `accumulation_steps` on."""
-    model = keras.Model
+    model, Doubts.tests = keras.Model, tests
     stock_compile, stock_fit, stock_train_on_batch = model.compile, model.fit, model.train_on_batch
 
     @wraps(stock_compile)

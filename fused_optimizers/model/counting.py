@@ -12,7 +12,7 @@ from .. import compat
 from ..core.arguments import is_word, require
 from ..protocols import Model
 from ..warnings import AccumulationWarning
-from .doubts import WHOLE_BATCH, Doubts, goes_by_row
+from .doubts import WHOLE_BATCH, Doubts
 from .loss_terms import Term, added_losses, rows_of
 
 Count = Callable[[Any, Any, Any, Any], Any] | Literal["sum"]
@@ -170,7 +170,9 @@ class UnaskedCounter(Counter):
         if not terms:
             super().warn_of_one_number(terms, x, y, y_pred)
         for term in terms:
-            if (term.is_elementwise or not self.sums) and not goes_by_row(term):
+            if (term.is_elementwise or not self.sums) and not self._doubts.tests.loss_goes_by_row(
+                term
+            ):
                 self._warn(
                     f"The loss '{term.loss.name}' is taken over the batch as a whole, so its "
                     "micro-batches do not add up to the large batch. If it only divides by "

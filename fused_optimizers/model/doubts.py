@@ -1,19 +1,15 @@
 """Find why a step's micro-batches may not add up to the large batch, and say so once."""
 
-import math
 import warnings
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar, Protocol
 
 import keras
-import numpy as np
-from keras import ops
 
 from .. import compat
 from ..backends import Runner, backend
-from ..backends.base.step import WithoutAssignments
 from ..optimizers.conversion import find_all
 from ..protocols import Model
 from ..shadowing import wrapped
@@ -37,17 +33,28 @@ LOST_COUNT = (
     "This optimizer was saved from a model that weighed its micro-batches by a `count`, which no "
     f"file keeps. Call `weigh_batches(model, count=...)` again. {WHOLE_BATCH}"
 )
-# The rows of the made-up batch on which a loss is tried, and the most numbers in its predictions.
-_ROWS, _MOST_NUMBERS = 5, 1 << 22
+
+
+class RowTests(Protocol):
+    """Finds out where rows meet. The check of `split_batches` does that."""
+
+    def loss_goes_by_row(self, term: Term) -> bool:
+        """Tell whether a loss gives each row a value of its own, or their mean."""
+
+    def watching(self, model: Model, sums: bool, note: Callable[[str], None]) -> ExitStack:
+        """Return a scope that checks the model's call and its metrics, as a step meets them."""
 
 
 class Doubts:
     """Keeps the first cause that one compiled model has shown."""
 
+    # Importing the package sets this, since the check imports this folder.
+    tests: ClassVar[RowTests]
+
     def __init__(self, model: Model) -> None:
         self._model = model
         self.message: str | None = None
-        self._is_said = self._has_watched = False
+        self._is_said = self._has_watched = self._has_tried = False
 
     @backend.untraced
     def note(self, message: str) -> None:
@@ -63,8 +70,11 @@ class Doubts:
             warnings.warn(self.message, AccumulationWarning, stacklevel=2)
 
     def watching_layers(self) -> ExitStack:
-        """Return a scope that sees, in a step's first call, which layers keep statistics."""
-        stack = ExitStack()
+        """Return a scope that sees, in a step's first call, where rows meet or state advances."""
+        stack, ours = ExitStack(), find_all(self._model.optimizer)
+        if not self._has_tried and any(x._state.chosen_steps > 1 for x in ours):
+            self._has_tried, sums = True, any(x.reduction == "sum" for x in ours)
+            stack.enter_context(self.tests.watching(self._model, sums, self.note))
         if not (self._has_watched and Runner.is_eager()):
             self._has_watched = True
             for layer in compat.all_layers(self._model):
@@ -88,56 +98,3 @@ class Doubts:
             f"not the large batch's. Use GroupNormalization, or freeze it. {WHOLE_BATCH}"
         )
         return stock(*arguments, **keywords)
-
-
-def goes_by_row(term: Term) -> bool:
-    """Tell whether a loss gives each row a value of its own, or their mean, as far as a try shows.
-
-    The try runs in a thread of its own, where no trace, tape or hook of the step is active.
-    """
-    if term.values is None:
-        return False
-    is_stock = all(map(compat.is_of_keras, (term.loss, getattr(term.loss, "fn", term.loss))))
-    if is_stock and term.is_elementwise and compat.axis_of(term.loss) == -1:
-        return True
-    with ThreadPoolExecutor(1) as pool:
-        agrees = pool.submit(_parts_agree, term).result()
-    return term.is_elementwise if agrees is None else agrees
-
-
-def _parts_agree(term: Term) -> bool | None:
-    """Compare a made-up batch with its two parts. The result is `None` if that cannot be done."""
-    if not all(hasattr(x, "shape") for x in (term.y_true, term.y_pred)):
-        return None
-    true, predicted = ((_ROWS, *(n or 6 for n in x.shape[1:])) for x in (term.y_true, term.y_pred))
-    if math.prod(predicted) > _MOST_NUMBERS:
-        return None
-    random = np.random.default_rng(0)
-    y_pred = random.uniform(0.1, 0.9, predicted)
-    # Later rows have more padding, in each of the values that people mark it with.
-    is_padding = np.linspace(0, 0.9, _ROWS) > random.uniform(size=true).T
-    is_padding[..., -1].flat[0] = True
-    results = []
-    for padding in (0, -1, -100, np.nan):
-        pair = np.where(is_padding.T, padding, 1), y_pred
-        try:
-            whole, again, first, rest = (
-                _values(term.loss, *(x[rows] for x in pair))
-                for rows in (slice(None), slice(None), slice(2), slice(2, None))
-            )
-        except Exception:  # a user's loss may refuse made-up numbers in any way
-            continue
-        if np.isfinite(whole).all() and np.array_equal(whole, again):
-            if not whole.ndim:
-                joined = (2 * first + (_ROWS - 2) * rest) / _ROWS
-            else:
-                joined = np.concatenate([first.ravel(), rest.ravel()])
-            near = partial(np.allclose, rtol=1e-3, atol=1e-5 * np.abs(whole).max())
-            results.append(joined.size == whole.size and near(joined.ravel(), whole.ravel()))
-    return all(results) if results else None
-
-
-def _values(loss: Any, *pair: np.ndarray) -> np.ndarray:
-    with WithoutAssignments():
-        values = loss.call(*(ops.convert_to_tensor(x, loss.dtype) for x in pair))
-    return np.asarray(ops.convert_to_numpy(values)).astype("float64")

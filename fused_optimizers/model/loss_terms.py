@@ -110,15 +110,20 @@ def _with_equal_ranks(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     return a, b
 
 
-def watching(model: Model, report: Callable[[Term], None]) -> AbstractContextManager[None]:
-    """Report each term of the compiled loss as soon as it has been computed."""
+def watching(
+    model: Model, report: Callable[[Term], None], stand_in: Callable[..., Tensor] | None = None
+) -> AbstractContextManager[None]:
+    """Report each term of the compiled loss as soon as it has been computed.
+
+    `stand_in(loss, y_true, y_pred)` gives its values in place of the loss itself.
+    """
 
     def watch(name: str, loss: Any, call_loss: Callable[..., Tensor], *arguments: Any) -> Tensor:
         term = Term(name, loss, *arguments)
         term.mask = compat.mask_of(term.y_pred)
 
         def keep_values(call: Callable[..., Tensor], *arguments: Any) -> Tensor:
-            term.values = call(*arguments)
+            term.values = stand_in(loss, *arguments) if stand_in else call(*arguments)
             return term.values
 
         with wrapped(loss, "call", keep_values):

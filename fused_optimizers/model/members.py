@@ -83,17 +83,6 @@ def own_attributes(layer: Any) -> dict[str, Any]:
     return {name: vars(layer)[name] for name in vars(layer).keys() - compat.keras_attributes()}
 
 
-def settings_of(model: Model) -> frozenset[Any]:
-    """Collect what an eager call may branch on: flags, texts, and whether a number is 0."""
-    layers = compat.all_layers(model)
-    return frozenset(
-        (id(layer), name, x if isinstance(x, str) else bool(x))
-        for layer in layers
-        for name, x in (*own_attributes(layer).items(), ("trainable", layer.trainable))
-        if type(x) in PLAIN and x is not None and not name.startswith("_")
-    )
-
-
 def _held_at_any_depth(model: Model) -> list[Any]:
     """Add to `_held` what its layers hold, such as the optimizer of a compiled discriminator."""
     held = _held(model)

@@ -138,7 +138,7 @@ class RecomputedBlocks(ExitStack):
     def __enter__(self) -> Self:
         self.enter_context(autodiff.around_the_step())
         for layer in (x for x in self._blocks if not isinstance(x, Stretch)):
-            call = partial(self._call, [layer])
+            call = partial(self._call, [layer], True)
             self.enter_context(compat.wrap_call(layer, call, autodiff.caller))
         run = backend.untraced(partial(run_graph, apply=self.apply))
         for layer in self._owners.values():
@@ -151,22 +151,28 @@ class RecomputedBlocks(ExitStack):
             part = list(group)
             (inputs, outputs), call = nodes.edges(part), nodes.as_function(part)
             if stretch:
-                call = partial(self._call, [node.operation for node in part], call)
+                call = partial(self._call, [node.operation for node in part], False, call)
             values.update(zip(outputs, call(*(values[key] for key in inputs)), strict=True))
 
     @backend.untraced
     def _call(
-        self, callees: list[Any], stock: Callable[..., Any], /, *arguments: Any, **keywords: Any
+        self,
+        callees: list[Any],
+        in_call: bool,
+        stock: Callable[..., Any],
+        /,
+        *arguments: Any,
+        **keywords: Any,
     ) -> Any:
         if compat.is_symbolic() or not RECOMPUTES_BLOCKS.get():
             return stock(*arguments, **keywords)
         # As a decorator, the scope also holds for the second run. No block in it runs a third time.
         call = setting(RECOMPUTES_BLOCKS, False)(stock)
-        forward = WholeForward(callees, call, (arguments, keywords))
+        forward = WholeForward(callees, call, (arguments, keywords), in_call)
         has_inputs = any(map(has_rows, forward.inputs.values()))
         if not has_inputs or (verdict := self.judge.of_block(forward)).cause:
             return stock(*arguments, **keywords)
-        forward.direct = set(map(forward.key_of, verdict.direct))
+        forward.read_directly(verdict)
         forward.around_replay = self.as_now()
         inputs = {key: autodiff.as_rows(x) for key, x in forward.inputs.items()}
         result = InOnePart().with_gradient(forward, forward.values(verdict.reads), inputs)

@@ -18,6 +18,7 @@ from ..optimizers.conversion import find_all
 from ..protocols import Model
 from ..shadowing import shadowed, wrapped
 from .check.judge import Judge
+from .check.outside import Settings
 from .cut.calls import CutCalls, Cutting
 from .one_pass import passes
 from .one_pass.micro_step import Attempt, BatchRecord
@@ -51,6 +52,9 @@ class Splitter:
         self._plans: dict[str, dict[Any, SplitPlan]] = {}
         self._current: dict[str, SplitPlan] = {}
         self._attempt = Attempt()
+        # The verdicts by kind of call; and for eager steps, the values on which they rest.
+        self._known: dict[Any, Any] = {}
+        self._settings: Settings | None = None
         self._counters: dict[Any, Counter] = {}
         self.reporter = Reporter(model, self.is_auto)
         # Whether batches are weighed in the optimizer's window, as they are once k was above 1.
@@ -81,6 +85,7 @@ class Splitter:
         for by_step in (self._plans, self._current, self.reporter.runs):  # it was compiled anew
             by_step.pop(name, None)
         self._counters.clear()
+        self._known = {}
         functions, unused = dict[Any, Callable[..., Any]](), [make()]
 
         def function(state: Any) -> Callable[..., Any]:
@@ -88,6 +93,9 @@ class Splitter:
             weighs = not plan.one_pass and self._weighs(plan)
             key = plan, self._size_for(name), weighs, self._is_one_part(plan)
             if key not in functions:
+                self.reporter.is_compiling()
+                for old in [x for x in functions if x[0] not in self._plans[name].values()]:
+                    del functions[old]
                 with Runner.readable(model, state):
                     functions[key] = unused.pop() if unused else make()
             return functions[key]
@@ -120,7 +128,12 @@ class Splitter:
     def attempt(self, name: str, execution: Execution, call: Callable[[], Any]) -> Any:
         """Plan the step for this execution's batch, make the call, and report on it."""
         batch = devices.local_batch(self._model, execution.batches[0])
-        with shadowed(self, _attempt=Attempt(batch, execution.state)):
+        attempt = Attempt(batch, execution.state)
+        with (
+            shadowed(self, _attempt=attempt),
+            self._following_settings(),
+            self.reporter.starting(name),
+        ):
             plan = self.prepare(name, execution)
             if not self._serves_verify:
                 size = self._size_for(name)
@@ -167,10 +180,26 @@ class Splitter:
             return choice.checked(model, draft, judge, batch, partial(self._counter, draft))
 
     def _kind_of(self, name: str, batch: Any) -> Any:
-        """Return what a plan depends on. An eager step's also depends on the layers' settings."""
+        """Return what a plan depends on. A length of 1 shows less than a longer one."""
+        shapes = (getattr(x, "shape", (None,))[1:] for x in keras.tree.flatten(batch))
         ranks = tuple(len(getattr(x, "shape", ())) for x in keras.tree.flatten(batch))
-        settings = Runner.is_traced(self._model) or members.settings_of(self._model)
-        return ranks, choice.is_even(batch), settings, self._options_for(name) is self.options
+        ones = tuple(size == 1 for shape in shapes for size in shape)
+        return ranks, ones, choice.is_even(batch), self._options_for(name) is self.options
+
+    @contextmanager
+    def _following_settings(self) -> Iterator[None]:
+        """Plan anew if the user has changed a value since the last eager step, which sees that."""
+        own, others = self._settings.changes() if self._settings else (False, False)
+        if own or others:
+            self._plans, self._settings = {}, None
+            self._known = {} if others else self._known
+        try:
+            yield
+        finally:
+            if self._settings:
+                self._settings.note()
+            elif self._model.run_eagerly or not Runner.is_traced(self._model):
+                self._settings = Settings(members.layers_in(members.roots_of(self._model)))
 
     def _draft(self, name: str, batch: Any) -> SplitPlan:
         options = self._options_for(name)
@@ -180,7 +209,9 @@ class Splitter:
 
     def _judge(self, plan: SplitPlan, batch: Any, real: Any, state: Any) -> Judge:
         passes, size = plan.options.batch_norm_passes, self._size_for(plan.name)
-        return self._judge_type(self._model, plan.verdicts, passes, size, batch, real, state)
+        return self._judge_type(
+            self._model, plan.verdicts, passes, size, batch, real, state, self._known
+        )
 
     def _counter(self, plan: SplitPlan) -> Counter:
         call = f"split_batches(model, {repr('auto') if self.is_auto else self.size}"

@@ -335,7 +335,7 @@ class _Comparison:
     def _sure_causes(self) -> list[str]:
         """List the causes that hold even if this sample, or its noise, hides their effect."""
         verdict = self._verdict
-        if verdict and verdict.cause in (Cause.MIXES, Cause.STATE):
+        if verdict and verdict.cause in (Cause.MIXES, Cause.STATE, Cause.OTHER_STATE):
             return [f"{verdict.why}, and it gets one micro-batch at a time. {_REMEDY}"]
         if verdict and verdict.batch_norms:
             return [

@@ -1,5 +1,7 @@
 """Small language models, and padded rows for them."""
 
+import threading
+
 import keras
 import numpy as np
 from keras import layers, ops
@@ -23,7 +25,7 @@ def rows(count=12, length=LENGTH, seed=0):
 
 
 class Shapes(layers.Layer):
-    """Records the shape of each call or trace, also those of the checks."""
+    """Records the shape of each call or trace of a step. A trial has a thread of its own."""
 
     def __init__(self, **options):
         super().__init__(**options)
@@ -32,7 +34,7 @@ class Shapes(layers.Layer):
         vars(self)["seen"] = lambda: seen
 
     def call(self, x):
-        if not compat.is_symbolic():
+        if not (compat.is_symbolic() or threading.current_thread().name.startswith("ThreadPool")):
             self.note(tuple(x.shape))
         return x * 1
 

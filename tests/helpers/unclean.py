@@ -85,7 +85,71 @@ class Squeezing(SameShape):
         return x * ops.ndim(ops.squeeze(x)) / 2
 
 
+@ops.custom_gradient
+def _clipped(x):
+    def gradient(*given, upstream=None):
+        return ops.clip(given[0] if upstream is None else upstream, -0.02, 0.02)
+
+    return x * 1.0, gradient
+
+
+class Clipping(SameShape):
+    def call(self, x):
+        return _clipped(x)
+
+
+class AfterAWarmUp(SameShape):
+    """Its rows meet from step 1,000 on, through a selection that no NaN crosses before."""
+
+    def build(self, shape):
+        start = keras.initializers.Constant(1000)
+        self.steps = self.add_weight((), start, "int32", trainable=False)
+
+    def call(self, x):
+        return ops.where(self.steps >= 1000, x - ops.mean(x, 0), x)
+
+
+class Branching(SameShape):
+    """No made-up input takes its branch for the usual ones."""
+
+    def call(self, x):
+        is_usual = ops.abs(ops.mean(x * 0) + ops.cast(ops.shape(x)[0], "float32") - 11) < 0.5
+        return ops.cond(is_usual, lambda: x - ops.mean(x, 0), lambda: x)
+
+
+class NoisyByNumberOfRows(SameShape):
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.seeds = keras.random.SeedGenerator(3)
+
+    def call(self, x):
+        noise = keras.random.normal(ops.shape(x), seed=self.seeds)
+        return (x + 1e-9 * noise) / ops.cast(ops.shape(x)[0], "float32")
+
+
+class Outliers(SameShape):
+    """Its rows meet only beside one that is far larger than made-up ones."""
+
+    def call(self, x):
+        return ops.where(ops.max(ops.abs(x * 50)) > 400, x / 2, x) + ops.where(
+            ops.max(x) > 0.9, 0.1, 0
+        )
+
+
+class AlongTheRows(layers.Softmax):
+    """A subclass of a layer that the table lists."""
+
+    def call(self, x):
+        return ops.softmax(x, 0)
+
+
 UNCLEAN = {
+    "clipping": Clipping,
+    "warm-up": AfterAWarmUp,
+    "branching": Branching,
+    "noise and rows": NoisyByNumberOfRows,
+    "outliers": Outliers,
+    "subclass": AlongTheRows,
     "centring": Centring,
     "zero gate": BehindAZeroGate,
     "number of rows": ByNumberOfRows,

@@ -106,7 +106,7 @@ FAULTY = {
     "not known.*counts all micro-batches equally": lambda: (tagger("adam"), TOKENS, TAGS),
     "No single weight": lambda: (two_heads(adam(), "rows"), TOKENS, [TAGS, TAGS[:, 0]]),
     'averages.*reduction="sum"': lambda: (mlp(adam(reduction="sum")), X, Y),
-    "not known.*adds a loss": lambda: (mlp(adam(), middle=[Penalty(ops.sum)]), X, Y),
+    "adds a loss that is no mean": lambda: (mlp(adam(), middle=[Penalty(ops.sum)]), X, Y),
     "'contrastive' is taken over the batch": lambda: (mlp(adam(), contrastive), X, Y),
     "not known.*own `compute_loss`": lambda: (BatchWide(adam()), X, Y),
     "SpectralNormalization. changes its state": lambda: (

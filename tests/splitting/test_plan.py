@@ -519,6 +519,7 @@ CLEAN = {
     "zero kernel": lambda: Watched(6, kernel_initializer="zeros"),
     "regularized": lambda: Watched(6, "tanh", activity_regularizer=keras.regularizers.L2(0.01)),
     "layer norm": layers.LayerNormalization,
+    "own activation": lambda: Watched(6, lambda x: ops.tanh(x) / 2),
     "batch norm": lambda: layers.BatchNormalization(epsilon=0.5),
 }
 RAW = {
@@ -527,7 +528,12 @@ RAW = {
     "pairwise": lambda a, b: ops.matmul(ops.softmax(ops.matmul(a, ops.transpose(b))), b),
     "largest": lambda a, b: a - ops.max(b, 0),
 }
-KINDS = CLEAN | UNCLEAN
+STOCK_ALONG_THE_ROWS = {
+    "softmax": lambda: layers.Softmax(0),
+    "unit norm": lambda: layers.UnitNormalization(0),
+    "activation": lambda: layers.Activation(lambda x: x - ops.mean(x, 0)),
+}
+KINDS = CLEAN | UNCLEAN | STOCK_ALONG_THE_ROWS
 A_LAYER = st.sampled_from(sorted(KINDS))
 A_NODE = st.tuples(
     st.sampled_from(sorted(RAW)) | A_LAYER | st.lists(A_LAYER, min_size=1, max_size=3),

@@ -81,7 +81,11 @@ class Autodiff:
         return False
 
     def forget_traces(self) -> None:
-        """Drop what the framework has kept of the functions that it traced."""
+        """Keep later trials from using what the framework has traced in earlier ones."""
+
+    def in_a_trial(self) -> AbstractContextManager[Any]:
+        """Return a scope whose traces, with their made-up weights, serve only other trials."""
+        return nullcontext()
 
     def tracing_anew(self) -> AbstractContextManager[Any]:
         """Return a scope that uses no trace from outside it, and leaves none for later calls."""

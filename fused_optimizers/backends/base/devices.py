@@ -81,7 +81,16 @@ class Devices:
         """Return a scope in which no accelerator rounds float32 products, as TF32 does."""
         raise NotImplementedError
 
+    def present(self) -> Callable[[], AbstractContextManager[Any]] | None:
+        """Return a function whose scope has this thread's accelerator, or `None` on a CPU."""
+        raise NotImplementedError
+
     # State that is in no Keras variable
+
+    def seed_the_host(self, seed: int) -> None:
+        """Seed the global generators that code on the host's CPU draws from."""
+        random.seed(seed)
+        np.random.seed(seed)
 
     def reseed(self, seed: int) -> None:
         """Seed the framework's own global generator, if Keras's layers draw from it."""

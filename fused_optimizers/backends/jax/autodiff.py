@@ -24,9 +24,13 @@ _TRACES = count()
 
 class JaxAutodiff(Autodiff):
     differentiates_loops = keeps_traces = True
+    _of_trials = next(_TRACES)
 
     def forget_traces(self) -> None:
-        jax.clear_caches()
+        self._of_trials = next(_TRACES)
+
+    def in_a_trial(self) -> AbstractContextManager[Any]:
+        return set_xla_metadata(fused_optimizers_trace=str(self._of_trials))
 
     def tracing_anew(self) -> AbstractContextManager[Any]:
         """Set metadata that changes no operation, since JAX keeps one trace for each value."""

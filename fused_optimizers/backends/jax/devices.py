@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import jax
@@ -41,6 +42,11 @@ class JaxDevices(Devices):
 
     def full_precision(self) -> AbstractContextManager[Any]:
         return jax.default_matmul_precision("highest")
+
+    def present(self) -> Callable[[], AbstractContextManager[Any]] | None:
+        if jax.default_backend() == "cpu":
+            return None
+        return partial(jax.default_device, jax.config.jax_default_device)
 
     def data_parallel(self, count: int | None) -> tuple[AbstractContextManager[Any], int]:
         devices = first_devices(keras.distribution.list_devices(), count)

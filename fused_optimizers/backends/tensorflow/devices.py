@@ -47,6 +47,10 @@ class TensorFlowDevices(Devices):
     def full_precision(self) -> AbstractContextManager[Any]:
         return _FULL_PRECISION
 
+    def present(self) -> Callable[[], AbstractContextManager[Any]] | None:
+        others = [x for x in tf.config.list_logical_devices() if x.device_type != "CPU"]
+        return ExitStack if others else None
+
     def buffers(self, layer: Any) -> list[Any]:
         held = (x.state if isinstance(x, tf.random.Generator) else x for x in vars(layer).values())
         return [x for x in held if isinstance(x, tf.Variable) and not x.trainable]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import keras
@@ -115,6 +115,14 @@ class TorchDevices(Devices):
 
     def full_precision(self) -> AbstractContextManager[Any]:
         return _FULL_PRECISION
+
+    def present(self) -> Callable[[], AbstractContextManager[Any]] | None:
+        device = compat.torch_device()
+        return None if device.type == "cpu" else partial(keras.device, str(device))
+
+    def seed_the_host(self, seed: int) -> None:
+        super().seed_the_host(seed)
+        torch.default_generator.manual_seed(seed)
 
     def reseed(self, seed: int) -> None:
         torch.manual_seed(seed)

@@ -1,11 +1,14 @@
 """Find the objects outside a call on which its layers may leave a tensor, or look for one."""
 
+import argparse
 import inspect
+import sys
+import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from types import CellType, CodeType
+from types import CellType, CodeType, SimpleNamespace
 from typing import Any
 
 import keras
@@ -16,22 +19,22 @@ from ...model import members
 # How many references lead from a layer to such an object at most; and the longest list or dict
 # whose entries are followed.
 _DEPTH, _LONGEST = 5, 1000
-_LIBRARIES: tuple[str, ...] = (
-    "builtins",
-    "keras",
-    "tensorflow",
-    "jax",
-    "jaxlib",
-    "torch",
-    "numpy",
-    "logging",
-)
-_LIBRARIES += (__name__.partition(".")[0],)
+_LIBRARIES = {
+    *("keras", "tensorflow", "jax", "jaxlib", "torch", "numpy", "scipy", "ml_dtypes", "opt_einsum"),
+    *("optree", "wrapt", "absl", "google", "typing_extensions", __name__.partition(".")[0]),
+    *sys.stdlib_module_names,
+}
+# Of the standard library's types, these only hold what the user gives them.
+_NAMESPACES = (SimpleNamespace, argparse.Namespace, threading.local)
+
+
+def is_users_module(name: Any) -> bool:
+    return str(name).partition(".")[0] not in _LIBRARIES
 
 
 def _is_users(thing: Any) -> bool:
-    module = thing.__name__ if inspect.ismodule(thing) else thing.__module__
-    return str(module).partition(".")[0] not in _LIBRARIES
+    name = thing.__name__ if inspect.ismodule(thing) else thing.__module__
+    return thing in _NAMESPACES or is_users_module(name)
 
 
 def _names_in(code: CodeType) -> set[str]:
@@ -72,6 +75,11 @@ class Holder:
 
     def tensors(self) -> list[Any]:
         return list(filter(members.is_tensor, self.values()))
+
+    def plain(self) -> dict[Any, Any]:
+        """Return the present flags, numbers and texts of an object or a dict."""
+        entries = {} if isinstance(self.thing, list | deque | tuple) else self._entries()
+        return {key: x for key, x in entries.items() if type(x) in members.PLAIN}
 
     def has_other_tensors(self) -> bool:
         """Tell whether a tensor has been put in, replaced or taken out."""
@@ -144,3 +152,24 @@ def holders_for(layers: Sequence[Any]) -> list[Holder]:
     own = set(map(id, layers))
     starts = [x for x in layers if isinstance(x, keras.layers.Lambda) or not compat.is_of_keras(x)]
     return [holder for holder in walk(starts) if id(holder.thing) not in own]
+
+
+class Settings:
+    """Sees when the user changes, between two steps, a value on which an eager call may branch."""
+
+    def __init__(self, layers: Sequence[Any]) -> None:
+        self._layers = layers
+        self._holders = list(map(Holder, layers)), holders_for(layers)
+        self.note()
+
+    def _read(self) -> tuple[Any, Any]:
+        own, others = ([holder.plain() for holder in group] for group in self._holders)
+        return (own, [layer.trainable for layer in self._layers]), others
+
+    def note(self) -> None:
+        self._before = self._read()
+
+    def changes(self) -> tuple[bool, bool]:
+        """Tell whether a layer's own attribute has changed, and whether anything else has."""
+        own, others = self._read()
+        return own != self._before[0], others != self._before[1]

@@ -1,8 +1,9 @@
 """Whether one call of a layer may be cut into micro-batches, and if not, why."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from enum import Enum
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 from ...protocols import Variable
 
@@ -13,9 +14,13 @@ class Cause(Enum):
     MIXES = "mixes rows"
     SHAPE = "gives a result without a row for each row"
     LOSS = "adds a loss without a row for each row"
+    NO_MEAN = "adds a loss that is no mean over rows"
     STATE = "changes its state at each call"
+    OTHER_STATE = "changes its state at each call, outside Keras's variables"
     IN_PLACE = "changes its input in place"
     OUTLIVES = "leaves a tensor on an object outside it"
+    GRADIENT = "has a gradient of its own"
+    BRANCHES = "branches on a tensor's value"
     DRAWS = "gives another result when it is run again"
     FAILS = "does not run on a few rows"
     OUTSIDE = "reads a value of the step that is not a tensor among its arguments"
@@ -24,36 +29,83 @@ class Cause(Enum):
     COMPILED = "keeps a compiled function, in which its weights are fixed"
 
 
+# One pass runs a row only once, and each layer beside those that share its tensors.
+_ALLOWED_IN_ONE_PASS = (Cause.IN_PLACE, Cause.OUTLIVES)
+# A block that is recomputed gets all its rows, and its variables as they were.
+_ALLOWED_IN_A_BLOCK = (
+    *(Cause.MIXES, Cause.SHAPE, Cause.LOSS, Cause.NO_MEAN, Cause.STATE),
+    *(Cause.GRADIENT, Cause.BRANCHES, Cause.STATISTICS),
+)
+
+
+class Finding(NamedTuple):
+    culprit: Any
+    cause: Cause
+
+
 @dataclass(frozen=True)
 class Verdict:
-    """Holds what the check of one call has found. Without a `cause`, the call is clean."""
+    """Holds what the check of one call has found. Without findings, the call is clean."""
 
-    # The layer or the operation that is called, and the one in it that has the cause.
+    # The layer or the operation that is called.
     callee: Any
-    culprit: Any = None
-    cause: Cause | None = None
+    findings: tuple[Finding, ...] = ()
     # The keys of the inputs that are cut. The others go whole to each micro-batch.
     cut: tuple[str, ...] = ()
     # For a node of a graph, the same inputs by the `id` of their `KerasTensor`.
     tensors: frozenset[int] = frozenset()
     # How many of its rows belong to one row of the batch: more than 1 for flattened positions.
     positions: int = 1
-    # The variables that it reads, which may be a sibling's.
+    # The variables that it may read. While it stands for a kind, only those that are not its own.
     reads: tuple[Variable, ...] = ()
-    # Those of them that must be read as they are, without a stand-in.
-    direct: tuple[Variable, ...] = ()
+    # Whether it uses the framework's own rematerialisation.
+    rematerialises: bool = False
+    # Whether it adds a loss, or leaves a tensor in an attribute.
+    has_effects: bool = False
     # The BatchNormalization layers that train in it.
     batch_norms: tuple[Any, ...] = ()
 
     @property
+    def _main(self) -> Finding | None:
+        return min(self.findings, key=lambda x: x.cause in _ALLOWED_IN_ONE_PASS, default=None)
+
+    @property
+    def cause(self) -> Cause | None:
+        return self._main.cause if self._main else None
+
+    @property
+    def culprit(self) -> Any:
+        return self._main.culprit if self._main else None
+
+    @property
     def allows_one_pass(self) -> bool:
-        """One pass runs a row only once, so the call may change its input or leave a tensor."""
-        return self.cause in (None, Cause.IN_PLACE, Cause.OUTLIVES)
+        return self.cause in (None, *_ALLOWED_IN_ONE_PASS)
 
     @property
     def why(self) -> str:
         assert self.cause
         return f"{label(self.culprit)} {self.cause.value}"
+
+    def only(self, *causes: Cause) -> Self:
+        return replace(self, findings=tuple(x for x in self.findings if x.cause in causes))
+
+    def as_block(self) -> Self:
+        """Keep the findings that rule out a second run."""
+        return self.only(*(cause for cause in Cause if cause not in _ALLOWED_IN_A_BLOCK))
+
+    def moved(self, parts: Sequence[Any], to: Sequence[Any]) -> Self:
+        """Return the verdict on another call of this kind, given the parts of both."""
+        other = dict(zip(map(id, parts), to, strict=True))
+        return replace(
+            self,
+            callee=other[id(self.callee)],
+            findings=tuple(Finding(other.get(id(x), x), cause) for x, cause in self.findings),
+            batch_norms=tuple(other[id(x)] for x in self.batch_norms),
+        )
+
+
+def whole(callee: Any, cause: Cause, culprit: Any = None) -> Verdict:
+    return Verdict(callee, (Finding(callee if culprit is None else culprit, cause),))
 
 
 def label(layer: Any) -> str:

@@ -19,10 +19,11 @@ from ...model import members
 from ...protocols import Model
 from ...shadowing import shadowed
 from .. import batch_norm
-from ..check.judge import by_type, signature_of
-from ..check.verdict import Cause, Verdict, label
+from ..check.calls import by_type
+from ..check.judge import signature_of
+from ..check.verdict import Cause, Verdict, label, whole
 from ..recompute import RecomputedBlocks
-from ..trim_padding import padding
+from ..trim_padding import checks, padding
 from ..trim_padding.padding import Padding
 from . import arrays
 from .forward import Forward
@@ -86,11 +87,11 @@ class CutCalls(ExitStack):
             return self.inside(stock, *arguments, **keywords)
         verdict = None
         if given:
-            forward = Forward([layer], partial(self.inside, stock), (arguments, keywords))
+            forward = Forward([layer], partial(self.inside, stock), (arguments, keywords), True)
             if verdict := by_type(forward) or self._lone_batch_norm(forward):
                 self.judge.verdicts.of_calls.setdefault(signature_of(layer, None), verdict)
-            elif not (verdict := self.judge.of_call(forward)).cause:
-                return self.cut(forward, verdict, self._padding(forward, verdict))
+            elif not (verdict := self.if_trimmed(self.judge.of_call(forward))).cause:
+                return self.cut(forward, verdict, self.padding(forward, verdict))
         self._hook([layer])  # `build` may have added layers
         keeps_a_trace = verdict and verdict.cause is Cause.COMPILED
         scope = autodiff.tracing_anew() if keeps_a_trace else nullcontext()
@@ -105,22 +106,28 @@ class CutCalls(ExitStack):
         is_whole = self._cutting.is_one_part and x.shape[0] is None
         return not is_whole and Loop(x, self._cutting.size).cuts()
 
-    def _padding(self, forward: Forward, verdict: Verdict) -> Padding | None:
+    def if_trimmed(self, verdict: Verdict) -> Verdict:
+        """Leave BatchNormalization out of the cut calls, since its passes cannot be trimmed."""
+        if verdict.cause or not (self._cutting.trims and verdict.batch_norms):
+            return verdict
+        return whole(verdict.callee, Cause.STATISTICS, verdict.batch_norms[0])
+
+    def padding(self, forward: Forward, verdict: Verdict) -> Padding | None:
         """Find how to trim the call. It must pool its positions, since the step may read any."""
-        if not self._cutting.trims or verdict.batch_norms:
+        if not self._cutting.trims:
             return None
-        known, signature = self.judge.verdicts.paddings, signature_of(forward.callee, forward.form)
+        known = self.judge.verdicts.paddings
+        signature = *map(id, forward.callees), signature_of(forward.callee, forward.form)
         if signature not in known:
             rows = self.judge.length_of(forward.inputs[verdict.cut[0]])
-            find = partial(padding.of_call, usual_rows=rows)
-            found = self.judge.on_a_few_rows(forward, verdict, find)
-            if found and found.outputs:
+            found = checks.of_call(self.judge.trial(forward, verdict.cut), rows)
+            if found and found.outputs and forward.in_call:
                 raise padding.refusal(
                     f"it takes cut calls, and the step may read what {label(forward.callee)} gives "
                     "for padded positions. With Keras's own step, declare one pass: give the "
                     "loss's divisor as `count=`, or `whole_batch_loss=False` for a mean over rows."
                 )
-            known[signature] = found
+            known[signature] = None if found and found.outputs else found
         return known[signature]
 
     def _lone_batch_norm(self, forward: Forward) -> Verdict | None:
@@ -128,7 +135,7 @@ class CutCalls(ExitStack):
         layer, (_, keywords) = forward.callee, forward.form
         is_norm = isinstance(layer, keras.layers.BatchNormalization)
         trains = is_norm and layer.trainable and keywords.get("training")
-        return Verdict(layer, layer, Cause.STATISTICS) if trains else None
+        return whole(layer, Cause.STATISTICS) if trains else None
 
     def cut(self, forward: Forward, verdict: Verdict, trimming: Padding | None = None) -> Any:
         """Run a clean call in micro-batches, and return its outputs for the whole batch."""
@@ -151,7 +158,7 @@ class CutCalls(ExitStack):
     ) -> Any:
         size, passes = run.size, self._cutting.passes
         forward.rows, forward.batch_norms = Loop(rows, size).rows, verdict.batch_norms
-        forward.direct = set(map(forward.key_of, verdict.direct))
+        forward.read_directly(verdict)
         # A rematerialised layer in it runs once more, while the gradient is taken.
         forward.around_replay = self._leaving_calls_alone
         values = forward.values(verdict.reads)
@@ -198,7 +205,7 @@ class GraphRun:
     def run(self, inputs: Any) -> Any:
         of_graphs = self._calls.judge.verdicts.of_graphs
         signature = signature_of(self._graph, arrays.unpack(inputs, "input")[0])
-        # While nodes are judged, a waiting node's outputs are a few rows that stand for all.
+        # While nodes are judged, a waiting node's outputs are one row that stands for all.
         self._values = self._nodes.values_of(inputs)
         known, verdicts = of_graphs.get(signature), []
         for place, node in enumerate(self._nodes.all):
@@ -215,8 +222,11 @@ class GraphRun:
 
     def _forward(self, nodes: Sequence[Any], apply: Any = None) -> Forward:
         call = partial(self._calls.inside, self._nodes.as_function(nodes, apply))
-        given = tuple(self._values[key] for key in self._nodes.edges(nodes)[0])
-        return Forward([node.operation for node in nodes], call, (given, {}))
+        keys, names = self._nodes.edges(nodes)[0], {id(x): x.name for x in self._graph.inputs}
+        given = tuple(self._values[key] for key in keys)
+        forward = Forward([node.operation for node in nodes], call, (given, {}))
+        forward.names = [names.get(key, "") for key in keys]
+        return forward
 
     def _judge(self, node: Any) -> Verdict | None:
         """Check one node, or return `None` if it gets no rows."""
@@ -226,8 +236,9 @@ class GraphRun:
             return None
         if verdict := by_type(forward):
             return verdict
-        verdict, samples = judge.judge(forward)
-        self._values.update(zip(outputs, samples or (), strict=False))
+        verdict, samples = judge.of_node(forward)
+        verdict = self._calls.if_trimmed(verdict)
+        self._values.update(zip(outputs, () if verdict.cause else samples, strict=False))
         slots = zip(inputs_of(node), forward.form[0], strict=True)
         rows = (key for key, slot in slots if getattr(slot, "key", None) in verdict.cut)
         return replace(verdict, tensors=frozenset(rows))
@@ -259,7 +270,8 @@ class GraphRun:
                 cut=tuple(cut),
                 positions=min(x.positions for x in verdicts),
                 reads=tuple(v for x in verdicts for v in x.reads),
-                direct=tuple(v for x in verdicts for v in x.direct),
+                rematerialises=any(x.rematerialises for x in verdicts),
                 batch_norms=tuple({id(n): n for x in verdicts for n in x.batch_norms}.values()),
             )
-            self._values.update(zip(outputs, self._calls.cut(forward, verdict), strict=True))
+            made = self._calls.cut(forward, verdict, self._calls.padding(forward, verdict))
+            self._values.update(zip(outputs, made, strict=True))

@@ -7,6 +7,7 @@ What the call does beside returning becomes a result of the function: its assign
 from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from copy import copy
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import keras
@@ -17,7 +18,7 @@ from ...backends import Loop, autodiff, backend
 from ...backends.base.loop import Tensors, dtype_of, has_rows, is_float, widened
 from ...model import members, rollback
 from ...protocols import Tensor, Variable
-from ..check.verdict import Cause, label
+from ..check.verdict import Cause, Verdict, label
 from . import arrays
 from .recomputation import Function, Result
 
@@ -34,17 +35,16 @@ class Outputs(NamedTuple):
 class _Scope(keras.StatelessScope):
     def __init__(self, forward: "Forward") -> None:
         super().__init__(collect_losses=True)
-        self._key_of, self._on_read = forward.key_of, forward.on_read
-        self._on_assign = forward.on_assign
+        self._key_of, self._read, self._stand_in = forward.key_of, forward.read, forward.stand_in
         self.assigned: Tensors = {}
 
     def get_current_value(self, variable: Variable) -> Any:
-        self._on_read(self._key_of(variable))
-        return super().get_current_value(variable)
+        self._read.add(self._key_of(variable))
+        value = super().get_current_value(variable)
+        return self._stand_in(variable) if value is None else value
 
     def add_update(self, update: tuple[Variable, Tensor]) -> None:
         variable, value = update
-        self._on_assign(variable)
         self.assigned[self._key_of(variable)] = value = autodiff.constant(value)
         super().add_update((variable, value))
 
@@ -58,14 +58,19 @@ def has_changed(layer: Any, cause: Cause) -> ValueError:
 
 
 class Forward(Function):
-    """Stands for `call(*arguments[0], **arguments[1])`, which runs the layers in `callees`."""
+    """Stands for `call(*arguments[0], **arguments[1])`, which runs the layers in `callees`.
+
+    It is `in_call` if `call` is the one callee's own method, whose `__call__` has begun.
+    """
 
     def __init__(
         self,
         callees: Sequence[Any],
         call: Callable[..., Any],
         arguments: tuple[tuple[Any, ...], dict[str, Any]],
+        in_call: bool = False,
     ) -> None:
+        self.in_call, self.training = in_call, compat.training_in_context()
         self.callee, self.callees, self.call = callees[0], callees, call
         self.find_layers()
         self._scopes, self._settings = compat.present_scopes(), autodiff.present_settings()
@@ -73,8 +78,10 @@ class Forward(Function):
         self.form, self.inputs = arrays.unpack(arguments, "input")
         self._keys, self.variables = dict[int, str](), dict[str, Variable]()
         self.read: set[str] = set()
-        self.on_read: Callable[[str], None] = self.read.add
-        self.on_assign: Callable[[Variable], None] = lambda _: None
+        # Gives the value of a variable that a run has not been given, or `None` for its own.
+        self.stand_in: Callable[[Variable], Any] = lambda _: None
+        # The names of the inputs, if they are those of a graph.
+        self.names = [x.name for x in getattr(compat.graph_of(self.callee), "inputs", ())]
         # Whether a run has changed its copy of an input in place.
         self.changes_input = False
         # The variables that get no stand-in, and a scope for each later run and its gradient.
@@ -93,12 +100,20 @@ class Forward(Function):
         self.host = rollback.HostState(self.layers)
         self._seeds = members.seeds_in(self.layers)
 
-    def outside_the_step(self) -> Self:
-        """Return a copy that takes the variables' values from the present scope, not the step's."""
+    def apart(self, stand_in: Callable[[Variable], Any]) -> Self:
+        """Return a copy for another thread, which reads each variable's value from `stand_in`."""
         other = copy(self)
-        other._outer = compat.values_in_scope()
-        other.read = set()
+        other._outer, other.read, other.stand_in = {}, set(), stand_in
+        other._keys, other.variables, other._assigned = {}, {}, {}
+        other.changes_input = False
+        if self.in_call:  # without the hooks that the step has put around it
+            other.call = partial(compat.call_itself, self.callee)
         return other
+
+    def read_directly(self, verdict: Verdict) -> None:
+        """Give the weights no stand-ins, if the call's rematerialisation would pass those by."""
+        if verdict.rematerialises and autodiff.remat_needs_variables:
+            self.direct = {self.key_of(v) for v in verdict.reads if v.trainable}
 
     # Variables
 

@@ -6,7 +6,8 @@ that is clean throughout, or when the user declares it.
 """
 
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from copy import copy
 from dataclasses import replace
 from itertools import starmap
 from typing import Any
@@ -14,33 +15,29 @@ from typing import Any
 import keras
 
 from ... import compat
-from ...backends import Loop, devices
-from ...backends.base.loop import has_rows, map_rows
+from ...backends import devices
+from ...backends.base.loop import has_rows
 from ...backends.base.memory import Stop
-from ...backends.base.step import WithoutAssignments
-from ...model import members, rollback
+from ...model import members
 from ...model.counting import CannotCombine, Counter
 from ...model.loss_terms import SUMS, Term, watching
 from ...protocols import Model
 from .. import recompute
+from ..check import table
+from ..check.calls import ShapeRun
 from ..check.judge import Judge
-from ..check.row_check import keeping_no_activations
+from ..check.trial import CannotRun
 from ..cut import arrays
 from ..cut.forward import Forward
 from ..positions.head import CannotServe, Head
 from ..positions.scores import Scores
-from ..trim_padding import padding
+from ..trim_padding import checks, padding
 from .plan import SplitOptions, SplitPlan
 
-# Keras's losses whose value for a row depends on that row alone, by the name of their function.
-_BY_ROW = {
-    *("mean_squared_error", "mean_absolute_error", "mean_absolute_percentage_error"),
-    *("mean_squared_logarithmic_error", "cosine_similarity", "huber", "log_cosh", "poisson"),
-    *("hinge", "squared_hinge", "categorical_hinge", "kl_divergence", "ctc", "dice", "tversky"),
-    *("binary_crossentropy", "binary_focal_crossentropy", "categorical_crossentropy"),
-    *("categorical_focal_crossentropy", "categorical_generalized_cross_entropy"),
-    *("sparse_categorical_crossentropy", "sparse_categorical_focal_crossentropy"),
-}
+_REMEDY = (
+    "End the model with a projection and layers that treat each position alone, or leave "
+    "`positions` out."
+)
 
 
 def is_even(batch: Any) -> bool:
@@ -82,24 +79,10 @@ def _against_the_step(model: Model, name: str, has_own_step: bool, batch: Any) -
     if model.activity_regularizer is not None:
         return "the model itself has an activity regularizer"
     for loss in keras.tree.flatten(model.loss):
-        if loss is not None and not is_loss_by_row(loss):
+        if loss is not None and not table.is_loss_by_row(loss):
             name = getattr(loss, "name", None) or getattr(loss, "__name__", loss)
             return f"the loss '{name}' may depend on the whole batch"
     return None
-
-
-def is_loss_by_row(loss: Any) -> bool:
-    loss = keras.losses.get(loss) if isinstance(loss, str) else loss
-    function = getattr(loss, "fn", loss)
-    is_stock = compat.is_of_keras(loss) and compat.is_of_keras(function)
-    return is_stock and getattr(function, "__name__", "") in _BY_ROW
-
-
-def reduces_rows(loss_or_metric: Any, y_pred: Any) -> bool:
-    """Tell whether the `axis` of one of Keras's losses or metrics is the batch's."""
-    axis = compat.axis_of(loss_or_metric)
-    ranks = [max(len(x.shape), 1) for x in keras.tree.flatten(y_pred) if x is not None]
-    return axis is None or any(a % rank == 0 for a in keras.tree.flatten(axis) for rank in ranks)
 
 
 def for_long_rows(model: Model, plan: SplitPlan, batch: Any) -> SplitPlan:
@@ -121,7 +104,7 @@ def for_long_rows(model: Model, plan: SplitPlan, batch: Any) -> SplitPlan:
             )
         except CannotServe as reason:
             if not plan.options.is_chosen:
-                message = f"`positions={positions}` cannot serve this model: {reason}."
+                message = f"`positions={positions}` cannot serve this model: {reason}. {_REMEDY}"
                 raise ValueError(message) from reason.__cause__
     if blocks and plan.trains:
         found = recompute.find(plan.networks) if blocks is True else blocks
@@ -132,22 +115,27 @@ def for_long_rows(model: Model, plan: SplitPlan, batch: Any) -> SplitPlan:
 def checked(
     model: Model, plan: SplitPlan, judge: Judge, batch: Any, counter: Callable[[], Counter]
 ) -> SplitPlan:
-    """Finish the plan: run a few rows to see whether one pass is right, and how to trim it."""
+    """Finish the plan: see whether one pass is right, and how to trim it."""
     if not plan.one_pass:
         return plan
     keywords = {"training": plan.trains} if compat.takes_training(model) else {}
-    forward = call_of(plan.networks[0], keras.utils.unpack_x_y_sample_weight(batch)[0], keywords)
+    x = keras.utils.unpack_x_y_sample_weight(batch)[0]
+    forward = call_of(plan.networks[0], x, keywords)
     plan = replace(plan, of_model=judge.of_call(forward) if forward else None)
-    plan = _with_its_way(model, plan, batch, keywords, counter)
+    plan = _with_its_way(model, plan, judge, batch, keywords, counter)
     if plan.one_pass and plan.trims:
-        return _trimmed(model, plan, forward, batch)
+        return _trimmed(model, plan, judge, call_of(model, x, keywords), batch)
     return plan
 
 
 def _with_its_way(
-    model: Model, plan: SplitPlan, batch: Any, keywords: Any, counter: Callable[[], Counter]
+    model: Model,
+    plan: SplitPlan,
+    judge: Judge,
+    batch: Any,
+    keywords: Any,
+    counter: Callable[[], Counter],
 ) -> SplitPlan:
-    x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(batch)
     verdict, passes = plan.of_model, plan.options.batch_norm_passes
     may_cut = not plan.is_declared or plan.options.whole_batch_loss is None
     if verdict and verdict.batch_norms and passes != 1 and may_cut:
@@ -160,22 +148,14 @@ def _with_its_way(
         return replace(plan, one_pass=False, reason=reason)
     if plan.name == "predict_step":
         return plan
-    x, y, sample_weight = Loop(map_rows(devices.gathered, (x, y, sample_weight)), 1).pick([0])
-    terms: list[Term] = []
-    host = rollback.HostState(compat.all_layers(model))
-    trial = keeping_no_activations(members.layers_in(plan.networks))
-    with trial, host.replaying(), WithoutAssignments(), devices.on_own_rows():
-        try:
-            with plan.by_position((x, y, sample_weight)), watching(model, terms.append):
-                y_pred = model(x, **keywords)
-                compat.training_loss(model, x, y, y_pred, sample_weight)
-            counter().weight(terms, x, y, y_pred, sample_weight)
-        except CannotCombine as error:
-            return replace(plan, one_pass=False, reason=error.reason)
-        except Exception:  # with cut calls the loss runs as it does unsplit, and raises the same
-            return replace(plan, one_pass=False, reason="the loss does not run on one row")
+    try:
+        terms, y_pred, against = _terms_of_the_loss(model, plan, judge, batch, keywords, counter)
+    except CannotRun:  # with cut calls the loss runs as it does unsplit, and raises the same
+        against = "the loss does not run on one row"
+    if against:
+        return replace(plan, one_pass=False, reason=against)
     for term in terms:
-        if not term.is_elementwise or reduces_rows(term.loss, term.y_pred):
+        if not term.is_elementwise or table.reduces(term.loss, term.y_pred):
             reason = f"the loss '{term.loss.name}' reduces over the batch's rows"
             return replace(plan, one_pass=False, reason=reason)
     return replace(
@@ -183,22 +163,75 @@ def _with_its_way(
     )
 
 
-def _trimmed(model: Model, plan: SplitPlan, forward: Forward | None, batch: Any) -> SplitPlan:
+def _terms_of_the_loss(
+    model: Model,
+    plan: SplitPlan,
+    judge: Judge,
+    batch: Any,
+    keywords: Any,
+    counter: Callable[[], Counter],
+) -> tuple[list[Term], Any, str | None]:
+    """Find the shapes and masks of the loss's terms and of the outputs, without computing them.
+
+    The last result says why no single weight for each micro-batch suits them, if none does.
+    """
+    terms, found = list[Term](), list[Any]()
+
+    def step(x: Any, y: Any, sample_weight: Any) -> None:
+        terms.clear()
+        with ExitStack() as stack:
+            stack.enter_context(plan.by_position((x, y, sample_weight)))
+            y_pred = model(x, **keywords)
+            stack.enter_context(watching(model, terms.append, None if plan.scores else _blank))
+            compat.training_loss(model, x, y, y_pred, sample_weight)
+        try:
+            copy(counter()).weight(terms, x, y, y_pred, sample_weight)  # these shapes are made up
+            found[:] = y_pred, None
+        except CannotCombine as error:
+            found[:] = y_pred, error.reason
+
+    def run() -> None:
+        trial.hook = ShapeRun(trial)
+        trial.run(trial.one_row(trial.inputs(), 0))
+
+    forward = Forward([model], step, (keras.utils.unpack_x_y_sample_weight(batch), {}))
+    trial = judge.trial(forward, [key for key, x in forward.inputs.items() if has_rows(x)])
+    trial.first_that_runs(run)
+    return terms, found[0], found[1]
+
+
+def _blank(loss: Any, y_true: Any, y_pred: Any) -> Any:
+    """Stand in for a loss that goes by row, with values of the right shape and mask."""
+    values = keras.ops.zeros(y_pred.shape[:-1], loss.dtype)
+    if compat.ignored_class(loss) is not None:
+        compat.set_mask(values, keras.ops.ones(y_pred.shape[:-1], "bool"))
+    return values
+
+
+def _trimmed(
+    model: Model, plan: SplitPlan, judge: Judge, forward: Forward | None, batch: Any
+) -> SplitPlan:
     if plan.has_own_step or not forward:
         raise padding.refusal(
             f"in one pass we cannot see what the model's own `{plan.name}` does with the padding. "
             "Leave out `count=` and `whole_batch_loss=False`, and its calls are trimmed."
         )
     batch = arrays.map_arrays(devices.gathered, batch)
-    found = padding.of_model(forward, batch)
+    found = checks.of_model(forward, batch, judge.context)
     if found and found.outputs:
         with suppress(CannotServe):  # the outputs are then padded again, which takes longer
             if not plan.scores:
-                scores = Scores(model, batch, found.sample, None)
+                scores = Scores(model, batch, checks.outputs_of(found, 4), None)
                 plan = replace(plan, scores=scores, keeps_outputs=False)
-        found = replace(found, outputs={}) if plan.scores else found
-        found = padding.of_step(
-            model, found, forward, batch, lambda x, one: replace(plan, padding=x).by_position(one)
+        tried = replace(plan, scores=plan.scores and plan.scores.without_head())
+        in_step = replace(found, outputs={}) if plan.scores else found
+        found = checks.of_step(
+            model,
+            found,
+            in_step,
+            forward,
+            batch,
+            lambda x, one: replace(tried, padding=x).by_position(one),
         )
     if not (found and found.sources):
         raise padding.refusal(padding.UNMARKED)
@@ -212,7 +245,7 @@ def call_of(model: Model, x: Any, keywords: Any) -> Forward | None:
     def call(stock: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         if compat.is_symbolic():
             return stock(*arguments, **keywords)
-        found.append(Forward([model], stock, (arguments, keywords)))
+        found.append(Forward([model], stock, (arguments, keywords), in_call=True))
         raise Stop
 
     with compat.wrap_call(model, call):
@@ -232,23 +265,16 @@ def _do_metrics_add_up(model: Model, y_pred: Any, terms: list[Term]) -> bool:
         if isinstance(metric, str) and metric.lower() in ("accuracy", "acc"):
             return True
         metric = keras.metrics.get(metric)
-        if reduces_rows(metric, y_pred):
+        is_wrapper = type(metric) is keras.metrics.MeanMetricWrapper
+        inner = compat.metric_function(metric).func if is_wrapper else metric
+        if table.reduces(metric, y_pred) or not table.is_metric_by_row(inner):
             return False
-        if type(metric) is keras.metrics.MeanMetricWrapper:
-            metric = compat.metric_function(metric).func
-        if isinstance(metric, keras.losses.Loss):
-            # It gives one number, which one pass weighs as it does the main loss.
-            is_mean = metric.reduction not in SUMS and compat.ignored_class(metric) is None
-            is_by_rows = not (is_weighted or any(term.basis() for term in terms))
-            return (
-                is_mean
-                and is_by_rows
-                and is_loss_by_row(metric)
-                and not reduces_rows(metric, y_pred)
-            )
-        if getattr(metric, "__module__", "").startswith("keras.src.losses"):
-            return is_loss_by_row(metric) and not reduces_rows(metric, y_pred)
-        return compat.is_of_keras(metric)
+        if not isinstance(inner, keras.losses.Loss):
+            return True
+        # It gives one number, which one pass weighs as it does the main loss.
+        is_mean = inner.reduction not in SUMS and compat.ignored_class(inner) is None
+        is_by_rows = not (is_weighted or any(term.basis() for term in terms))
+        return is_mean and is_by_rows and not table.reduces(inner, y_pred)
 
     metrics = compat.metrics_as_given(model)
     return not members.is_own(model, "compute_metrics") and all(starmap(adds_up, metrics))

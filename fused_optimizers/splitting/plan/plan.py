@@ -137,7 +137,10 @@ class SplitPlan:
         verdict, remedy = self.of_model, "Leave out `count=` and `whole_batch_loss=False`"
         if not (self.one_pass and verdict):
             return None
-        if verdict.cause in (Cause.MIXES, Cause.STATE, Cause.STATISTICS):
+        inexact = Cause.MIXES, Cause.STATE, Cause.OTHER_STATE, Cause.STATISTICS
+        if (
+            verdict := verdict.only(*inexact) if verdict.only(*inexact).cause else verdict
+        ).cause in inexact:
             return (
                 f"In one pass, training is not the large batch's, since {verdict.why}. {remedy}, "
                 "and it sees the whole batch."

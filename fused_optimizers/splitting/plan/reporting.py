@@ -1,13 +1,15 @@
 """Tell the user what a split does: the log line, the warnings, `print(split)` and errors' notes."""
 
 import logging
+import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import keras
 
-from ...backends import Loop, MemoryEstimator, devices
+from ...backends import Loop, MemoryEstimator, Runner, devices
 from ...backends.base.loop import has_rows
 from ...model.hooks import STEPS
 from ...protocols import Model
@@ -15,6 +17,9 @@ from ...warnings import AccumulationWarning
 from .plan import SplitPlan, listed
 
 _logger = logging.getLogger("fused_optimizers")
+_start_logger = _logger.getChild("start")
+# The seconds after which a wait is explained.
+_PATIENCE = 2.0
 
 
 class Run(NamedTuple):
@@ -31,6 +36,9 @@ class Reporter:
         self._model, self._is_auto = model, is_auto
         self.runs: dict[str, Run] = {}
         self._said: set[Any] = set()
+        # By step: the plan about which all has been said.
+        self._settled: dict[str, Any] = {}
+        self._activity = ""
 
     @property
     def main(self) -> Run | None:
@@ -39,6 +47,33 @@ class Reporter:
 
     def has_cut(self, name: str) -> bool:
         return name in self.runs and self.runs[name].rows > self.runs[name].size
+
+    @contextmanager
+    def starting(self, name: str) -> Iterator[None]:
+        """Say what a step's first call is doing, as soon as that has taken a while."""
+        if name in self.runs:
+            yield
+            return
+        self._activity, is_done = (
+            "checking which layers treat each row by itself",
+            threading.Event(),
+        )
+
+        def tell() -> None:
+            said = None
+            while not is_done.wait(_PATIENCE):
+                if said != (said := self._activity):
+                    _start_logger.warning(f"split_batches is {said}, once for `{name}`.")
+
+        threading.Thread(target=tell, daemon=True).start()
+        try:
+            yield
+        finally:
+            is_done.set()
+
+    def is_compiling(self) -> None:
+        is_traced = Runner.is_traced(self._model)
+        self._activity = "compiling the step" if is_traced else "running the first batch"
 
     def before_passes(self, plan: SplitPlan, batch: Any, size: int, norms: Sequence[Any]) -> None:
         """Warn once of what BatchNormalization's passes cost, before the user waits for them."""
@@ -61,7 +96,7 @@ class Reporter:
     def after(self, plan: SplitPlan, batch: Any, size: int) -> None:
         """Log the plan when it is new, and give each warning once."""
         last, state = self.runs.get(plan.name), (plan, size, len(plan.verdicts.of_calls))
-        if last and state in self._said:
+        if last and self._settled.get(plan.name) == state:
             self.runs[plan.name] = last._replace(plan=plan, size=size)
             return
         loop = Loop(next(filter(has_rows, keras.tree.flatten(batch))), size)
@@ -78,7 +113,7 @@ class Reporter:
         messages = [None if plan.options.is_chosen else plan.kept_blocks()]
         messages += [plan.rounds_steps_away()]
         if loop.cuts():
-            self._said.add(state)
+            self._settled[plan.name] = state
             messages += [plan.inexact(), plan.mostly_whole()]
         for topic, message in enumerate(messages):
             if message and self._is_new(topic):

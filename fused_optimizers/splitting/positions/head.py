@@ -4,13 +4,12 @@ The head is the last projection and the nodes after it. It runs as a cut call wh
 positions. The trunk is the rest of the graph.
 """
 
-import inspect
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import keras
-import numpy as np
 from keras import ops
 
 from ... import compat
@@ -20,12 +19,17 @@ from ...backends.base.loop import is_float
 from ...model import members
 from ...protocols import Model, Tensor
 from ...shadowing import setting
-from ..check.row_check import RowCheck, Unclean
-from ..check.verdict import label
+from ..check import table
+from ..check.calls import verdict_on
+from ..check.trial import Context, arguments_of, numbers
+from ..check.verdict import Cause, label
 from ..cut import arrays
 from ..cut.forward import Forward
 from ..cut.nodes import Nodes
 from ..cut.recomputation import RECOMPUTES_BLOCKS, Recomputation
+
+# The most numbers in one tensor of a trial.
+_MOST_NUMBERS = 1 << 21
 
 
 class CannotServe(Exception):
@@ -46,23 +50,44 @@ def _in_one_row(function: Callable[..., Any], axis: int, *tensors: Any) -> Any:
 def require_by_position(callee: Any, call: Callable[..., Any], sample: Any, kind: str = "") -> None:
     """Raise unless neither positions nor rows meet in the call. `sample` is one row of inputs."""
     flat = tuple(arrays.map_arrays(lambda x: x[0], sample))
-    try:
-        for axis in (0, 1):
-            forward = Forward([callee], partial(_in_one_row, call, axis), (flat, {}))
-            RowCheck(forward, forward.inputs, {}, ()).check()
-            if any(layer.activity_regularizer for layer in forward.layers) or forward.owners:
-                raise CannotServe(f"{label(callee)} adds a loss of its own")
-    except Unclean as unclean:
-        name = f"{kind} '{callee.name}'" if kind else label(callee)
-        raise CannotServe(f"{name} does not go position by position") from unclean.__cause__
+    name = f"{kind} '{callee.name}'" if kind else label(callee)
+    # As many positions as little memory allows, since those that meet may be far apart.
+    width = max(math.prod(x.shape[1:]) for x in arrays.unpack(flat, "")[1].values())
+    width = max([width, *(max(v.shape, default=1) for v in getattr(callee, "weights", ()))])
+    for axis, count in ((0, min(max(_MOST_NUMBERS // width, 16), 1024)), (1, 4)):
+        forward = Forward([callee], partial(_in_one_row, call, axis), (flat, {}))
+        context = Context(count, real=lambda x: x)
+        verdict = verdict_on(forward, tuple(forward.inputs), context)
+        if verdict.has_effects:
+            raise CannotServe(f"{name} adds a loss of its own, or keeps a tensor")
+        if verdict.cause in (Cause.GRADIENT, Cause.BRANCHES):
+            raise CannotServe(f"{name} {verdict.cause.value}")
+        if not verdict.allows_one_pass or verdict.batch_norms:
+            raise CannotServe(f"{name} does not go position by position")
+
+
+def _require_node_by_position(nodes: Nodes, node: Any, tensors: dict[int, Any]) -> None:
+    part, given = node.operation, (node.arguments.args, node.arguments.kwargs)
+    axes = None
+    if table.is_listed(part) and not getattr(part, "activity_regularizer", None):
+        leaves = [x for x in keras.tree.flatten(given) if hasattr(x, "shape")]
+        rows = [tuple(x.shape) for x in leaves if isinstance(x, keras.KerasTensor)]
+        shared = [tuple(x.shape) for x in leaves if not isinstance(x, keras.KerasTensor)]
+        call = table.Call(arguments_of(part, *given) | {"training": True}, rows, shared)
+        axes = None if table.takes_statistics(part, call) else table.mixed_axes(part, call)
+    if axes is None:
+        sample = [_made_up(tensors[key]) for key in nodes.edges([node])[0]]
+        require_by_position(part, nodes.as_function([node]), sample)
+    elif axes & {0, 1}:
+        raise CannotServe(f"{label(part)} does not go position by position")
 
 
 def _made_up(tensor: Any) -> Tensor:
     """Make up one row of four positions for this symbolic tensor."""
     if len(tensor.shape) < 2 or None in tensor.shape[2:]:
         raise CannotServe(f"its last layers take an input of the shape {tensor.shape}")
-    numbers = np.random.default_rng(0).uniform(0.1, 0.9, (1, 4, *tensor.shape[2:]))
-    return ops.convert_to_tensor(numbers if is_float(tensor) else numbers > 0, tensor.dtype)
+    made = numbers((1, 4, *tensor.shape[2:]), is_tame=True)
+    return ops.convert_to_tensor(made if is_float(tensor) else made > 0, tensor.dtype)
 
 
 def _training(operation: Any) -> Any:
@@ -84,8 +109,7 @@ class Head:
 
     def __init__(self, model: Model, size: int) -> None:
         self._model, self.size, graph = model, size, compat.graph_of(model)
-        has_own_call = not compat.is_of_keras(inspect.getattr_static(type(model), "call"))
-        if graph is None or has_own_call or model.activity_regularizer:
+        if graph is None or not table.is_container(model) or model.activity_regularizer:
             raise CannotServe("only a Functional or Sequential model shows where its head begins")
         if [len(x.shape) for x in graph.outputs] != [3]:
             raise CannotServe("the model needs one output, of the shape (rows, positions, classes)")
@@ -93,8 +117,7 @@ class Head:
         tensors = {id(x): x for node in nodes.all for x in node.input_tensors}
         wide = set(map(id, graph.outputs))
         for node in (x for x in reversed(nodes.all) if wide.intersection(map(id, x.outputs))):
-            sample = [_made_up(tensors[key]) for key in nodes.edges([node])[0]]
-            require_by_position(node.operation, nodes.as_function([node]), sample)
+            _require_node_by_position(nodes, node, tensors)
             self._nodes.insert(0, node)
             weights = [v for x in members.layers_in([node.operation]) for v in x.weights]
             if all(len(v.shape) < 2 for v in weights):  # the projection comes earlier
@@ -105,9 +128,8 @@ class Head:
         self._graph = graph
 
     def sample(self) -> Any:
-        """Return the model's outputs for four made-up positions."""
-        inputs = map(_made_up, self.trunk.outputs)
-        return compat.outputs_of(self._graph, Nodes(self._graph).as_function(self._nodes)(*inputs))
+        """Make up the model's outputs for four positions."""
+        return compat.outputs_of(self._graph, list(map(_made_up, self._graph.outputs)))
 
     def call(
         self, stock: Callable[..., Any], arguments: Any, keywords: Any, finish: Callable[..., Any]

@@ -6,8 +6,9 @@ for a whole row: `positions` makes them a few at a time, and `trim_padding` leav
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from copy import copy
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import keras
 import numpy as np
@@ -20,6 +21,7 @@ from ...model import members
 from ...model.counting import Count
 from ...protocols import Model, Tensor
 from ...shadowing import wrapped
+from ..check import table
 from ..cut import arrays
 from ..trim_padding import widths
 from .head import CannotServe, Head, require_by_position
@@ -56,7 +58,8 @@ class Scores:
         self._loss, self._count = losses[0], None
         sample = _first_positions(batch, targets[0].shape[1]), predictions[0]
         if has_rows(self._loss_values(*sample)) or not head:
-            require_by_position(self._loss, self._loss_values, sample, "the loss")
+            if not _is_known(self._loss, table.is_loss_by_row(self._loss), *sample):
+                require_by_position(self._loss, self._loss_values, sample, "the loss")
         else:
             self._count = count
             self._require_sum_over_positions(*sample)
@@ -65,7 +68,10 @@ class Scores:
         for metric in self._metrics:
             if type(metric).update_state is not keras.metrics.MeanMetricWrapper.update_state:
                 raise CannotServe(f"the metric '{metric.name}' is no mean of a value per position")
-            require_by_position(metric, partial(_metric_values, metric), sample, "the metric")
+            function = compat.metric_function(metric).func
+            is_listed = table.is_metric_by_row(function) and not isinstance(function, keras.Loss)
+            if not _is_known(metric, is_listed, *sample):
+                require_by_position(metric, partial(_metric_values, metric), sample, "the metric")
 
     # The values for some positions. `batch` holds those of x, y and the sample weights.
 
@@ -108,6 +114,12 @@ class Scores:
         metrics = [_metric_values(metric, batch, constant) for metric in self._metrics]
         shaped = partial(ops.reshape, newshape=ops.shape(outputs)[:2])
         return arrays.map_arrays(shaped, (loss, compat.mask_of(outputs), metrics))
+
+    def without_head(self) -> Self:
+        """Return a copy that scores the outputs which the model's call gives."""
+        other = copy(self)
+        other.head = None
+        return other
 
     # In the step
 
@@ -159,6 +171,13 @@ class Scores:
                 function = backend.untraced(partial(metric_values, metric))
                 stack.enter_context(compat.wrap_metric_function(metric, function))
             yield
+
+
+def _is_known(loss_or_metric: Any, is_listed: bool, batch: Any, outputs: Tensor) -> bool:
+    """Tell whether it is one of Keras's that reduce only the classes. CTC reduces the positions."""
+    is_ctc = isinstance(loss_or_metric, keras.losses.CTC) or "ctc" in loss_or_metric.name
+    reduces = any(table.reduces(loss_or_metric, outputs, axis) for axis in (0, 1))
+    return is_listed and len(outputs.shape) == 3 and not (reduces or is_ctc)
 
 
 def _targets(batch: Any) -> Tensor:

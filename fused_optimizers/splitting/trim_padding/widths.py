@@ -21,7 +21,7 @@ from ...shadowing import setting
 PARTS = 256
 # The widths of a compiled step, each of which adds a compilation; and the largest share of the
 # batch's rows in a micro-batch. That is small, since rows that do not fill one go on to the next.
-_FIXED = ((12, 1 / 2), (24, 1 / 4), (40, 1 / 8), (64, 1 / 8), (96, 1 / 8), (144, 1 / 16))
+_FIXED = ((32, 1 / 4), (64, 1 / 8), (128, 1 / 16))
 # A batch without padding takes the first of these, and a few long rows the second.
 _FULL = ((PARTS, 1), (PARTS, 1 / 16))
 # A micro-batch costs about as much as this many positions, whatever its size.
@@ -99,10 +99,8 @@ def schedule(
     rows, is_known = ops.shape(lengths)[0], lengths.shape[0] is not None
     size = min(size, rows) if is_known else size
     full, least = max((rows if is_known else usual_rows) // size, 1), 1 if size % 2 else 1 / 2
-    # In short rows, the narrowest width would save little. All sizes divide each other.
-    wide_enough = (
-        x for x in _FIXED[usual_length < 2 * PARTS :] if x[0] * usual_length >= PARTS * _MULTIPLE
-    )
+    # Short rows have fewer widths that differ. All sizes divide each other.
+    wide_enough = (x for x in _FIXED if x[0] * usual_length >= PARTS * _MULTIPLE)
     narrow = {_positions(x[0], usual_length): x for x in reversed(list(wide_enough))}.values()
     factors = (
         (width, min(PARTS / width, full * x, growth)) for width, x in (*sorted(narrow), *_FULL)

@@ -1,0 +1,72 @@
+"""Watch the user's code in a trial for what no comparison can vouch for.
+
+A trial has its own thread, so Python's profile hook sees that call alone, and nothing is patched.
+"""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+from ... import compat
+from ...backends.base.loop import is_float
+from ...model.members import is_tensor
+from .outside import is_users_module
+from .verdict import Cause
+
+_BRANCHES = {"__bool__", "cond", "switch", "switch_case"}
+_READS = {"__float__", "__int__", "__array__", "item", "tolist", "numpy", "convert_to_numpy"}
+
+
+def _is_users(frame: FrameType | None) -> bool:
+    return frame is not None and is_users_module(frame.f_globals.get("__name__", ""))
+
+
+def _has_own_gradient(frame: FrameType) -> bool:
+    """Tell whether this function of the user's runs as the forward half of a custom gradient."""
+    caller = frame.f_back
+    while caller is not None and not _is_users(caller):
+        place = caller.f_globals.get("__name__"), caller.f_code.co_name
+        if place in compat.CUSTOM_GRADIENTS:
+            return compat.CUSTOM_GRADIENTS[place]
+        caller = caller.f_back
+    return "register_hook" in frame.f_code.co_names
+
+
+def _branches(frame: FrameType) -> bool:
+    """Tell whether this function of a framework's tests or reads a tensor for the user's code."""
+    code, caller = frame.f_code, frame.f_back
+    if code.co_name == "__torch_function__":
+        name, given = (
+            getattr(frame.f_locals.get("function"), "__name__", ""),
+            frame.f_locals.get("args"),
+        )
+    elif (name := code.co_name) in _BRANCHES or name in _READS:
+        given = [frame.f_locals.get(first) for first in code.co_varnames[:1]]
+    else:
+        return False
+    while caller is not None and caller.f_code.co_name in compat.DECORATORS:
+        caller = caller.f_back
+    if not (_is_users(caller) and given and is_tensor(given[0])):
+        return False
+    return name in _BRANCHES or (name in _READS and is_float(given[0]))
+
+
+@contextmanager
+def watching(report: Callable[[Cause], None]) -> Iterator[None]:
+    def profile(frame: FrameType, event: str, _: Any) -> None:
+        if event != "call":
+            return
+        if _is_users(frame):
+            if _has_own_gradient(frame):
+                report(Cause.GRADIENT)
+        elif _branches(frame):
+            report(Cause.BRANCHES)
+
+    before = sys.getprofile()
+    sys.setprofile(profile)
+    try:
+        yield
+    finally:
+        sys.setprofile(before)
