@@ -69,7 +69,9 @@ def main() -> None:
     parser.add_argument("--backend", choices=BACKENDS, action="append", help="by default, all")
     parser.add_argument("--json", type=Path, help="write the rows to this file too")
     arguments = parser.parse_args()
-    every = [name for name in SUITES if name not in ("fine_tune", "start") or find_spec("keras_hub")]
+    every = [
+        name for name in SUITES if name not in ("fine_tune", "start") or find_spec("keras_hub")
+    ]
     names = every if arguments.suites == ["all"] else arguments.suites
     if unknown := set(names) - set(SUITES):
         parser.error(f"unknown suite {unknown.pop()}")

@@ -68,7 +68,7 @@ def test_no_layer_of_keras_s_runs_before_the_step(options, monkeypatch):
     x = layers.Add()([x, layers.MultiHeadAttention(1, 4)(x, x, use_causal_mask=True)])
     model = keras.Model(tokens, layers.Dense(11)(layers.GRU(4, return_sequences=True)(x)))
     split = fo.split_batches(compiled(model, "sgd", token_loss(), FAST_MODE), 4, **options)
-    model.train_on_batch(*rows(8, 8)[:2])
+    model.train_on_batch(*rows(8, 8))
     assert split.whole_batch_loss is False and set(ran) == {False}
 
 

@@ -125,7 +125,8 @@ def _reshape(operation: Any, call: Call) -> Axes:
 
 _LAYERS: dict[str, Callable[[Any, Call], Axes]] = {
     "Identity ELU LeakyReLU ReLU Embedding Rescaling ActivityRegularization": lambda *_: (),
-    "Dense TernaryDense Activation Masking ReversibleEmbedding": lambda *_: -1,
+    "Dense TernaryDense Activation Masking": lambda *_: -1,
+    "ReversibleEmbedding": lambda _, call: -1 if call.arguments.get("reverse") else (),
     "LSTMCell GRUCell SimpleRNNCell StackedRNNCells CategoryEncoding": lambda *_: -1,
     "ConvLSTMCell": lambda _, call: call.after(),
     "Dropout AlphaDropout GaussianDropout GaussianNoise SpatialDropout#": _dropout,
@@ -172,81 +173,22 @@ _OPERATIONS: dict[str, Callable[[Any, Call], Axes]] = {
     "GetItem": _get_item,
     "Reshape": _reshape,
 }
-_LOSSES = [
-    "mean_squared_error",
-    "mean_absolute_error",
-    "mean_absolute_percentage_error",
-    "huber",
-    "log_cosh",
-    "mean_squared_logarithmic_error",
-    "cosine_similarity",
-    "poisson",
-    "hinge",
-    "squared_hinge",
-    "categorical_hinge",
-    "kl_divergence",
-    "ctc",
-    "dice",
-    "tversky",
-    "binary_crossentropy",
-    "binary_focal_crossentropy",
-    "categorical_crossentropy",
-    "categorical_focal_crossentropy",
-    "categorical_generalized_cross_entropy",
-    "sparse_categorical_crossentropy",
-    "sparse_categorical_focal_crossentropy",
-]
-_METRICS = [
-    "Accuracy",
-    "BinaryAccuracy",
-    "CategoricalAccuracy",
-    "SparseCategoricalAccuracy",
-    "AUC",
-    "Precision",
-    "TopKCategoricalAccuracy",
-    "SparseTopKCategoricalAccuracy",
-    "FalseNegatives",
-    "FalsePositives",
-    "Recall",
-    "TrueNegatives",
-    "TruePositives",
-    "PrecisionAtRecall",
-    "RecallAtPrecision",
-    "SensitivityAtSpecificity",
-    "SpecificityAtSensitivity",
-    "ConcordanceCorrelation",
-    "PearsonCorrelation",
-    "F1Score",
-    "FBetaScore",
-    "Hinge",
-    "CategoricalHinge",
-    "SquaredHinge",
-    "BinaryIoU",
-    "IoU",
-    "MeanIoU",
-    "OneHotIoU",
-    "OneHotMeanIoU",
-    "Poisson",
-    "R2Score",
-    "BinaryCrossentropy",
-    "CategoricalCrossentropy",
-    "SparseCategoricalCrossentropy",
-    "KLDivergence",
-    "CosineSimilarity",
-    "LogCoshError",
-    "MeanAbsoluteError",
-    "MeanAbsolutePercentageError",
-    "MeanSquaredError",
-    "MeanSquaredLogarithmicError",
-    "RootMeanSquaredError",
-    "binary_accuracy",
-    "categorical_accuracy",
-    "sparse_categorical_accuracy",
-    "top_k_categorical_accuracy",
-    "sparse_top_k_categorical_accuracy",
-    "pearson_correlation",
-    "concordance_correlation",
-]
+# The hinges look at all labels, but only to tell those of 0 and 1 from those of -1 and 1.
+_LOSSES = """mean_squared_error mean_absolute_error mean_absolute_percentage_error huber log_cosh
+    mean_squared_logarithmic_error cosine_similarity poisson hinge squared_hinge categorical_hinge
+    kl_divergence ctc dice tversky binary_crossentropy binary_focal_crossentropy
+    categorical_crossentropy categorical_focal_crossentropy categorical_generalized_cross_entropy
+    sparse_categorical_crossentropy sparse_categorical_focal_crossentropy"""
+_METRICS = """Accuracy BinaryAccuracy CategoricalAccuracy SparseCategoricalAccuracy AUC Precision
+    TopKCategoricalAccuracy SparseTopKCategoricalAccuracy FalseNegatives FalsePositives Recall
+    TrueNegatives TruePositives PrecisionAtRecall RecallAtPrecision SensitivityAtSpecificity
+    SpecificityAtSensitivity ConcordanceCorrelation PearsonCorrelation F1Score FBetaScore Hinge
+    CategoricalHinge SquaredHinge BinaryIoU IoU MeanIoU OneHotIoU OneHotMeanIoU Poisson R2Score
+    BinaryCrossentropy CategoricalCrossentropy SparseCategoricalCrossentropy KLDivergence
+    CosineSimilarity LogCoshError MeanAbsoluteError MeanAbsolutePercentageError MeanSquaredError
+    MeanSquaredLogarithmicError RootMeanSquaredError binary_accuracy categorical_accuracy
+    sparse_categorical_accuracy top_k_categorical_accuracy sparse_top_k_categorical_accuracy
+    pearson_correlation concordance_correlation"""
 
 
 def _by_name(entries: dict[str, Any]) -> dict[str, Any]:
@@ -342,13 +284,13 @@ def is_loss_by_row(loss: Any) -> bool:
     loss = keras.losses.get(loss) if isinstance(loss, str) else loss
     function = getattr(loss, "fn", loss)
     is_stock = compat.is_of_keras(loss) and compat.is_of_keras(function)
-    return is_stock and getattr(function, "__name__", "") in _LOSSES
+    return is_stock and getattr(function, "__name__", "") in _LOSSES.split()
 
 
 def is_metric_by_row(metric: Any) -> bool:
     """Tell whether a metric of Keras's, or its function, adds up over rows if its `axis` allows."""
     name = getattr(metric, "__name__", type(metric).__name__)
-    return is_loss_by_row(metric) or (compat.is_of_keras(metric) and name in _METRICS)
+    return is_loss_by_row(metric) or (compat.is_of_keras(metric) and name in _METRICS.split())
 
 
 def reduces(loss_or_metric: Any, y_pred: Any, axis: int = 0) -> bool:

@@ -144,6 +144,7 @@ class _Runs:
 
     def __init__(self, trial: Trial) -> None:
         self._trial, self._tolerance = trial, trial.tolerance(1e-4)
+        self._first_changed: Any = None
         # By call: the trimmed run's inputs, and its outputs.
         self._trimmed: dict[Any, tuple[dict[str, np.ndarray], dict[str, np.ndarray]]] = {}
 
@@ -172,11 +173,13 @@ class _Runs:
             return outputs
         inputs, made = self._trimmed.get(number, ({}, {}))
         if specs and made:
-            self._require_same(given, inputs, [self._trial.forward.callee, *self._trial.stack][-2])
+            self.require_same(given, inputs, [self._trial.forward.callee, *self._trial.stack][-2])
             self._require_hidden(part, hidden, given, inputs)
             return self._with_huge_padding(standing_in(specs, _text), made, is_made_up=True)
         outputs = call(*arguments, **keywords)
-        self._require_same(_values(outputs), made, part)
+        # Later code may undo a change, as a softmax does ALiBi's shift by the row's length.
+        if self._first_changed is None and self._differ(_values(outputs), made):
+            self._first_changed = part
         is_own = isinstance(part, keras.Layer) and compat.own_weights(part) != ([], [])
         return self._with_huge_padding(outputs, made) if is_own else outputs
 
@@ -194,10 +197,13 @@ class _Runs:
         specs = output_specs(part, arguments, keywords) if is_known else None
         return specs, axes if hidden is None else hidden
 
-    def _require_same(self, padded: Any, trimmed: Any, culprit: Any) -> None:
-        for key in padded.keys() & trimmed.keys():
-            if _is_changed(padded[key], trimmed[key], self._tolerance):
-                raise self._reads_it(culprit)
+    def _differ(self, padded: Any, trimmed: Any) -> bool:
+        keys = padded.keys() & trimmed.keys()
+        return any(_is_changed(padded[key], trimmed[key], self._tolerance) for key in keys)
+
+    def require_same(self, padded: Any, trimmed: Any, maker: Any) -> None:
+        if self._differ(padded, trimmed):
+            raise self._reads_it(maker if self._first_changed is None else self._first_changed)
 
     def _require_hidden(self, part: Any, hidden: Any, padded: Any, trimmed: Any) -> None:
         first = next(iter(padded))
@@ -211,12 +217,12 @@ class _Runs:
             raise self._reads_it(part)
 
     def _with_huge_padding(self, outputs: Any, trimmed: Any, is_made_up: bool = False) -> Any:
-        """Enlarge the padding's values. A zero stays one, since the next layer may rely on it."""
+        """Enlarge the padding's values. Zeros and additive masks keep their meaning."""
         form, made = arrays.unpack(outputs, "")
         for key, x in _values(outputs).items():
             text = trimmed.get(key)
             if text is not None and is_float(made[key]) and (is_made_up or x.ndim > 2):
-                huge = numbers(x.shape, 1) * _HUGE * (is_made_up or x != 0)
+                huge = (numbers(x.shape, 1) if is_made_up else x) * _HUGE
                 corner = _corner(text.shape)
                 huge[corner] = text if is_made_up else x[corner]
                 made[key] = ops.convert_to_tensor(huge, dtype_of(made[key]))
@@ -254,6 +260,7 @@ def of_call(trial: Trial, usual_rows: int, fallback: int = 0) -> Padding | None:
                 raise
             raise _Refused(f"{label(trial.running)} needs rows of the full length.") from error
         full, tolerance = runs.run(row, is_padded=True), trial.tolerance(1e-4)
+        runs.require_same(_values(full.tensors), _values(part.tensors), forward.callee)
         for (key, x), owner in zip(full.losses.items(), forward.owners, strict=True):
             if differ(on_host(x), on_host(part.losses[key]), tolerance):
                 raise _Refused(f"{label(owner)} adds a loss that counts the padding.")
