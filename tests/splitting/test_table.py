@@ -38,8 +38,11 @@ WORDS = np.array([["a b"], ["b"], ["c a b"], ["a"]])
 RANGE = {"value_range": (0, 1)}
 # By type: the arguments of each config, and the inputs if they are not `SEQUENCES`.
 CONFIGS = {
-    **dict.fromkeys(("Dense", "TernaryDense", "SimpleRNN", "GRU", "LSTM"), [([3], {})]),
-    **dict.fromkeys(("Dropout", "AlphaDropout", "GaussianDropout", "GaussianNoise"), [([0.3], {})]),
+    **{name: [([3], {})] for name in ("Dense", "TernaryDense", "SimpleRNN", "GRU", "LSTM")},
+    **{
+        name: [([0.3], {})]
+        for name in ("Dropout", "AlphaDropout", "GaussianDropout", "GaussianNoise")
+    },
     **{
         name: [([], {"axis": axis}) for axis in (-1, 1, 0, -3)]
         for name in ("Softmax", "UnitNormalization", "LayerNormalization")
@@ -213,7 +216,7 @@ def test_a_layer(name):
             with keras.StatelessScope():  # each run gets the same seeds
                 return layer(*tensors, **keywords)
 
-        assert_agrees(layer, call, inputs, trial.arguments_of(layer, inputs, keywords))
+        assert_agrees(layer, call, inputs, table.arguments_of(layer, inputs, keywords))
 
 
 def each_axis(function):
@@ -278,7 +281,7 @@ def test_an_operation(call):
         )
         return node.operation(*filled[0], **filled[1])
 
-    assert_agrees(node.operation, run, inputs, trial.arguments_of(node.operation, *given))
+    assert_agrees(node.operation, run, inputs, table.arguments_of(node.operation, *given))
 
 
 def targets_for(name):

@@ -28,7 +28,7 @@ from keras import layers, ops
 
 import fused_optimizers as fo
 from fused_optimizers.backends import devices
-from fused_optimizers.splitting.check.trial import on_host
+from fused_optimizers.splitting.check.trial import Trial, on_host
 from fused_optimizers.splitting.plan import reporting
 
 X, Y = regression(22)
@@ -409,6 +409,12 @@ MIXING = {
 def test_a_class_alone_warns_once_of_what_mixes_rows(text):
     [message] = warnings_of(**MIXING[text]())
     assert text in message and "split_batches" in message
+
+
+@pytest.mark.once
+def test_a_class_alone_makes_no_trial_of_stock_layers(monkeypatch):
+    monkeypatch.delattr(Trial, "first_that_runs")
+    assert warnings_of([layers.LayerNormalization()], ["mae"]) == []
 
 
 def test_a_class_alone_says_nothing_of_a_mean_or_of_a_trial_that_fails():

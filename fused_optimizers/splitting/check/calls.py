@@ -23,7 +23,6 @@ from .trial import (
     CannotRun,
     Context,
     Trial,
-    arguments_of,
     is_dense,
     output_specs,
     spec_of,
@@ -75,7 +74,7 @@ class ShapeRun:
         self._counts[id(part)] += 1
         self.calls[id(part), self._counts[id(part)]] = record
         if table.is_listed(part):
-            named = arguments_of(part, arguments, keywords).items()
+            named = table.arguments_of(part, arguments, keywords).items()
             record.arguments = {k: spec_of(x) if arrays.is_array(x) else x for k, x in named}
             record.outputs = output_specs(part, arguments, keywords) if has_values else None
         else:

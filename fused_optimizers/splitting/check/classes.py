@@ -117,7 +117,8 @@ class Tests(RowTests):
             return stock(y_true, y_pred, *rest, **named)
 
         stack = ExitStack()
-        stack.enter_context(compat.wrap_call(model, call))
+        if not table.keeps_rows_apart(model):
+            stack.enter_context(compat.wrap_call(model, call))
         stack.enter_context(compat.watching_metrics(model, update))
         return stack
 

@@ -244,6 +244,35 @@ def mixed_axes(part: Any, call: Call) -> frozenset[int] | None:
     return None if 0 in axes and (call.rank < 2 or not isinstance(part, keras.Layer)) else axes
 
 
+def call_in_training(node: Any) -> Call:
+    """Describe a listed node of a graph, whose symbolic tensors all have rows."""
+    given = node.arguments.args, node.arguments.kwargs
+    leaves = [x for x in keras.tree.flatten(given) if hasattr(x, "shape")]
+    rows = [tuple(x.shape) for x in leaves if isinstance(x, keras.KerasTensor)]
+    shared = [tuple(x.shape) for x in leaves if not isinstance(x, keras.KerasTensor)]
+    return Call(arguments_of(node.operation, *given) | {"training": True}, rows, shared)
+
+
+def arguments_of(part: Any, arguments: Any, keywords: Any) -> dict[str, Any]:
+    """Return all arguments of a part's call by name, with the defaults."""
+    bound = inspect.signature(type(part).call).bind(part, *arguments, **keywords)
+    bound.apply_defaults()
+    return dict(bound.arguments) | keywords
+
+
+def keeps_rows_apart(part: Any) -> bool:
+    """Tell from its graph alone whether a model has only listed nodes, in which no rows meet."""
+
+    def is_by_row(node: Any) -> bool:
+        if not is_listed(node.operation):
+            return keeps_rows_apart(node.operation)
+        axes = mixed_axes(node.operation, call_in_training(node))
+        return axes is not None and 0 not in axes
+
+    graph = compat.graph_of(part) if is_container(part) else None
+    return graph is not None and all(map(is_by_row, compat.nodes_of(graph)))
+
+
 def cause_in(part: Any, call: Call, axes: frozenset[int]) -> Cause | None:
     """Return why a call that the table knows is not clean. BatchNormalization is, in passes."""
     trains = call.arguments.get("training")

@@ -5,7 +5,6 @@ host's CPU if the call runs there. Keras's own layers in it do not run: made-up 
 shape stand in for theirs.
 """
 
-import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -99,13 +98,6 @@ def differ(a: np.ndarray, b: np.ndarray, tolerance: float) -> bool:
         return not np.array_equal(a, b, equal_nan=a.dtype.kind in "fc")
     a, b = (np.nan_to_num(x.astype("complex128"), nan=-1, posinf=1, neginf=-1) for x in (a, b))
     return bool(np.linalg.norm(a - b) > tolerance * max(map(np.linalg.norm, (a, b))) + 1e-6)
-
-
-def arguments_of(part: Any, arguments: Any, keywords: Any) -> dict[str, Any]:
-    """Return all arguments of a part's call by name, with the defaults."""
-    bound = inspect.signature(type(part).call).bind(part, *arguments, **keywords)
-    bound.apply_defaults()
-    return dict(bound.arguments) | keywords
 
 
 def output_specs(part: Any, arguments: Any, keywords: Any) -> tuple[Any, Tensors] | None:

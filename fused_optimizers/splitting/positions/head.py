@@ -21,7 +21,7 @@ from ...protocols import Model, Tensor
 from ...shadowing import setting
 from ..check import table
 from ..check.calls import verdict_on
-from ..check.trial import Context, arguments_of, numbers
+from ..check.trial import Context, numbers
 from ..check.verdict import Cause, label
 from ..cut import arrays
 from ..cut.forward import Forward
@@ -67,13 +67,9 @@ def require_by_position(callee: Any, call: Callable[..., Any], sample: Any, kind
 
 
 def _require_node_by_position(nodes: Nodes, node: Any, tensors: dict[int, Any]) -> None:
-    part, given = node.operation, (node.arguments.args, node.arguments.kwargs)
-    axes = None
+    part, axes = node.operation, None
     if table.is_listed(part) and not getattr(part, "activity_regularizer", None):
-        leaves = [x for x in keras.tree.flatten(given) if hasattr(x, "shape")]
-        rows = [tuple(x.shape) for x in leaves if isinstance(x, keras.KerasTensor)]
-        shared = [tuple(x.shape) for x in leaves if not isinstance(x, keras.KerasTensor)]
-        call = table.Call(arguments_of(part, *given) | {"training": True}, rows, shared)
+        call = table.call_in_training(node)
         axes = None if table.takes_statistics(part, call) else table.mixed_axes(part, call)
     if axes is None:
         sample = [_made_up(tensors[key]) for key in nodes.edges([node])[0]]

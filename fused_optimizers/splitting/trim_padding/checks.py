@@ -26,7 +26,6 @@ from ..check.trial import (
     CannotRun,
     Context,
     Trial,
-    arguments_of,
     differ,
     is_dense,
     numbers,
@@ -187,7 +186,7 @@ class _Runs:
         """For a layer that need not run, return its outputs' specs and what hides the padding."""
         if not (isinstance(part, keras.Layer) and table.is_listed(part) and given):
             return None, None
-        named = arguments_of(part, arguments, keywords)
+        named = table.arguments_of(part, arguments, keywords)
         described = table.Call(named, [x.shape for x in given.values()])
         axes, hidden = table.mixed_axes(part, described), table.hides_padding(part, named)
         is_by_position = axes is not None and axes <= {described.rank - 1} and part.weights

@@ -19,11 +19,9 @@ from ...protocols import Tensor
 from ...shadowing import setting
 
 PARTS = 256
-# The widths of a compiled step, each of which adds a compilation; and the largest share of the
-# batch's rows in a micro-batch. That is small, since rows that do not fill one go on to the next.
+# The narrow widths of a compiled step, each of which adds a compilation; and the largest share of
+# the batch's rows in a micro-batch. That is small, since rows that do not fill one move on.
 _FIXED = ((32, 1 / 4), (64, 1 / 8), (128, 1 / 16))
-# A batch without padding takes the first of these, and a few long rows the second.
-_FULL = ((PARTS, 1), (PARTS, 1 / 16))
 # A micro-batch costs about as much as this many positions, whatever its size.
 _OVERHEAD = 128
 # A trimmed width is a multiple of this. cuDNN's attention refuses odd ones, and tensor cores are
@@ -98,14 +96,14 @@ def schedule(
         return ops.argsort(lengths), _cheapest(in_order, size, growth, overhead)
     rows, is_known = ops.shape(lengths)[0], lengths.shape[0] is not None
     size = min(size, rows) if is_known else size
-    full, least = max((rows if is_known else usual_rows) // size, 1), 1 if size % 2 else 1 / 2
+    full = max((rows if is_known else usual_rows) // size, 1)
     # Short rows have fewer widths that differ. All sizes divide each other.
     wide_enough = (x for x in _FIXED if x[0] * usual_length >= PARTS * _MULTIPLE)
     narrow = {_positions(x[0], usual_length): x for x in reversed(list(wide_enough))}.values()
     factors = (
-        (width, min(PARTS / width, full * x, growth)) for width, x in (*sorted(narrow), *_FULL)
+        (width, min(PARTS / width, full * x, growth)) for width, x in (*sorted(narrow), (PARTS, 1))
     )
-    shapes = [(width, int(size * max(2 ** np.floor(np.log2(x)), least))) for width, x in factors]
+    shapes = [(width, int(size * max(2 ** np.floor(np.log2(x)), 1))) for width, x in factors]
     sections, done = [], 0
     for width, size in dict.fromkeys(shapes):
         number = (ops.sum(ops.cast(ops.less_equal(lengths, width), "int32")) - done) // size
