@@ -118,6 +118,16 @@ def test_a_tensor_without_a_gradient_is_replaced_before_the_backward_pass():
 
 
 @pytest.mark.once
+def test_of_two_equal_blocks_only_the_later_finds_it():
+    def blocks():
+        shared = SimpleNamespace(keys=1.0)
+        put, get = on(shared)
+        return Block(get=get), Block(put), Block(get=get), Block(lambda _: put(1.0))
+
+    assert_exact(blocks, recompute=True)
+
+
+@pytest.mark.once
 def test_one_pass_serves_it_and_the_check_leaves_nothing_behind():
     def blocks():
         queue = []

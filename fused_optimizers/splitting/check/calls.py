@@ -17,7 +17,7 @@ from ...backends import autodiff
 from ...backends.base.loop import Tensors, has_rows, is_float
 from ..cut import arrays
 from ..cut.forward import Forward
-from . import kinds, table
+from . import kinds, outside, table
 from .rows import Comparison, Member, shapes_key
 from .trial import (
     CannotRun,
@@ -116,7 +116,9 @@ def verdict_on(forward: Forward, cut: tuple[str, ...], context: Context) -> Verd
     if not forward.in_call:
         return _Judging(forward, cut, context).verdict()
     parts = kinds.parts_of(forward.callees)
-    key = kinds.kind_of(parts), kinds.signature_of(forward), cut, context.rows
+    # Of two equal layers, only the later may find a tensor that a third has left outside.
+    found = tuple(id(x.thing) for x in outside.holders_for(forward.layers) if x.tensors())
+    key = kinds.kind_of(parts), kinds.signature_of(forward), cut, context.rows, found
     if key not in context.known:
         context.known[key] = _Judging(forward, cut, context).verdict(), parts
     verdict, first = context.known[key]

@@ -78,7 +78,8 @@ class Holder:
 
     def plain(self) -> dict[Any, Any]:
         """Return the present flags, numbers and texts of an object or a dict."""
-        entries = {} if isinstance(self.thing, list | deque | tuple) else self._entries()
+        is_data = isinstance(self.thing, list | deque | tuple) or len(self._before) > _LONGEST
+        entries = {} if is_data else self._entries()
         return {key: x for key, x in entries.items() if type(x) in members.PLAIN}
 
     def has_other_tensors(self) -> bool:
