@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
+import keras
 import numpy as np
 
 from ...protocols import Model, Tensor, Variable
@@ -80,6 +81,10 @@ class Devices:
     def full_precision(self) -> AbstractContextManager[Any]:
         """Return a scope in which no accelerator rounds float32 products, as TF32 does."""
         raise NotImplementedError
+
+    def host(self) -> AbstractContextManager[Any]:
+        """Return a scope that computes on this process's CPU."""
+        return keras.device("cpu")
 
     def present(self) -> Callable[[], AbstractContextManager[Any]] | None:
         """Return a function whose scope has this thread's accelerator, or `None` on a CPU."""

@@ -43,6 +43,10 @@ class JaxDevices(Devices):
     def full_precision(self) -> AbstractContextManager[Any]:
         return jax.default_matmul_precision("highest")
 
+    def host(self) -> AbstractContextManager[Any]:
+        """Name a local device. Keras's "cpu" is the first process's, also in the others."""
+        return jax.default_device(jax.local_devices(backend="cpu")[0])
+
     def present(self) -> Callable[[], AbstractContextManager[Any]] | None:
         if jax.default_backend() == "cpu":
             return None

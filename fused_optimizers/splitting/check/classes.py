@@ -95,13 +95,15 @@ class Tests(RowTests):
 
         @backend.untraced
         def call(stock: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+            if id(model) in tried or compat.is_symbolic():
+                return stock(*arguments, **keywords)
+            tried.add(id(model))
             forward = Forward([model], stock, (arguments, keywords), in_call=True)
-            outputs = stock(*arguments, **keywords)  # which builds it
-            if not (id(model) in tried or compat.is_symbolic()):
-                tried.add(id(model))
-                if why := _mixing(model, forward, sums):
-                    note(f"{why}, so micro-batches do not add up to the large batch. {WHOLE_BATCH}")
-            return outputs
+            is_built = all(layer.built for layer in forward.layers)
+            outputs = None if is_built else stock(*arguments, **keywords)  # which builds them
+            if why := _mixing(model, forward, sums):
+                note(f"{why}, so micro-batches do not add up to the large batch. {WHOLE_BATCH}")
+            return stock(*arguments, **keywords) if is_built else outputs
 
         @backend.untraced
         def update(

@@ -224,7 +224,7 @@ class Trial:
     # Running
 
     def _on_its_device(self, function: Callable[..., Result], *given: Any, **named: Any) -> Result:
-        with keras.device("cpu") if self.attempt.on_host or not self._device else self._device():
+        with devices.host() if self.attempt.on_host or not self._device else self._device():
             return function(*given, **named)
 
     def first_that_runs(self, function: Callable[[], Result], *only: Attempt) -> Result:
