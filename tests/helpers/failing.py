@@ -53,4 +53,4 @@ class Cramped(layers.Layer):
             return x if x.is_meta else check(x)
         import tensorflow as tf
 
-        return tf.ensure_shape(tf.py_function(lambda x: check(x.numpy()), [x], x.dtype), x.shape)
+        return tf.ensure_shape(tf.numpy_function(check, [x], x.dtype), x.shape)

@@ -90,7 +90,8 @@ def peak_of_a_graph(masked):
     gc.collect()
     tf.config.experimental.reset_memory_stats("CPU:0")
     before = tf.config.experimental.get_memory_info("CPU:0")["current"]
-    model = deep(activation=paced)
+    # A trial is eager. If it saw the custom gradient, the layers would get the whole batch.
+    model = deep(activation=lambda x: x if tf.executing_eagerly() else paced(x))
     if masked:
         fo.split_batches(model, 2, count=lambda x, *_: keras.ops.sum(x))
     fit(model, ROWS, ROWS, 8)

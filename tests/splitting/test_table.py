@@ -228,7 +228,7 @@ UNARY = """negative absolute sign square sqrt rsqrt reciprocal exp expm1 log log
     selu gelu silu sigmoid hard_sigmoid hard_silu softplus"""
 BINARY = """add subtract multiply divide true_divide divide_no_nan floor_divide mod power maximum
     minimum equal not_equal less less_equal greater greater_equal logical_and logical_or"""
-ALONG = "softmax log_softmax cumsum normalize flip sum mean max min std var prod logsumexp"
+ALONG = "softmax log_softmax cumsum normalize flip sum mean max min std var prod"
 CALLS = [
     *(getattr(ops, name) for name in UNARY.split()),
     *(lambda x, name=name: getattr(ops, name)(x, x) for name in BINARY.split()),
@@ -239,6 +239,7 @@ CALLS = [
         for call in each_axis(getattr(ops, name))
     ),
     *(lambda x, name=name: getattr(ops, name)(x, -1) for name in ("any", "all")),
+    *each_axis(lambda x, axis: ops.logsumexp(x, (axis,))),
     *each_axis(lambda x, axis: ops.concatenate([x, x], axis)),
     *each_axis(lambda x, axis: ops.stack([x, x], axis)),
     *each_axis(lambda x, axis: ops.split(x, 2, axis)[0]),
