@@ -682,7 +682,7 @@ def settings_of(part: Any) -> dict[str, Any]:
 @cache
 def _graph_attributes() -> frozenset[str]:
     x = keras.Input((1,), name="x")
-    graph = keras.Model(x, x, name="graph")
+    graph = keras.Model(x, keras.ops.negative(x), name="graph")
     return frozenset(vars(graph).keys() | {"_functional"})
 
 
