@@ -33,6 +33,8 @@ from fused_optimizers.splitting.plan import reporting
 
 X, Y = regression(22)
 on_torch = pytest.mark.backends("torch")
+# On JAX, Keras traces `call` to build even an eager model, so Python cannot read a value there.
+not_on_jax = pytest.mark.backends("torch", "tensorflow")
 
 
 def is_in_a_trial():
@@ -213,6 +215,30 @@ def test_a_number_that_a_callback_raises_past_a_threshold(place):
             model.train_on_batch(X, Y)
         runs.append(np.concatenate([x.ravel() for x in model.get_weights()]))
     np.testing.assert_allclose(*runs, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "how", ["cond", *(pytest.param(x, marks=not_on_jax) for x in ("if", "float"))]
+)
+def test_a_branch_that_no_made_up_input_takes_sees_the_whole_batch(how):
+    class Rare(SameShape):
+        def call(self, x):
+            distance = ops.stop_gradient(ops.min(ops.abs(x[:, 0] - 77)))
+            if how == "cond":
+                return ops.cond(distance < 0.01, lambda: x - ops.mean(x, 0), lambda: x)
+            return (
+                x - ops.mean(x, 0)
+                if (float(distance) if how == "float" else distance) < 0.01
+                else x
+            )
+
+    def make():
+        return keras.Sequential(
+            [keras.Input((5,)), Rare(), layers.Activation("tanh"), layers.Dense(2)]
+        )
+
+    x = np.where(np.arange(X.size).reshape(X.shape) % 55 == 0, np.float32(77), X)
+    assert "branches" in exact(make, x, mode=FAST_MODE if how == "cond" else "eager")
 
 
 @on_torch
