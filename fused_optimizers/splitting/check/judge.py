@@ -1,6 +1,6 @@
 """Give each call of a step its verdict, once, and choose the inputs by which it is cut."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -98,7 +98,9 @@ class Judge:
         """Check that the block can be run again. If so, its verdict has no `cause`."""
         signature = *map(id, forward.callees), signature_of(forward.callee, forward.form)
         if signature not in self.verdicts.of_blocks:
-            self.verdicts.of_blocks[signature] = self.judge(forward).as_block()
+            # A block may run in a micro-batch, whose arrays are shorter than those they stand for.
+            verdict = self.judge(forward, lambda x: x.shape[0] or self.length_of(x))
+            self.verdicts.of_blocks[signature] = verdict.as_block()
         return self.verdicts.of_blocks[signature]
 
     def of_node(self, forward: Forward) -> tuple[Verdict, Sequence[Any]]:
@@ -116,8 +118,8 @@ class Judge:
     def trial(self, forward: Forward, cut: Sequence[str]) -> Trial:
         return Trial(forward, cut, self.context)
 
-    def judge(self, forward: Forward) -> Verdict:
-        proposal = self._proposal(forward)
+    def judge(self, forward: Forward, length_of: Callable[[Any], int] | None = None) -> Verdict:
+        proposal = self._proposal(forward, length_of or self.length_of)
         if not self._build(forward, proposal):
             return whole(forward.callee, Cause.FAILS)
         verdict = verdict_on(forward, proposal.cut, self.context)
@@ -135,9 +137,9 @@ class Judge:
         length = self._sources[id(tensor)][2] if id(tensor) in self._sources else tensor.shape[0]
         return (self._shape[0] or MOST_ROWS) if length is None else length
 
-    def _proposal(self, forward: Forward) -> Verdict:
+    def _proposal(self, forward: Forward, length_of: Callable[[Any], int]) -> Verdict:
         """Choose the inputs to cut: those as long as the batch, or else as long as the first."""
-        lengths = {key: self.length_of(x) for key, x in forward.inputs.items() if has_rows(x)}
+        lengths = {key: length_of(x) for key, x in forward.inputs.items() if has_rows(x)}
         rows, longer = self._shape[0] or 1, [n for n in lengths.values() if n > 1]
         length = rows if rows in longer else next(iter(longer or lengths.values()))
         cut = tuple(key for key in lengths if lengths[key] == length)
@@ -181,6 +183,6 @@ class Trusting(Judge):
     """Takes each call for clean, for "auto" to see whether a row fits before any is run."""
 
     def of_call(self, forward: Forward) -> Verdict:
-        return self._proposal(forward)
+        return self._proposal(forward, self.length_of)
 
     of_block = of_call
