@@ -635,7 +635,10 @@ def own_seeds(layer: Any) -> list[Variable]:
 def keras_attributes() -> frozenset[str]:
     """Return the attributes in which Keras and the framework keep their own records of a layer."""
     made = {"_build_shapes_dict", "_jax_state", "_jax_state_synced", "stop_training", "compiled"}
-    return frozenset(vars(keras.Model(name="model")).keys() | made)
+    model = keras.Model(name="model")
+    if keras.backend.backend() == "tensorflow":  # as any save or load does, for each layer
+        model._maybe_initialize_trackable()
+    return frozenset(vars(model).keys() | made)
 
 
 def training_in_context() -> bool:

@@ -122,6 +122,21 @@ def test_equal_layers_are_tried_once(nest, options):
     assert 0 < trials(30) <= trials(3) + 3
 
 
+@pytest.mark.backends("tensorflow")  # whose checkpoints leave records on each layer
+def test_equal_layers_are_still_tried_once_after_their_weights_were_loaded(tmp_path):
+    def trials(number):
+        parts = [Counted(member=layers.Dense(6)) for _ in range(number)]
+        model = compiled(chain(*parts), "sgd", "mse", "eager")
+        model.save_weights(path := tmp_path / "model.weights.h5")
+        model.load_weights(path)
+        fo.split_batches(model, 4)
+        TRIALS.clear()
+        model.train_on_batch(X, Y)
+        return sum(TRIALS)
+
+    assert 0 < trials(6) == trials(2)
+
+
 def shifted(axis):
     return lambda x: x - ops.mean(x, axis, keepdims=True) / 2
 

@@ -163,9 +163,10 @@ class TensorFlowAutodiff(Autodiff):
         return bool(tf.executing_eagerly() and compat.is_watched_by_a_tape(operations.outside()))
 
     def after(self, tensor: Tensor, function: Callable[..., Any], *inputs: Tensors) -> Any:
-        """Call it in a branch. XLA ignores control edges, and on a CPU its own barriers too."""
-        if tf.executing_eagerly():
-            return function(*inputs)
+        """Use control edges; or a branch under XLA, which ignores them and its CPU's barriers."""
+        if not backend.is_atomic():
+            with backend.after(tensor):
+                return function(*inputs)
         made = []
 
         def run() -> Any:

@@ -61,6 +61,12 @@ def _once_there_is(tensors: Any, start: Any) -> Tensor:
         return tf.identity(start)
 
 
+def _made_when_needed(zeros: Tensors, start: Tensor) -> Tensors:
+    """Make these zeros at run time. A graph would keep each constant for good, and copy it."""
+    zero = tf.debugging.check_numerics(tf.cast(start, "float32"), "")  # which nothing folds
+    return {key: tf.fill(x.shape, tf.cast(zero, x.dtype)) for key, x in zeros.items()}
+
+
 def _invariant(leaf: Any) -> Any:
     """Return the shape that a loop's variable keeps. Only a ragged one grows."""
     if not isinstance(leaf, tf.RaggedTensor):
@@ -154,6 +160,8 @@ class Loop(loop.Loop):
         }
         so_far = LoopResult(body.zero_totals(like.values), {}, changes)
         offset = _once_there_is(self.batch, 0)  # for a gradient, the batch holds the cotangents
+        if backend.is_deferred():
+            so_far.totals.gradients.update(_made_when_needed(so_far.totals.gradients, offset))
         if (sections or isinstance(rows, int)) and all(map(_has_known_rows, like.rows.values())):
             so_far.rows.update({key: self._blank(x) for key, x in like.rows.items()})
         elif like.rows:  # the one micro-batch that may be short comes first, and gives the shapes

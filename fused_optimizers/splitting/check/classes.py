@@ -74,8 +74,7 @@ def _metric(metric: Any, parts: list[slice], y_true: Any, y_pred: Any) -> Any:
 
 def metric_adds_up(metric: Any, y_true: Any, y_pred: Any) -> bool | None:
     """Tell whether updates on a batch's halves give the metric the batch's result."""
-    is_wrapper = type(metric) is keras.metrics.MeanMetricWrapper
-    function = compat.metric_function(metric).func if is_wrapper else metric
+    function = table.unwrapped(metric)
     if table.is_metric_by_row(function) and not isinstance(function, keras.losses.Loss):
         return not table.reduces(metric, y_pred)
     return _halves_agree(metric, partial(_metric, metric), y_true, y_pred)

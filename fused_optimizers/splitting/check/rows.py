@@ -23,6 +23,7 @@ from ...backends.base.loop import Tensors, dtype_of, has_rows, is_float
 from ...model import members, rollback
 from ..cut import arrays
 from . import code
+from .outside import Holder
 from .trial import Hook, Trial, differ, is_dense, numbers, on_host, pick, standing_in
 from .verdict import Cause, Finding, Verdict
 
@@ -169,13 +170,13 @@ class Comparison:
         if any(np.isnan(x.sketch).any() for x in together.values()):
             raise FloatingPointError("NaN from made-up inputs would hide all that follows.")
         draws = trial.has_drawn
-        attributes = list(map(_plain_attributes, forward.layers))
+        attributes = [Holder(layer).plain() for layer in forward.layers]
         changed = self._first_change(together, self._run(inputs), slice(None), set(together))
         if changed is not None or trial.operations.draws:
             self._note(Cause.DRAWS, forward.callee if changed is None else changed)
             return
         for layer, before in zip(forward.layers, attributes, strict=True):
-            if before != _plain_attributes(layer):
+            if before != Holder(layer).plain():
                 self._note(Cause.STATE, layer)
         counts_steps = any(v.shape in ((), (1,)) and not v.trainable for v in trial.read.values())
         self._compare_alone(inputs)
@@ -346,10 +347,6 @@ def _times(rows: Any, factors: Any) -> Any:
     if not (isinstance(rows, np.ndarray) and rows.dtype.kind == "f"):
         return rows
     return rows * factors.reshape(-1, *[1] * (rows.ndim - 1)).astype(rows.dtype)
-
-
-def _plain_attributes(layer: Any) -> dict[str, Any]:
-    return {k: x for k, x in members.own_attributes(layer).items() if type(x) in members.PLAIN}
 
 
 def _contents(layer: Any) -> list[Any]:

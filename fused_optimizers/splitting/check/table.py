@@ -322,6 +322,12 @@ def is_metric_by_row(metric: Any) -> bool:
     return is_loss_by_row(metric) or (compat.is_of_keras(metric) and name in _METRICS.split())
 
 
+def unwrapped(metric: Any) -> Any:
+    """Return the function or the loss that a plain `MeanMetricWrapper` holds, or the metric."""
+    is_wrapper = type(metric) is keras.metrics.MeanMetricWrapper
+    return compat.metric_function(metric).func if is_wrapper else metric
+
+
 def reduces(loss_or_metric: Any, y_pred: Any, axis: int = 0) -> bool:
     """Tell whether the `axis` of one of Keras's losses or metrics is this one."""
     own = compat.axis_of(loss_or_metric)

@@ -289,6 +289,17 @@ class Trial:
         self.has_drawn = has_new_seed or generators != devices.generator_state()
         return outputs
 
+    def gives_equal_results(self, tolerance: float) -> bool:
+        """Tell whether the call runs on its real inputs, and returns the same value each way."""
+
+        def compare() -> bool:
+            first, *others = map(on_host, self.run(self.inputs()).tensors.values())
+            return not any(differ(first, x, tolerance) for x in others)
+
+        with suppress(CannotRun):
+            return self.first_that_runs(compare, *(x for x in self.attempts() if x.is_real))
+        return False
+
     @property
     def running(self) -> Any:
         return self.stack[-1] if self.stack else self.forward.callee

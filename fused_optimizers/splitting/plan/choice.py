@@ -264,9 +264,7 @@ def _do_metrics_add_up(model: Model, y_pred: Any, terms: list[Term]) -> bool:
     def adds_up(metric: Any, is_weighted: bool) -> bool:
         if isinstance(metric, str) and metric.lower() in ("accuracy", "acc"):
             return True
-        metric = keras.metrics.get(metric)
-        is_wrapper = type(metric) is keras.metrics.MeanMetricWrapper
-        inner = compat.metric_function(metric).func if is_wrapper else metric
+        inner = table.unwrapped(metric := keras.metrics.get(metric))
         if table.reduces(metric, y_pred) or not table.is_metric_by_row(inner):
             return False
         if not isinstance(inner, keras.losses.Loss):

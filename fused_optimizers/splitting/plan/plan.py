@@ -137,12 +137,10 @@ class SplitPlan:
         verdict, remedy = self.of_model, "Leave out `count=` and `whole_batch_loss=False`"
         if not (self.one_pass and verdict):
             return None
-        inexact = Cause.MIXES, Cause.STATE, Cause.OTHER_STATE, Cause.STATISTICS
-        if (
-            verdict := verdict.only(*inexact) if verdict.only(*inexact).cause else verdict
-        ).cause in inexact:
+        inexact = verdict.only(Cause.MIXES, Cause.STATE, Cause.OTHER_STATE, Cause.STATISTICS)
+        if inexact.cause:
             return (
-                f"In one pass, training is not the large batch's, since {verdict.why}. {remedy}, "
+                f"In one pass, training is not the large batch's, since {inexact.why}. {remedy}, "
                 "and it sees the whole batch."
             )
         if verdict.batch_norms and self.options.batch_norm_passes != 1:

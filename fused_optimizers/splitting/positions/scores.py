@@ -22,7 +22,9 @@ from ...model.counting import Count
 from ...protocols import Model, Tensor
 from ...shadowing import wrapped
 from ..check import table
+from ..check.trial import Context, Trial
 from ..cut import arrays
+from ..cut.forward import Forward
 from ..trim_padding import widths
 from .head import CannotServe, Head, require_by_position
 
@@ -93,15 +95,19 @@ class Scores:
         return ones * total / ops.sum(ones)
 
     def _require_sum_over_positions(self, batch: Any, outputs: Tensor) -> None:
-        def total(shape: tuple[int, int], start: int = 0) -> Any:
+        def total(flat: Any, shape: tuple[int, int], start: int = 0) -> Tensor:
             def part(x: Tensor) -> Tensor:
                 return ops.reshape(x[start : start + shape[0] * shape[1]], (*shape, *x.shape[1:]))
 
-            flat = arrays.map_arrays(lambda x: x[0], (batch, outputs))
-            return ops.convert_to_numpy(ops.sum(self._shares(*arrays.map_arrays(part, flat))))
+            return ops.sum(self._shares(*arrays.map_arrays(part, flat)))
 
-        totals = total((1, 4)), total((2, 2)), total((1, 1)) + total((1, 3), 1)
-        if not (self._count and np.allclose(totals, totals[0], 1e-3)):
+        def totals(*flat: Any) -> list[Tensor]:
+            apart = total(flat, (1, 1)) + total(flat, (1, 3), 1)
+            return [total(flat, (1, 4)), total(flat, (2, 2)), apart]
+
+        flat = arrays.map_arrays(lambda x: x[0], (batch, outputs))
+        trial = Trial(Forward([self._loss], totals, (flat, {})), (), Context(real=lambda x: x))
+        if not (self._count and trial.gives_equal_results(1e-3)):
             raise CannotServe(
                 f"the loss '{self._loss.name}' gives one number. Make it give a value for each "
                 "position, or declare with `count=` what it divides their sum by"

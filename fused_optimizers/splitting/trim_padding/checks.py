@@ -5,7 +5,7 @@ huge values wherever a layer gives it any, so that no maximum or softmax overloo
 """
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -117,12 +117,12 @@ def _padded_row(
 
 
 def _shapes(
-    trial: Trial, real: Mapping[str, tuple[int, ...]], keys: Sequence[str], is_short: bool
+    real: Mapping[str, tuple[int, ...]], cut: Collection[str], shortened: Sequence[str]
 ) -> dict[str, tuple[int, ...]]:
-    """Return the shapes of one row. In a short one, each length of text gets another."""
-    lengths = dict(zip(sorted({real[key][1] for key in keys}), _LENGTHS, strict=False))
-    shapes = {key: (1, *x[1:]) if key in trial.cut else x for key, x in real.items()}
-    return shapes | {key: (1, lengths[real[key][1]], *real[key][2:]) for key in keys if is_short}
+    """Return the shapes of one row. Each length of text among `shortened` gets a short one."""
+    lengths = dict(zip(sorted({real[key][1] for key in shortened}), _LENGTHS, strict=False))
+    shapes = {key: (1, *x[1:]) if x and key in cut else x for key, x in real.items()}
+    return shapes | {key: (1, lengths[real[key][1]], *real[key][2:]) for key in shortened}
 
 
 def _first_that_runs(trial: Trial, function: Callable[[], Any]) -> Any:
@@ -249,7 +249,7 @@ def of_call(trial: Trial, usual_rows: int, fallback: int = 0) -> Padding | None:
         return None
 
     def compare() -> Padding:
-        shapes = _shapes(trial, real, keys, trial.attempt.is_short)
+        shapes = _shapes(real, trial.cut, keys * trial.attempt.is_short)
         row, runs = _padded_row(shapes, forward.inputs, sources), _Runs(trial)
         short = row | {key: row[key][:, : _text_in(shapes[key][1])] for key in keys}
         try:
@@ -330,9 +330,7 @@ def of_step(
         more = () if blank is None else tuple(Source(key, blank) for key in targets)
         if not (candidate := replace(in_step, sources=sources + more)).sources:
             continue
-        lengths = dict(zip(sorted({_length(tensors[k]) for k in keys}), _LENGTHS, strict=False))
-        shapes = {key: (1, *x.shape[1:])[: len(x.shape)] for key, x in tensors.items()}
-        shapes |= {key: (1, lengths[shapes[key][1]], *shapes[key][2:]) for key in keys}
+        shapes = _shapes({key: tuple(x.shape) for key, x in tensors.items()}, tensors, keys)
         row = _padded_row(shapes, tensors, candidate.sources)
         length = shapes[next(iter(padding.outputs.values()))][1]
         logs = partial(_logs, model, padding, length, keywords, partial(scope, candidate))
