@@ -20,6 +20,7 @@ SUITES = {
     "conv_overhead": ("overhead", BACKENDS),
     "real_overhead": ("overhead", BACKENDS),
     "peak": ("memory", BACKENDS),
+    "peak_of_state": ("memory", BACKENDS),
     "first_fit": ("first_fit", ("tensorflow",)),
     "window": ("window", BACKENDS),
     "scaling": ("window", BACKENDS),

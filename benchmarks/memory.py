@@ -146,6 +146,78 @@ def peak() -> Iterator[Row]:
         yield row
 
 
+def _uneven_model(dtype: str, bits: int, mode: str, width: int) -> Any:
+    """It has 24 squares of this width, of which the last layer has 8."""
+    import keras
+
+    import fused_optimizers as fo
+
+    dense = [keras.layers.Dense(n * width, "tanh", dtype=dtype) for n in [1] * 16 + [8]]
+    model = keras.Sequential([keras.Input((width,)), *dense])
+    optimizer = fo.AdamAccumulated(1, state_bits=8 if bits == 8 else 32)
+    model.compile(optimizer, "mse", jit_compile=mode in ("xla", "jit"))
+    return model
+
+
+def _peak_bytes(dtype: str, bits: int, mode: str) -> Row:
+    import numpy as np
+
+    import fused_optimizers as fo
+
+    def fit(width: int) -> int:
+        fo.split_batches(model := _uneven_model(dtype, bits, mode, width), 2)
+        x = np.random.default_rng(0).standard_normal((8, width), "float32")
+        model.fit(x, np.tile(x, 8), 4, verbose=0)
+        return int(model.count_params())
+
+    fit(64)  # loads the compiler
+    before = peak_megabytes()
+    weights = fit(2048)
+    return {"bytes a weight": 1e6 * (peak_megabytes() - before) / weights}
+
+
+def _update_seconds(dtype: str, bits: int, mode: str) -> Row:
+    """The fastest of three updates, each from the same sums."""
+    import keras
+
+    model, times = _uneven_model(dtype, bits, mode, 2048), []
+    (optimizer := model.optimizer).build(model.weights)
+    optimizer.accumulate([v.value for v in model.weights])
+    groups = model.trainable_variables, optimizer.variables
+    if mode == "jit":
+        compiled = sys.modules["jax"].jit(optimizer.stateless_flush, donate_argnums=(0, 1))
+
+        def update() -> None:
+            results = compiled(*([v.value for v in group] for group in groups[::-1]))
+            for variable, value in zip(sum(groups, []), sum(results, []), strict=True):
+                variable.assign(value)
+    elif mode == "eager":
+        update = optimizer.flush
+    else:
+        update = sys.modules["tensorflow"].function(optimizer.flush, jit_compile=mode == "xla")
+    for _ in range(4):
+        optimizer._window.pending.assign(1)
+        began = time.perf_counter()
+        update()
+        keras.ops.convert_to_numpy(model.weights[-1])
+        times.append(time.perf_counter() - began)
+    return {"update s": min(times[1:])}
+
+
+def peak_of_state() -> Iterator[Row]:
+    """The peak of `fit` with the one line: Adam, 101M weights, a third of them in one variable."""
+    from .contenders import MODES
+
+    ways = [(dtype, bits) for dtype in ("float32", "bfloat16") for bits in (32, 8)]
+    for mode in MODES:
+        times = [apart(_update_seconds, *way, mode) for way in ways]
+        for (dtype, bits), row in zip(ways, times, strict=True):
+            with mock.patch.dict(os.environ, MALLOC_MMAP_THRESHOLD_=str(2**21)):
+                size = apart(_peak_bytes, dtype, bits, mode)
+            ratio = {"of float32's": row["update s"] / times[0]["update s"]}
+            yield {"mode": mode, "weights": dtype, "state_bits": bits} | size | row | ratio
+
+
 def _large_model(rule: str, kind: str) -> Row:
     import keras
     import numpy as np

@@ -22,6 +22,7 @@ from keras.src.backend.common.global_state import get_global_attribute, set_glob
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from keras.src.backend.common.stateless_scope import get_stateless_scope
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
+from keras.src.optimizers.base_optimizer import BaseOptimizer
 
 from . import __version__
 from .protocols import Model, Optimizer, Tensor, Variable
@@ -103,6 +104,9 @@ def uses_nnx() -> bool:
 
 AVERAGES = "_model_variables_moving_average"
 MODEL_VARIABLES, OWN_VARIABLES = "_trainable_variables", "_variables"
+VARIABLE_VALUE = "VARIABLE_VALUE"
+# Whether the stages of an update take the framework's variable out of Keras's.
+STAGES_UNWRAP = keras.backend.backend() == "tensorflow"
 _EXCLUDED_KEYS = "_exclude_from_weight_decay"
 _EXCLUDED_PATTERN = "_exclude_from_weight_decay_pattern"
 # What we override, or read with a default. If Keras stopped using one, nothing would raise.
@@ -110,6 +114,7 @@ _HOOKS = {
     keras.optimizers.Optimizer: (
         *("_get_current_learning_rate", "_backend_apply_gradients", "_apply_weight_decay"),
         *("_backend_update_step", AVERAGES, _EXCLUDED_KEYS, _EXCLUDED_PATTERN),
+        "_update_model_variables_moving_average",
         *["_all_reduce_sum_gradients"] * (keras.backend.backend() == "tensorflow"),
     ),
     keras.Variable: ("_path", "_constraint", *["_layout"] * (keras.backend.backend() == "jax")),
@@ -161,6 +166,8 @@ remove_op_callback = _lazy("tensorflow.python.framework.op_callbacks:remove_op_c
 is_watched_by_a_tape = _lazy("tensorflow.python.eager.record:should_record_backprop")
 variable_watcher = _lazy("tensorflow.python.eager.record:VariableWatcher")
 enclosing_xla_context = _lazy("tensorflow:__internal__.get_enclosing_xla_context")
+xla_slice = _lazy("tensorflow.compiler.tf2xla.python.xla:dynamic_slice")
+xla_update_slice = _lazy("tensorflow.compiler.tf2xla.python.xla:dynamic_update_slice")
 xla_barrier = _lazy("tensorflow.compiler.tf2xla.python.xla:optimization_barrier")
 fused_adam, fused_sgd = _lazy("torch:_fused_adam_"), _lazy("torch:_fused_sgd_")
 backward_task = _lazy("torch._C:_current_graph_task_id")
@@ -358,11 +365,38 @@ def is_overwritten(variable: Variable) -> bool:
     return bool(getattr(variable, "overwrite_with_gradient", False))
 
 
-def liken(stand_in: Variable, variable: Variable) -> None:
-    """Give `stand_in` the variable's names, its constraint, and what a user has attached to it."""
-    own = vars(stand_in)
-    own.update(_name=variable.name, _path=name_of(variable), _constraint=variable.constraint)
-    own.update({k: v for k, v in vars(variable).items() if k[0] != "_" and k not in own})
+def set_path(variable: Any, path: str) -> None:
+    variable._path = path
+
+
+def with_dtype(variable: Any, dtype: str) -> Any:
+    """Return a reference for new state that has this dtype, and is otherwise as the variable's."""
+    if not isinstance(variable, keras.Variable):  # a `tf.Variable`
+        name = variable.name.replace("/", "_").replace(":", "_")
+        set_path(variable := keras.Variable(variable, name=name), name)
+    reference = object.__new__(type(variable))
+    vars(reference).update(vars(variable), _dtype=dtype, _autocast=False)
+    return reference
+
+
+def make_anew(variable: Any, dtype: str) -> None:
+    """Give a variable that nothing has used yet another dtype, and the value zero."""
+    variable._dtype = dtype
+    variable._initialize_with_initializer(keras.initializers.Zeros())
+
+
+def decay_weight(optimizer: Any, rule: type, stand_in: Callable[[Any], Any], weight: Any) -> None:
+    """Apply the rule's weight decay to a stand-in, without a back end's own in-place form of it."""
+    decay = rule._apply_weight_decay  # type: ignore[attr-defined]
+    if decay.__module__.startswith("keras.src.backend"):
+        decay = BaseOptimizer._apply_weight_decay
+        weight = weight.value if STAGES_UNWRAP and isinstance(weight, keras.Variable) else weight
+    decay(optimizer, [stand_in(weight)])
+
+
+def is_sharded(variable: Variable) -> bool:
+    layout = layout_of(variable)
+    return any(getattr(layout, "axes", None) or getattr(layout, "spec", ()))
 
 
 def layout_of(variable: Variable) -> Any:
@@ -377,7 +411,7 @@ def is_purged(variable: Any) -> bool:
 def values_of(variables: Iterable[Any]) -> list[Any]:
     """Read the variables faster than `value` does, which on torch costs as much as a kernel."""
     if stateless_scope() is None:
-        return [variable._value for variable in variables]
+        return [v.value if "stored" in vars(v) else v._value for v in variables]
     return [variable.value for variable in variables]
 
 

@@ -25,6 +25,7 @@ class OptionsBesideWeightDecay(TypedDict, total=False):
     gradient_transform: GradientTransform | None
     buffer: bool
     carry_over: bool
+    state_bits: Literal[8, 32]
     lr: LearningRate
     decay: float | None
     gradient_accumulation_steps: int | None
@@ -136,6 +137,9 @@ def check_values(arguments: dict[str, Any], rule: str = "") -> None:
                 or (isinstance(value, numbers.Real) and not holds(float(value)))
             )
             require(not is_wrong, f"`{name}` must be a number {wanted}.", **given)
+        elif name == "state_bits":
+            is_width = is_positive(value) and value in (8, 32)
+            require(is_width, "`state_bits` must be the integer 32 or 8.", **given)
         elif name == "reduction":
             require(value in ("mean", "sum"), '`reduction` must be "mean" or "sum".', **given)
         elif name == "gradient_transform" and value is not None:

@@ -131,7 +131,7 @@ class BufferWindow(Window):
             raise
 
     def gradients_for(self, update: Update) -> list[Tensor]:
-        """Return the mean gradients over all replicas, or the sums if a kernel divides them."""
+        """Return the mean gradients over all replicas, or the sums if each step divides its own."""
         buffers = [self.buffers[i] for i in update.positions]
         sums, divisor = self.replicas.total(backend.values(buffers)), update.weight
         if self.statistics:  # given the means instead, XLA would write out their squares
@@ -140,7 +140,7 @@ class BufferWindow(Window):
         # The user's code gets copies, since an update that it fails is tried again on the buffers.
         in_place = update.as_stock and self.optimizer.gradient_transform is None
         clips = any(getattr(self.optimizer, name) for name in CLIPPING)
-        if update.kernel and in_place and not clips and all(a == b for a, b in dtypes):
+        if update.divides_late and in_place and not clips and all(a == b for a, b in dtypes):
             update.divisor = divisor  # saves a pass over the model
             return sums
         if in_place and backend.divides_in_place:

@@ -1,14 +1,17 @@
 """Serves `buffer=False`, which adds each micro-batch straight to the optimizer's moments."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import keras
 from keras import ops
 
 from ..backends import backend
+from ..backends.base.optimizer import Backend
 from ..compat import is_overwritten, name_of, slots
 from ..protocols import Tensor, Variable
+from ..shadowing import shadowed
 from .buffer import BufferWindow
 from .pending import Fault, mark
 from .rules import rule_of, updates_as_stock
@@ -31,6 +34,11 @@ def with_buffer(window: Window, feature: str, reason: str = _NEEDS_MEAN) -> Buff
     if not isinstance(window, BufferWindow):
         raise _refusal(feature, reason)
     return window
+
+
+def _blend(moment: Variable, keep: Tensor, scale: Tensor, squared: bool, gradient: Tensor) -> None:
+    """Use plain arithmetic, since a back end's own kernels reach past a view."""
+    Backend().blend([moment], [gradient], [keep], scale, squared)
 
 
 class MomentWindow(Window):
@@ -165,10 +173,18 @@ class MomentWindow(Window):
         given = {i: backend.dense(g) for i, g in enumerate(gradients) if g is not None}
         if not given:
             return
+        storage = optimizer._storage
         for kind, decay, factor, squared in terms:
             keep = xp.where(seen > 0, 1.0, backend.cast(decay, self.dtype))
-            moments = [slots(optimizer, kind)[i] for i in given]
-            backend.blend(moments, list(given.values()), [keep[i] for i in given], factor, squared)
+            moments = slots(optimizer, kind)
+            coded = [i for i in given if "int" in moments[i].dtype]
+            if plain := [i for i in given if i not in coded]:
+                gradients, kept = ([group[i] for i in plain] for group in (given, keep))
+                backend.blend([moments[i] for i in plain], gradients, kept, factor, squared)
+            for i in coded:
+                blend = partial(_blend, moments[i], keep[i], factor, squared)
+                with storage.open(), shadowed(storage, micro_batch=seen[i] + 1):
+                    storage.run(blend, [moments[i].stored], (), [given[i]], is_elementwise=True)
 
     def _hand_over(self, update: Update) -> None:
         update.rate = ops.convert_to_tensor(backend.read(self._rate))
@@ -177,7 +193,7 @@ class MomentWindow(Window):
     def gradients_for(self, update: Update) -> list[Tensor]:
         return [ops.zeros(())] * len(update.positions)  # placeholders that nothing reads
 
-    def step_from_moments(self, i: int, variable: Variable, rate: Tensor) -> None:
+    def step_from_moments(self, i: int, rate: Tensor, variable: Variable) -> None:
         """Move the variable at position `i` by its moments, which hold the whole window by now."""
         optimizer = self.optimizer
         m = slots(optimizer, "momentums")[i]

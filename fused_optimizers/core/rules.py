@@ -47,3 +47,8 @@ def updates_as_stock(cls: type) -> bool:
         for base in foreign
         for name, value in vars(base).items()
     )
+
+
+def is_elementwise(rule: type) -> bool:
+    """Tell whether a stock rule updates each number by itself, with no norm or product."""
+    return rule.__name__ not in ("Adafactor", "Lamb", "Muon")

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
+import keras
 from keras import ops
 
 from .. import compat
@@ -16,8 +17,8 @@ from .arguments import GradientTransform
 from .checks import checked_gradients
 from .moments import MomentWindow
 from .pending import Fault, mark
-from .residuals import Residuals, has_16_bits
-from .rules import Mixin, rule_of, updates_as_stock
+from .rules import Mixin, is_elementwise, rule_of, updates_as_stock
+from .storage import StandIn, Storage, View, has_16_bits, is_stored, weight_for
 from .window import Kept, Update, Window
 
 
@@ -33,56 +34,58 @@ class Updating(Mixin):
     _rate_decay: float
     # The update that is running or being traced.
     _running: Update | None = None
-    # Only an optimizer that was built on 16-bit weights has them.
-    _residuals: Residuals | None = None
+    _state_bits: int
+    # Only an optimizer that was built on 16-bit weights, or with 8-bit state, has it.
+    _storage: Storage | None = None
 
     # The rule is built on float32 stand-ins for 16-bit weights, and updates those.
 
     def build(self, variables: Sequence[Variable]) -> None:
-        self._residuals = None  # a build that failed may have left some
-        if not any(has_16_bits(v) and not is_overwritten(v) for v in variables):
+        self._storage = None  # a build that failed may have left one
+        if not any(is_stored(variable, self._state_bits) for variable in variables):
             super().build(variables)
             return
-        self._residuals = Residuals(self, variables)
-        with self._residuals.building():
-            super().build(list(self._residuals.operands))
+        self._storage = Storage(self, variables, self._state_bits)
+        with self._storage.building():
+            super().build(list(self._storage.operands))
 
     def __setattr__(self, name: str, value: Any) -> None:
         # Callbacks and TensorFlow's checkpoints reach the model's weights through this list.
-        if name == compat.MODEL_VARIABLES and self._residuals:
-            value = list(map(self._residuals.weight_for, value))
+        if name == compat.MODEL_VARIABLES and self._storage:
+            value = list(map(weight_for, value))
         super().__setattr__(name, value)
 
     def _var_key(self, variable: Variable) -> Any:
-        key = super()._var_key(variable)
-        return self._residuals.keys.get(key, key) if self._residuals else key
+        return super()._var_key(weight_for(variable))
 
-    def add_variable_from_reference(
-        self, reference_variable: Variable, *arguments: Any, **keywords: Any
-    ) -> Variable:
-        """Add state as Keras does, but in float32 if the reference is a 16-bit weight."""
-        if self._residuals:
-            reference_variable = self._residuals.operand_for(reference_variable)
-        return super().add_variable_from_reference(reference_variable, *arguments, **keywords)
+    def add_variable_from_reference(self, *arguments: Any, **keywords: Any) -> Variable:
+        """Add state as Keras does, but in the form in which it is stored."""
+        add = super().add_variable_from_reference
+        add = partial(self._storage.add_state, add) if self._storage else add
+        return add(*arguments, **keywords)
 
     def _run_update(self, update: Update) -> None:
-        replicas, weights = self._window.replicas, update.variables
+        replicas, weights, storage = self._window.replicas, update.variables, self._storage
         stand_ins = {}
-        if self._residuals:
-            update.variables = list(map(self._residuals.operand_for, weights))
-            stand_ins[compat.MODEL_VARIABLES] = self._residuals.operands
+        if storage:
+            update.variables = list(map(storage.operand_for, weights))
+            stand_ins[compat.MODEL_VARIABLES] = storage.operands
         update.as_stock = updates_as_stock(type(self))
         if update.rate is None:  # once, and outside the compilation below, which may refuse it
             update.rate = self._decayed_rate()
         if update.as_stock and not update.guards and self._window.has_buffer:
             update.kernel = backend.kernel(rule_of(type(self)))
+        if storage and isinstance(self, keras.optimizers.Nadam):
+            update.kernel = None  # which advances a product of all variables at each call
+        update.divides_late = bool(update.kernel or storage)
         # We wrap the bound method, since an override would miss a subclass's own `update_step`.
         step = partial(self._watched_step, self.update_step)
         can_fail_unwritten = self.gradient_transform is not None and replicas.count == 1
         writing = nullcontext() if can_fail_unwritten else self._writing(update, update.rate)
 
         def run() -> None:
-            replicas.each(self._apply_on_replica)
+            with storage.open() if storage else nullcontext():
+                replicas.each(self._apply_on_replica)
             if self._window.statistics:
                 with backend.after(backend.progress()):
                     self._window.statistics.close(
@@ -113,10 +116,9 @@ class Updating(Mixin):
     def _apply_on_replica(self) -> None:
         update = self._running
         assert update is not None
-        with self._residuals.updating() if self._residuals else nullcontext():
-            kept = self._remember(is_overwritten)
-            super().apply(self._window.gradients_for(update), update.variables)
-            self._put_back(kept + update.unconstrained.pop(self._window.replicas.current(), []))
+        kept = self._remember(is_overwritten)
+        super().apply(self._window.gradients_for(update), update.variables)
+        self._put_back(kept + update.unconstrained.pop(self._window.replicas.current(), []))
 
     # The stages of the stock `apply`. It has undone the loss scaling by now.
 
@@ -136,9 +138,8 @@ class Updating(Mixin):
     def _transformed(
         self, transform: GradientTransform, gradients: list[Tensor], variables: list[Variable]
     ) -> list[Tensor]:
-        weights = map(self._residuals.weight_for, variables) if self._residuals else variables
         with _refusing_assignments(kept=self._window.targets + self.variables):
-            result = transform(list(gradients), list(weights))
+            result = transform(list(gradients), list(map(weight_for, variables)))
         source = "The result of `gradient_transform`"
         if not isinstance(result, list | tuple) or any(gradient is None for gradient in result):
             raise ValueError(f"{source} must be a list of tensors. Received: {result!r}")
@@ -148,28 +149,78 @@ class Updating(Mixin):
     def _get_current_learning_rate(self) -> Any:
         return self._running.rate if self._running else super()._get_current_learning_rate()
 
+    def _parted(self, variables: list[Variable]) -> tuple[list[int], list[int]]:
+        """Return the indices of the variables whose state is as Keras has it, and of the others."""
+        stored = self._storage.weights if self._storage and self._running else None
+        if not stored:
+            return list(range(len(variables))), []
+        pairs = list(enumerate(compat.positions(self, variables)))
+        return [n for n, i in pairs if i not in stored], [n for n, i in pairs if i in stored]
+
     def _apply_weight_decay(self, variables: list[Variable]) -> None:
         decays = self.weight_decay is not None or hasattr(self, "adam_weight_decay")
-        kept = self._remember(lambda _: decays or not (self._running and self._running.as_stock))
+        if not decays and self._running and self._running.as_stock:
+            return
+        plain, stored = ([variables[n] for n in part] for part in self._parted(variables))
+        ids = set(map(id, plain))
+        kept = self._remember(lambda variable: id(variable) in ids)
         if decays:
             self._note_write()
-        super()._apply_weight_decay(variables)
+        if plain:
+            super()._apply_weight_decay(plain)
         self._put_back(kept)
+        for position in compat.positions(self, stored):
+            self._decay_stored(position)
+
+    def _decay_stored(self, position: int) -> None:
+        storage, update, rule = self._storage, self._running, rule_of(type(self))
+        assert storage and update
+        stored, weight = storage.weights[position], self._window.targets[position]
+        storage.run(
+            partial(compat.decay_weight, self, rule, partial(StandIn, stored=stored), weight),
+            [stored],
+            is_elementwise=update.as_stock and is_elementwise(rule),
+            guard=update.guards.get(position),
+        )
 
     def _backend_update_step(
         self, gradients: list[Tensor], variables: list[Variable], rate: Tensor
     ) -> None:
         update = self._running
-        if update and update.kernel:
+        if update and (kernel := update.kernel):
+
+            def step(gradient: Tensor, variable: Variable) -> None:
+                kernel(self, [gradient], [variable], rate, update.divisor)
+
             self._note_write()
-            update.kernel(self, gradients, variables, rate, update.divisor)
-        elif update and isinstance(self._window, MomentWindow):
+            plain, stored = self._parted(variables)
+            if plain:
+                pairs = ([group[n] for n in plain] for group in (gradients, variables))
+                kernel(self, *pairs, rate, update.divisor)
+            for n in stored:
+                self._step(step, variables[n], gradients[n])
+        elif update and isinstance(window := self._window, MomentWindow):
             for position, variable in zip(update.positions, update.variables, strict=True):
-                step = partial(self._window.step_from_moments, position, variable, rate)
-                self._guarded(step, update.guards.get(position))
+                self._step(partial(window.step_from_moments, position, rate), variable)
         else:
-            super()._backend_update_step(gradients, variables, rate)
+            # TensorFlow's stage needs real variables, and `_step` puts the stand-ins back.
+            given = map(weight_for, variables) if compat.STAGES_UNWRAP else variables
+            super()._backend_update_step(gradients, list(given), rate)
         self._note_write()
+
+    def _update_model_variables_moving_average(self, variables: list[Variable]) -> None:
+        advance, storage = super()._update_model_variables_moving_average, self._storage
+        if not (storage and storage.is_open):
+            advance(variables)
+            return
+        for i, average in enumerate(compat.averages(self)):
+            with shadowed(self, **{compat.AVERAGES: [average]}):
+                if i not in storage.averages:
+                    advance([variables[i]])
+                    continue
+                stand_in = StandIn(self._window.targets[i], stored := storage.weights[i])
+                step = partial(advance, [stand_in])
+                storage.run(step, [storage.averages[i]], [stored], is_elementwise=True)
 
     def _all_reduce_sum_gradients(self, pairs: Any) -> Any:
         return pairs  # TensorFlow's replicas were summed before the clipping
@@ -177,15 +228,15 @@ class Updating(Mixin):
     def _overwrite_model_variables_with_average_value(self, variables: list[Variable]) -> None:
         averages = compat.averages(self)
         is_whole = len(variables) == len(averages) and all(a is not None for a in averages)
-        residuals = None if self._running else self._residuals
-        if is_whole and not residuals and not self._window.replicas.is_running_one():
+        storage = self._storage
+        if is_whole and not storage and not self._window.replicas.is_running_one():
             super()._overwrite_model_variables_with_average_value(variables)
             return
         # Keras's own fails if a layer was frozen since the build, has float8 scales, or, before
         # 3.16, is on a replica.
         for variable, i in zip(variables, compat.positions(self, variables), strict=True):
-            if residuals and residuals.operands[i] is not self._window.targets[i]:
-                residuals.take_average(i)
+            if storage and i in storage.averages:
+                storage.take_average(i)
             elif averages[i] is not None:
                 variable.assign(backend.snapshot(averages[i]))
 
@@ -194,8 +245,8 @@ class Updating(Mixin):
         if compat.AVERAGES not in vars(self):
             raise AttributeError(compat.AVERAGES)
         averages = vars(self)[compat.AVERAGES]
-        if self._residuals and not self._running:
-            averages = self._residuals.as_in_stock(averages)
+        if self._storage and not (self._running or self._storage.is_open):
+            averages = self._storage.as_in_stock(averages)
         # Keras's average is all zeros until the first update, so `SwapEMAWeights` would wipe
         # the model.
         if self.built and not self._running and backend.known(self.iterations) == 0:
@@ -224,26 +275,65 @@ class Updating(Mixin):
             update.has_written = True
 
     def assign(self, variable: Variable, value: Operand) -> None:
-        self._note_write()
-        super().assign(variable, value)
+        self._assigner("assign", variable)(value)
 
     def assign_add(self, variable: Variable, value: Operand) -> None:
-        self._note_write()
-        super().assign_add(variable, value)
+        self._assigner("assign_add", variable)(value)
 
     def assign_sub(self, variable: Variable, value: Operand) -> None:
-        self._note_write()
-        super().assign_sub(variable, value)
+        self._assigner("assign_sub", variable)(value)
 
-    # Guards: a variable to which the window gave no gradient is left alone, with its moments.
+    def _assigner(self, method: str, variable: Variable) -> Callable[[Operand], Any]:
+        """Return the stock method, or a view's own. TensorFlow's would reach past a view."""
+        self._note_write()
+        if self._storage and self._storage.is_open:
+            variable = self._storage.operand_for(variable)
+        if isinstance(variable, View):
+            return getattr(variable, method)  # type: ignore[no-any-return]
+        return partial(getattr(super(), method), variable)
+
+    # One variable's step. One to which the window gave no gradient is left alone, with its moments.
 
     def _watched_step(
         self, step: Callable[..., None], gradient: Tensor, variable: Variable, rate: Tensor
     ) -> None:
-        update, [position] = self._running, compat.positions(self, [variable])
-        assert update is not None
-        self._guarded(lambda: step(gradient, variable, rate), update.guards.get(position))
+        assert self._running is not None
+        divisor = self._running.divisor
+
+        def divided(gradient: Tensor, variable: Variable) -> None:
+            if not isinstance(divisor, float):
+                [gradient] = backend.divide([gradient], divisor)
+            step(gradient, variable, rate)
+
+        self._step(divided, variable, gradient)
         self._note_write()  # a third party's rule may write without `self.assign`
+
+    def _step(self, step: Callable[..., None], variable: Variable, *gradient: Tensor) -> None:
+        """Call `step(*gradient, variable)`, on float32 views if the variable's state is stored."""
+        update, storage, [position] = (
+            self._running,
+            self._storage,
+            compat.positions(self, [variable]),
+        )
+        assert update is not None
+        guard = update.guards.get(position)
+        if not (storage and position in storage.weights):
+            self._guarded(partial(step, *gradient, variable), guard)
+            return
+        self._note_write()
+        stand_in = StandIn(weight_for(variable), stored := storage.weights[position])
+        if not update.as_stock:  # it may assign in a branch, or to the state of other weights
+            operand = stand_in if has_16_bits(stand_in.weight) else variable
+            self._guarded(partial(step, *gradient, operand), guard)
+            storage.release(position)
+            return
+        in_slices = is_elementwise(rule_of(type(self)))
+        changed = [stored, *storage.moments[position]]
+        run = partial(storage.run, lambda *part: step(*part, stand_in), changed, (), gradient)
+        # The others have further state, such as Adafactor's factors, which needs the guard too.
+        self._guarded(
+            partial(run, is_elementwise=in_slices, guard=guard), None if in_slices else guard
+        )
 
     def _guarded(self, step: Callable[[], None], guard: Tensor | None) -> None:
         if guard is None:
@@ -254,7 +344,7 @@ class Updating(Mixin):
     def _remember(self, wanted: Callable[[Variable], bool]) -> Kept:
         """Copy the wanted guarded variables before a stage of Keras's that changes all of them."""
         guards = self._running.guards if self._running else {}
-        targets = self._residuals.operands if self._residuals else self._window.targets
+        targets = self._storage.operands if self._storage else self._window.targets
         return [
             (targets[i], guard, backend.snapshot(targets[i]))
             for i, guard in guards.items()

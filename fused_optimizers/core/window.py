@@ -44,8 +44,10 @@ class Update:
     rate: Any = None
     # Whether only Keras's code and ours runs.
     as_stock: bool = False
-    # A faster form of the rule, and the division of the gradients that is left to it.
+    # A faster form of the rule.
     kernel: Callable[..., None] | None = None
+    # Whether each variable's step can divide its own sum, and the division that is left to it.
+    divides_late: bool = False
     divisor: Tensor | float = 1.0
     # With statistics: the squared norm of the sums.
     square: Any = None

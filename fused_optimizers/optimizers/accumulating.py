@@ -67,6 +67,8 @@ class Accumulating(Updating):
         buffer: If `False`, add to the optimizer's moments and keep no gradient buffer. That
             is exact for SGD with momentum. For Adam and AdamW it is another rule: see
             `AdamAccumulated`. Other optimizers refuse it.
+        state_bits: 32, or 8 to store the moments of large variables in 8 bits. That saves 6 bytes
+            a weight with Adam, and changes the result a little.
         carry_over: If `True`, `fit` leaves the last window open where the data end, and the next
             epoch fills it. So does the next `fit`, if one was interrupted. By default, `fit`
             applies the first of these windows and drops the second.
@@ -97,6 +99,7 @@ class Accumulating(Updating):
         gradient_transform: arguments.GradientTransform | None = None,
         buffer: bool = True,
         carry_over: bool = False,
+        state_bits: int = 32,
         gradient_accumulation_steps: int | None = None,
         **kwargs: Any,
     ) -> None:
@@ -121,8 +124,10 @@ class Accumulating(Updating):
         arguments.check_values({"decay": decay, "skip_nonfinite": skip_nonfinite, "buffer": buffer})
         arguments.check_values({"track_statistics": track_statistics, "carry_over": carry_over})
         arguments.check_values({"reduction": reduction, "gradient_transform": gradient_transform})
+        arguments.check_values({"state_bits": state_bits})
 
         super().__init__(*args, **kwargs)
+        self._state_bits = int(state_bits)
         self.reduction = reduction
         self.carry_over = bool(carry_over)
         self.skip_nonfinite = bool(skip_nonfinite)
@@ -270,6 +275,11 @@ class Accumulating(Updating):
     @reduction.setter
     def reduction(self, reduction: str) -> None:
         self._reduction = reduction
+
+    @property
+    def state_bits(self) -> int:
+        """32 or 8. To change it, use `accumulated`."""
+        return self._state_bits
 
     @property
     def gradient_accumulation_steps(self) -> int | None:
@@ -464,6 +474,7 @@ class Accumulating(Updating):
             "track_statistics": self.track_statistics,
             "weight_decay_exclusions": self._exclusions.get_config(),
             "carry_over": self.carry_over,
+            "state_bits": self.state_bits != 32 and self.state_bits,
             "weighed": self._warnings.is_counted and "count",
         }
         return config | {key: value for key, value in optional.items() if value}

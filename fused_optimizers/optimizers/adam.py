@@ -8,6 +8,7 @@ from keras import ops
 from .. import compat
 from ..backends import backend
 from ..core.arguments import Default, LearningRate, Options, OptionsBesideWeightDecay
+from ..core.storage import View
 from ..core.window import Update
 from ..shadowing import shadowed
 from .accumulating import Accumulating, dedicated
@@ -198,7 +199,9 @@ class ScheduleFreeAdamWAccumulated(Accumulating, compat.ScheduleFreeAdamW):
                     z.assign(backend.snapshot(variable))
 
         is_first = backend.snapshot(self.iterations) == 0
-        backend.when(is_first, start_from_weights, [z for z in starts if z is not None])
+        behind = (z.stored.variables if isinstance(z, View) else [z] for z in starts)
+        writes = [variable for each in behind for variable in each if variable is not None]
+        backend.when(is_first, start_from_weights, writes)
         super()._run_update(update)
 
     def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:

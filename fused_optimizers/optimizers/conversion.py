@@ -12,8 +12,13 @@ from ..core.rules import rule_of
 from ..saving import stock
 from .accumulating import CLASSES, Accumulating
 
+# The arguments of `accumulated` that replace the optimizer's own.
+Settings = dict[str, Any]
 
-def accumulated(optimizer: Any, accumulation_steps: int) -> Accumulating:
+
+def accumulated(
+    optimizer: Any, accumulation_steps: int, *, state_bits: int | None = None
+) -> Accumulating:
     """Return the accumulating class for `optimizer`, with the same settings.
 
     This is a conversion: the result holds no reference to `optimizer`, which is unchanged.
@@ -29,16 +34,18 @@ def accumulated(optimizer: Any, accumulation_steps: int) -> Accumulating:
             instance passes on its moments, EMA, update count, weight-decay exclusions and any
             open window of `gradient_accumulation_steps`.
         accumulation_steps: k, which replaces any that `optimizer` has.
+        state_bits: 8 or 32, to store the state in that width. By default, as `optimizer` does.
     """
-    steps = check_steps(accumulation_steps)
+    given: Settings = {"accumulation_steps": check_steps(accumulation_steps)}
+    given |= {} if state_bits is None else {"state_bits": state_bits}
     if isinstance(optimizer, str):
-        return class_named(optimizer)(steps)
+        return class_named(optimizer)(**given)
     if isinstance(optimizer, Mapping) and "class_name" in optimizer:
-        return _from_config(plain(optimizer), steps)
+        return _from_config(plain(optimizer), given)
     if isinstance(optimizer, Accumulating):
-        return _copy(optimizer, steps)
+        return _copy(optimizer, given)
     if isinstance(optimizer, keras.optimizers.Optimizer):
-        return _from_instance(optimizer, steps)
+        return _from_instance(optimizer, given)
     raise ValueError(
         "`optimizer` must be a name, a serialized config or a Keras 3 optimizer instance. "
         f"Received: optimizer={optimizer!r}"
@@ -72,21 +79,21 @@ def _subclass_advice(name: str) -> str:
     )
 
 
-def _with_steps(config: dict[str, Any], steps: int) -> dict[str, Any]:
-    return {**config, "accumulation_steps": steps, "gradient_accumulation_steps": None}
+def _with_settings(config: dict[str, Any], given: Settings) -> dict[str, Any]:
+    return {**config, **given, "gradient_accumulation_steps": None}
 
 
-def _from_config(serialized: dict[str, Any], steps: int) -> Accumulating:
+def _from_config(serialized: dict[str, Any], given: Settings) -> Accumulating:
     name = serialized.get("registered_name") or serialized["class_name"]
     module = serialized.get("module") or "keras"
     if _stem(name) in _names() and module.split(".")[0] in ("keras", "fused_optimizers"):
-        return class_named(name).from_config(_with_steps(serialized.get("config") or {}, steps))
+        return class_named(name).from_config(_with_settings(serialized.get("config") or {}, given))
     try:
         optimizer = keras.optimizers.deserialize(serialized)
     except (TypeError, ValueError) as error:
         advice = _subclass_advice(serialized["class_name"])
         raise ValueError(f"Keras cannot make an optimizer from {name!r}. {advice}") from error
-    return accumulated(optimizer, steps)
+    return accumulated(optimizer, **given)
 
 
 def _subclasses(cls: type[Accumulating]) -> Iterator[type[Accumulating]]:
@@ -116,29 +123,29 @@ def _class_for(optimizer: Any) -> type[Accumulating]:
     )
 
 
-def _from_instance(source: Any, steps: int) -> Accumulating:
+def _from_instance(source: Any, given: Settings) -> Accumulating:
     cls = _class_for(source)
     config = compat.config_with_live_rate(source, source.get_config)
     with compat.scope_of(source):
-        result = cls(**_with_steps(config, steps))
+        result = cls(**_with_settings(config, given))
         stock.copy_exclusions(source, result)
         if source.built:
             stock.from_stock(source, result, result._window)
     return result
 
 
-def _copy(source: Accumulating, steps: int) -> Accumulating:
+def _copy(source: Accumulating, given: Settings) -> Accumulating:
     config = compat.config_with_live_rate(source, source.get_config)
     with compat.scope_of(source):
         config["gradient_transform"] = source.gradient_transform
-        result = type(source)(**config)
+        result = type(source)(**config | given | {"accumulation_steps": source.accumulation_steps})
         stock.copy_exclusions(source, result)
         if source.built:
             result.build(compat.model_variables(source))
         result.set_weights(source.get_weights())
     if source._interruption.is_current():
         result._interruption.note()
-    result.accumulation_steps = steps
+    result.accumulation_steps = given["accumulation_steps"]
     return result
 
 

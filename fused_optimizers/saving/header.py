@@ -9,9 +9,9 @@ import numpy as np
 from ..core.rules import rule_of, stock_rules
 from ..protocols import Optimizer
 
-# Version 2 adds the residuals of 16-bit weights. A state without any is still written as version 1,
-# which every release opens.
-VERSION = 2
+# Version 2 has float32 residuals for 16-bit weights. Version 3 has integer ones, and 8-bit state. A
+# state with none of these is written as version 1, which every release opens.
+VERSION = 3
 # The version is stored on top of this, so that no stock optimizer's scalar is taken for it.
 _MARK = 0xACC000
 # Settings that change what the arrays mean. Their order is part of the format.

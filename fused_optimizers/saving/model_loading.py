@@ -10,6 +10,7 @@ import numpy as np
 
 from .. import compat
 from ..core.rules import Mixin
+from ..core.storage import SCALES
 from ..protocols import Model, Optimizer
 from ..warnings import AccumulationWarning
 from . import lora
@@ -65,6 +66,13 @@ def _set_state_tree(model: Model, stock: Callable[[Any], None], state_tree: Any)
             "again. It goes by names, so the optimizer needs the `name` of the one that was saved.",
             AccumulationWarning,
             stacklevel=2,
+        )
+    paths = keras.tree.flatten_with_path(state_tree.get("optimizer_variables"))
+    has_codes = any(SCALES in str(path) for path, _ in paths)
+    if has_codes and {optimizer.state_bits for optimizer in _ours(model.optimizer)} == {32}:
+        raise ValueError(
+            "The tree holds 8-bit state, which Keras would assign as if its codes were moments. "
+            "Nothing was set. Give the optimizer `state_bits=8`, or load a `.weights.h5` file."
         )
     stock(state_tree)
     for optimizer in _ours(model.optimizer) if count else ():

@@ -10,9 +10,13 @@ import keras
 import numpy as np
 
 from .. import compat
+from ..backends.base.loop import is_float
+from ..backends.base.slices import GROUP
+from ..core.formats import codes_in_a_file
 from ..core.moments import with_buffer
 from ..core.rules import rule_of, stock_rules
 from ..core.statistics import BLANK
+from ..core.storage import Residual, View
 from ..core.window import Window
 from ..protocols import Optimizer, Variable
 from ..warnings import AccumulationWarning
@@ -33,6 +37,10 @@ class _DeferredState:
 
 def _array(value: Any) -> np.ndarray:
     return value if isinstance(value, np.ndarray) else np.array(keras.ops.convert_to_numpy(value))
+
+
+def _have_the_shapes(arrays: list[np.ndarray], variables: list[Variable]) -> bool:
+    return [array.shape for array in arrays] == [tuple(variable.shape) for variable in variables]
 
 
 class State:
@@ -125,8 +133,8 @@ class State:
 
     def after_build(self) -> None:
         waiting, self._waiting = self._waiting, None
-        if stock.residuals_of(self._optimizer):
-            self._header = self._header.with_version(2)
+        if stock.storage_of(self._optimizer):
+            self._header = self._header.with_version(VERSION)
             if not waiting:
                 self._note_version()
         if waiting:
@@ -196,22 +204,45 @@ class State:
         return [v is self._window.steps for v in self._optimizer.variables].index(True)
 
     def _match(self, arrays: list[np.ndarray], variables: list[Variable]) -> Assignments:
-        """Pair the arrays with a built optimizer's variables, though one may lack residuals."""
-        header, residuals = Header.find(arrays), stock.residuals_of(self._optimizer)
-        own = residuals.variables if residuals else []
+        """Pair the arrays with a built optimizer's variables, which may store them otherwise."""
+        header, storage = Header.find(arrays), stock.storage_of(self._optimizer)
         if header is None:
             self._refuse_unknown_arrays(len(arrays) - len(variables))
             assignments = [*self._pair(arrays, variables), (self._window.pending, 0)]
         else:
+            own = storage.variables if storage else []
             others = stock.without(variables, own)
             start = [v is self._window.weight for v in others].index(True)
-            end = start + max(len(arrays) - len(others), 0)
-            if [array.shape for array in arrays[start:end]] == [tuple(v.shape) for v in own]:
+            end = start + max(len(arrays) - len(others), 0) * (header.version > 1)
+            if _have_the_shapes(arrays[start:end], own):
                 return self._pair(arrays, variables)
-            # The file has no residuals, or those of a model with other dtypes.
-            kept = arrays if header.version == 1 else arrays[:start] + arrays[end:]
-            assignments = self._pair(kept, others)
-        return assignments + (residuals.start_for(assignments) if residuals else [])
+            state, further = self._unpacked(arrays[:start], others, arrays[start:end])
+            assignments = self._pair(state + arrays[end:], others)
+            if storage and _have_the_shapes(further, storage.for_16_bits):
+                return assignments + self._pair(further, storage.for_16_bits)
+        # The file has no residuals, or those of a model with other dtypes.
+        return assignments + (storage.start_for(assignments) if storage else [])
+
+    def _unpacked(
+        self, state: list[np.ndarray], variables: list[Variable], further: list[np.ndarray]
+    ) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        """Turn a file's codes into floats. Their scales, which end `further`, are taken off it."""
+        coded = [
+            n
+            for n, (array, variable) in enumerate(zip(state, variables, strict=False))
+            if array.dtype in ("int8", "uint8", "int16")
+            and (is_float(variable) or isinstance(variable, View))
+        ]
+        groups = [(-(-state[n].size // GROUP),) for n in coded]
+        kept = max(len(further) - len(coded), 0)
+        if groups != [scales.shape for scales in further[kept:]]:
+            raise self._mismatch("the scales of each array of 8-bit state", "other arrays")
+        state = list(state)
+        for n, scales in zip(coded, further[kept:], strict=True):
+            pair = map(keras.ops.convert_to_tensor, (state[n], scales))
+            codes = codes_in_a_file(self._optimizer, variables[n], state[n].dtype.name)
+            state[n] = _array(codes.unpack(*pair))
+        return state, further[:kept]
 
     def _refuse_unknown_arrays(self, surplus: int) -> None:
         if surplus and surplus == len(self._window.targets):
@@ -230,7 +261,11 @@ class State:
         for position, (variable, array) in enumerate(zip(variables, arrays, strict=True)):
             shape, dtype = tuple(variable.shape), keras.backend.standardize_dtype(variable.dtype)
             is_whole = array.dtype.kind in "iu"
-            if shape != array.shape or array.dtype.kind in "OSU" or is_whole != ("int" in dtype):
+            converts = isinstance(variable, Residual) or (
+                isinstance(variable, View) and not is_whole
+            )
+            has_the_kind = converts or is_whole == ("int" in dtype)
+            if shape != array.shape or array.dtype.kind in "OSU" or not has_the_kind:
                 raise self._mismatch(
                     f"array {position} ('{variable.name}') to be {dtype} of shape {shape}",
                     f"{array.dtype} of shape {array.shape}",

@@ -12,8 +12,8 @@ from keras.optimizers.schedules import InverseTimeDecay, LearningRateSchedule
 from .. import compat
 from ..core.buffer import BufferWindow
 from ..core.moments import with_buffer
-from ..core.residuals import Residuals
 from ..core.rules import rule_of
+from ..core.storage import Storage, View
 from ..core.window import Window
 from ..protocols import Optimizer, Variable
 from ..warnings import AccumulationWarning
@@ -26,14 +26,12 @@ def without(variables: Sequence[Variable], unwanted: Sequence[Any]) -> list[Vari
 
 def stock_variables(optimizer: Optimizer, window: Window) -> list[Variable]:
     """Return the part of an accumulating optimizer's state that its stock class has too."""
-    residuals = residuals_of(optimizer)
-    return without(
-        optimizer.variables, window.variables + (residuals.variables if residuals else [])
-    )
+    storage = storage_of(optimizer)
+    return without(optimizer.variables, window.variables + (storage.variables if storage else []))
 
 
-def residuals_of(optimizer: Any) -> Residuals | None:
-    return optimizer._residuals if optimizer.built else None
+def storage_of(optimizer: Any) -> Storage | None:
+    return optimizer._storage if optimizer.built else None
 
 
 def assign_all(assignments: Iterable[tuple[Variable, Any]]) -> None:
@@ -46,7 +44,13 @@ def assign_all(assignments: Iterable[tuple[Variable, Any]]) -> None:
 
 def _copy(sources: Sequence[Variable], targets: Sequence[Variable]) -> None:
     pairs = zip(sources, targets, strict=True)
-    assign_all((target, np.asarray(source.numpy())) for source, target in pairs)
+    assign_all((target, _unpacked(source)) for source, target in pairs)
+
+
+def _unpacked(variable: Variable) -> np.ndarray:
+    if isinstance(variable, View):
+        return np.asarray(keras.ops.convert_to_numpy(variable.stored.unpacked()))
+    return np.asarray(variable.numpy())
 
 
 def copy_exclusions(source: Optimizer, target: Optimizer) -> None:
@@ -74,7 +78,9 @@ def reset(window: Window, variables: Sequence[Variable]) -> None:
                 _copy([state], [vars(optimizer)[name][key]])
     for i in places:
         if averages := compat.averages(optimizer):
-            _copy([window.targets[i]], [averages[i]])
+            average = averages[i]
+            behind = average.stored.variables if isinstance(average, View) else [average]
+            _copy([window.targets[i]] * len(behind), behind)
         if isinstance(window, BufferWindow):
             window.buffers[i].assign(np.zeros(window.buffers[i].shape))
 
@@ -85,8 +91,8 @@ def from_stock(source: Optimizer, optimizer: Optimizer, window: Window) -> None:
     steps = source.gradient_accumulation_steps
     counter, sums = compat.builtin_window(source) if steps else (None, [])
     _copy(without(source.variables, sums), stock_variables(optimizer, window))
-    if residuals := residuals_of(optimizer):
-        assign_all(residuals.start_for([(x, x) for x in optimizer.variables]))
+    if storage := storage_of(optimizer):
+        assign_all(storage.start_for([(x, x) for x in optimizer.variables]))
     if steps and counter is not None:
         if isinstance(compat.rate_source(source), LearningRateSchedule):
             warnings.warn(
@@ -129,8 +135,8 @@ def to_stock(window: Window, decay: float, stock_config: Callable[[], dict[str, 
     config.pop("name", None)
     rate = compat.rate_source(optimizer)
     sources = stock_variables(optimizer, window)
-    if residuals := residuals_of(optimizer):
-        sources = residuals.as_in_stock(sources)
+    if (storage := storage_of(optimizer)) and storage.for_16_bits:
+        sources = storage.as_in_stock(sources)
         warnings.warn(
             "The stock optimizer rounds the moments of 16-bit weights to 16 bits and keeps no "
             "residuals, so it loses small steps. To train on with it, use float32 weights.",

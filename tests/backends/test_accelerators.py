@@ -10,7 +10,6 @@ from helpers.support import BACKEND, FAST_MODE, arrays, mlp, regression
 from keras import layers, ops
 
 import fused_optimizers as fo
-from fused_optimizers.backends import backend
 
 X, Y = regression(16)
 
@@ -92,16 +91,6 @@ def test_the_host_reads_no_tensor_between_recomputed_blocks(monkeypatch):
         noting(torch.Tensor, name, "r")
     model.train_on_batch(X, Y)
     assert "".join(events).strip("r") == "bbb"
-
-
-@pytest.mark.backends("tensorflow")
-def test_auto_clustering_leaves_out_the_rounding_to_16_bits():
-    import tensorflow as tf
-
-    function = tf.function(lambda x: x - tf.cast(backend.rounded(x, "bfloat16"), x.dtype))
-    graph = function.get_concrete_function(tf.ones(3)).graph
-    [rounding] = (op for op in graph.get_operations() if op.outputs[0].dtype == tf.bfloat16)
-    assert rounding.get_attr("_XlaCompile") is False
 
 
 class Reading(layers.Layer):

@@ -1,6 +1,7 @@
 """What the tests of 16-bit weights share."""
 
 import keras
+import ml_dtypes
 import numpy as np
 
 from helpers.support import SHAPES, arrays, flat, values
@@ -27,13 +28,27 @@ def assert_rounds_to(variables, references, roundings=1):
         np.testing.assert_allclose(actual.astype("float32"), wanted, rtol=limit, atol=1e-6)
 
 
+def exact(loop):
+    """Read each weight with its residual, as docs/checkpoints.md describes the format."""
+    residuals = {v.path: v.numpy() for v in loop.optimizer.variables if "int" in v.dtype}
+    return [with_residual(v.numpy(), v.dtype, residuals.get(v.path)) for v in loop.variables]
+
+
+def with_residual(weight, dtype, residual):
+    weight = weight.astype("float64")
+    if residual is None:
+        return weight
+    limits, share = ml_dtypes.finfo(dtype), residual / 2.0 ** (8 * residual.itemsize)
+    inward = np.abs(weight) * np.where(share * weight < 0, 1 - 1e-9, 1)
+    power = 2 ** np.floor(np.log2(np.maximum(inward, float(limits.tiny))))
+    return weight + share * power * float(limits.eps)
+
+
 def assert_follows(actual, expected):
     """Each weight is the reference's, rounded, and its residual makes up the difference."""
     assert_rounds_to(actual.variables, expected.variables)
-    residuals = {v.path: v.numpy() for v in actual.optimizer.variables}
-    exact = [v.numpy().astype("float32") + residuals.get(v.path, 0) for v in actual.variables]
     assert np.abs(flat(expected.weights) - flat(expected.start)).max() > 1e-4
-    np.testing.assert_allclose(flat(exact), flat(expected.weights), rtol=0, atol=2e-6)
+    np.testing.assert_allclose(flat(exact(actual)), flat(expected.weights), rtol=0, atol=2e-6)
 
 
 def model_in(dtypes, optimizer=None):

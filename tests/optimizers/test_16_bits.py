@@ -236,7 +236,7 @@ def test_fit(case):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "ema", "size"), [("float32", 0, 12), ("float16", 0, 16), ("bfloat16", 1, 22)]
+    ("dtype", "ema", "size"), [("float32", 0, 12), ("float16", 0, 14), ("bfloat16", 1, 20)]
 )
 def test_the_bytes_of_adam_s_state_for_each_weight(dtype, ema, size):
     optimizer = fo.AdamAccumulated(2, use_ema=bool(ema))

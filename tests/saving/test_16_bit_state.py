@@ -96,7 +96,7 @@ def test_the_16_bit_moments_of_format_1_are_widened(way):
         state = stock_part(io.BytesIO(archive.read("model.weights.h5")), "optimizer")
     model = loaded(path, way)
     assert_continues(model, range(5, 10), reference((4, 6, 8), model.get_weights(), state))
-    assert model.optimizer.get_weights()[5] == 0xACC002
+    assert model.optimizer.get_weights()[5] == 0xACC003
 
 
 def test_a_loss_scale_survives_the_widening():
@@ -130,7 +130,7 @@ def test_a_file_with_residuals_opens_in_a_model_with_other_dtypes(dtypes):
     model.load_weights(FIXTURES / "format-2/adam-16-bits.keras")
     expected = reference((4, 6), model.get_weights(), values(saved.optimizer.variables))
     assert_continues(model, range(5, 8), expected)
-    assert model.optimizer.get_weights()[5] == 0xACC001 + ("float16" in dtypes)
+    assert model.optimizer.get_weights()[5] == 0xACC001 + 2 * ("float16" in dtypes)
 
 
 @pytest.mark.parametrize("route", ["keras", "copy", "tree"])

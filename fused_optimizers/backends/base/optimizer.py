@@ -1,15 +1,18 @@
 """Declares what an optimizer needs of a framework, with defaults that suit a fusing compiler."""
 
+import math
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
+import keras
 import numpy as np
 from keras import ops
 
 from ... import compat
 from ...protocols import Optimizer, Tensor, Variable
+from .slices import GROUP, SliceFunction, Slices
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Action = Callable[[], None]
@@ -55,8 +58,12 @@ class Replicas:
 class Backend:
     # The namespace for arithmetic on the window's counters.
     xp: Any = ops
+    # The namespace with the fastest `abs`, `clip`, `floor`, `sign` and `sqrt` of a tensor.
+    math_ops: Any = ops
     # Whether `divide` overwrites the sums when it may.
     divides_in_place = False
+    # Whether a tensor can be changed in place.
+    has_mutable_tensors = False
 
     def untraced(self, function: Function) -> Function:
         """Decorate a function that the framework must run as plain Python, not rewrite."""
@@ -75,10 +82,6 @@ class Backend:
 
     def beside(self, variable: Variable) -> AbstractContextManager[Any]:
         """Return a scope that puts new state on the device of `variable`."""
-        return nullcontext()
-
-    def name_scope_of(self, variable: Variable) -> AbstractContextManager[Any]:
-        """Return the framework's own name scope of `variable`, if it has such scopes."""
         return nullcontext()
 
     def unshare(self, variables: Iterable[Variable]) -> None:
@@ -216,10 +219,6 @@ class Backend:
         if condition:
             action()
 
-    def rounded(self, value: Tensor, dtype: str) -> Tensor:
-        """Round `value` to a 16-bit type, in a way that no compiler optimizes out."""
-        return ops.cast(value, dtype)
-
     def unstack(self, flags: Tensor) -> list[Tensor]:
         """Split a traced vector into one condition for each call of `guard`."""
         return list(ops.unstack(flags))
@@ -246,3 +245,90 @@ class Backend:
     def stateless_inputs(self, values: Sequence[Tensor]) -> list[Tensor]:
         """Return the caller's state in a form that a stateless call may overwrite."""
         return list(values)
+
+    # State in its stored form
+
+    def tensor_of(self, value: Any) -> Tensor:
+        """Return a variable's present value, or convert an array."""
+        return ops.convert_to_tensor(value)
+
+    def bitcast(self, tensor: Tensor, dtype: str) -> Tensor:
+        raise NotImplementedError
+
+    def can_group(self, variable: Variable) -> bool:
+        """Tell whether the variable's state can be reshaped into groups."""
+        return True
+
+    def is_on_cpu(self, tensor: Tensor) -> bool:
+        raise NotImplementedError
+
+    def slices_of(self, tensor: Tensor) -> Slices:
+        """A slice fits a CPU's cache, or keeps an accelerator busy. It changes no result."""
+        return Slices.of(math.prod(tensor.shape), 1 << (18 if self.is_on_cpu(tensor) else 22))
+
+    def in_slices(self, function: SliceFunction, arrays: list[Tensor], count: int) -> list[Tensor]:
+        """Run the function over the arrays, and return the new values of the first `count`."""
+        size = math.prod(arrays[0].shape)
+        if not size or (slices := self.slices_of(arrays[0])).number == 1:
+            return function(0, arrays)
+        results = self._over_slices(function, list(map(ops.ravel, arrays)), count, slices)
+        return [ops.reshape(x, like.shape) for x, like in zip(results, arrays, strict=False)]
+
+    def _over_slices(
+        self, function: SliceFunction, flat: list[Tensor], count: int, slices: Slices
+    ) -> list[Tensor]:
+        """Join the results of a few slices, each of which waits for the last."""
+        slices = Slices.of(slices.size, max(slices.width, slices.size // 8 + GROUP))
+        parts: list[list[Tensor]] = [[]]
+        for number in range(slices.number):
+            with self.after(*parts[-1]):
+                given = [slices.part(number, x) for x in flat]
+                parts.append(function(number * slices.width, given))
+        return [ops.concatenate(column) for column in zip(*parts[1:], strict=True)]
+
+
+class XlaBackend(Backend):
+    """Adds the loop over slices that XLA runs in place."""
+
+    def _take(self, flat: Tensor, start: Any, size: int) -> Tensor:
+        """Take a slice. One that would pass the end is moved back."""
+        raise NotImplementedError
+
+    def _put(self, flat: Tensor, start: Any, part: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _in_a_loop(
+        self, function: SliceFunction, flat: list[Tensor], count: int, slices: Slices
+    ) -> list[Tensor]:
+        dtypes = [keras.backend.standardize_dtype(x.dtype) for x in flat[:count]]
+        widths = list(map(slices.width_in, flat))
+
+        def as_integers(arrays: list[Tensor]) -> list[Tensor]:
+            """On a CPU, XLA would widen a whole bfloat16 array in order to write a slice of it."""
+            pairs = zip(arrays, dtypes, strict=True)
+            return [self.bitcast(x, "int16") if d == "bfloat16" else x for x, d in pairs]
+
+        def as_given(arrays: list[Tensor]) -> list[Tensor]:
+            pairs = zip(arrays, dtypes, strict=True)
+            return [self.bitcast(x, d) if d == "bfloat16" else x for x, d in pairs]
+
+        def taken(number: Any, arrays: list[Tensor], widths: list[int]) -> list[Tensor]:
+            return [self._take(x, number * n, n) for x, n in zip(arrays, widths, strict=False)]
+
+        def written(number: Any, arrays: list[Tensor], given: list[Tensor]) -> list[Tensor]:
+            new = function(number * slices.width, as_given(given[:count]) + given[count:])
+            triples = zip(arrays, as_integers(new), widths, strict=False)
+            return [self._put(x, number * n, part) for x, part, n in triples]
+
+        # A turn reads the slice for the next one. If it read its own, XLA would copy each array.
+        def turn(number: Any, carried: tuple[list[Tensor], list[Tensor]]) -> Any:
+            given = carried[1] + taken(number, flat[count:], widths[count:])
+            arrays = written(number, carried[0], given)
+            return arrays, taken(number + 1, arrays, widths)
+
+        arrays = as_integers(flat[:count])
+        arrays = ops.fori_loop(0, slices.full, turn, (arrays, taken(0, arrays, widths)))[0]
+        if slices.full < slices.number:
+            rest = [slices.part(slices.full, x) for x in (*arrays, *flat[count:])]
+            arrays = written(slices.full, arrays, rest)
+        return as_given(arrays)

@@ -11,10 +11,11 @@ from jax import numpy as jnp
 from ... import compat
 from ...protocols import Optimizer, Tensor, Variable
 from ...shadowing import shadowed
-from ..base.optimizer import Action, Backend
+from ..base.optimizer import Action, XlaBackend
+from ..base.slices import SliceFunction, Slices
 
 
-class JaxBackend(Backend):
+class JaxBackend(XlaBackend):
     def known(self, value: Any) -> np.ndarray | None:
         if isinstance(value, keras.Variable):
             if compat.stateless_scope() is None and compat.is_purged(value):
@@ -64,9 +65,6 @@ class JaxBackend(Backend):
         for variable, value in zip(writes, results, strict=True):
             variable.assign(value)
 
-    def rounded(self, value: jax.Array, dtype: str) -> Tensor:
-        return jax.lax.optimization_barrier(value.astype(dtype))
-
     def unstack(self, flags: jax.Array) -> list[Tensor]:
         # Without the barrier each index is fused into its users, and no two kernels are alike.
         return list(jax.lax.optimization_barrier(list(flags)))
@@ -83,6 +81,26 @@ class JaxBackend(Backend):
 
         with shadowed(scope, add_update=select):
             action()
+
+    def bitcast(self, tensor: Any, dtype: str) -> Tensor:
+        return jax.lax.bitcast_convert_type(tensor, dtype)
+
+    def is_on_cpu(self, tensor: Tensor) -> bool:
+        return bool(jax.default_backend() == "cpu")
+
+    def _over_slices(
+        self, function: SliceFunction, flat: list[Tensor], count: int, slices: Slices
+    ) -> list[Tensor]:
+        is_traced = any(isinstance(x, jax.core.Tracer) for x in flat)
+        return (self._in_a_loop if is_traced else super()._over_slices)(
+            function, flat, count, slices
+        )
+
+    def _take(self, flat: Any, start: Any, size: int) -> Tensor:
+        return jax.lax.dynamic_slice_in_dim(flat, start, size)
+
+    def _put(self, flat: Any, start: Any, part: Any) -> Tensor:
+        return jax.lax.dynamic_update_slice_in_dim(flat, part, start, 0)
 
 
 backend = JaxBackend()

@@ -12,7 +12,8 @@ from tensorflow import Tensor
 from ... import compat
 from ...protocols import Optimizer, Variable
 from ...shadowing import shadowed
-from ..base.optimizer import Action, Backend, Function, Replicas
+from ..base.optimizer import Action, Function, Replicas, XlaBackend
+from ..base.slices import SliceFunction, Slices
 
 _STRATEGIES = (
     tf.distribute.MirroredStrategy,
@@ -120,7 +121,7 @@ class _StrategyReplicas(Replicas):
         return list(tf.distribute.get_replica_context().all_reduce("SUM", placed))
 
 
-class TensorFlowBackend(Backend):
+class TensorFlowBackend(XlaBackend):
     def untraced(self, function: Function) -> Function:
         return tf.autograph.experimental.do_not_convert(function)
 
@@ -142,9 +143,6 @@ class TensorFlowBackend(Backend):
 
     def beside(self, variable: Variable) -> AbstractContextManager[Any]:
         return tf.distribute.get_strategy().extended.colocate_vars_with(_native(variable))
-
-    def name_scope_of(self, variable: Variable) -> AbstractContextManager[Any]:
-        return tf.name_scope("".join(_native(variable).name.rpartition("/")[:2]))
 
     def is_atomic(self) -> bool:
         return _under_xla()
@@ -324,13 +322,6 @@ class TensorFlowBackend(Backend):
     def when(self, condition: Tensor, action: Action, writes: Sequence[Variable]) -> None:
         _branch(condition, action)
 
-    def rounded(self, value: Tensor, dtype: str) -> Tensor:
-        if _under_xla():
-            return compat.xla_barrier(tf.cast(value, dtype))[0]
-        # Only XLA has that barrier. So the cast is kept out of what auto-clustering compiles.
-        with nullcontext() if tf.executing_eagerly() else tf.xla.experimental.jit_scope(False):
-            return tf.cast(value, dtype)
-
     def unstack(self, flags: Tensor) -> list[Tensor]:
         if not _under_xla():
             return list(tf.unstack(flags))
@@ -363,8 +354,7 @@ class TensorFlowBackend(Backend):
         if tf.executing_eagerly() or _under_xla() or tf.distribute.has_strategy():
             action()
         elif tf.test.is_built_with_xla() and all(
-            _native(v).device.endswith("CPU:0") and v.dtype not in ("float16", "bfloat16")
-            for v in variables
+            _native(v).device.endswith("CPU:0") for v in variables
         ):
             tf.function(action, jit_compile=True, autograph=False)()
         else:
@@ -375,6 +365,27 @@ class TensorFlowBackend(Backend):
             "As in Keras, the stateless methods are not supported with the TensorFlow back end. "
             "Use `apply`, `accumulate`, `flush` and `discard`, which work inside `tf.function`."
         )
+
+    def tensor_of(self, value: Any) -> Tensor:
+        return tf.convert_to_tensor(_native(value))
+
+    def bitcast(self, tensor: Tensor, dtype: str) -> Tensor:
+        return tf.bitcast(tensor, dtype)
+
+    def is_on_cpu(self, tensor: Tensor) -> bool:
+        return all(x.device_type == "CPU" for x in tf.config.list_logical_devices())
+
+    def _over_slices(
+        self, function: SliceFunction, flat: list[Tensor], count: int, slices: Slices
+    ) -> list[Tensor]:
+        run = self._in_a_loop if _under_xla() else super()._over_slices
+        return run(function, flat, count, slices)
+
+    def _take(self, flat: Tensor, start: Any, size: int) -> Tensor:
+        return tf.ensure_shape(compat.xla_slice(flat, [start], [size]), [size])
+
+    def _put(self, flat: Tensor, start: Any, part: Tensor) -> Tensor:
+        return tf.ensure_shape(compat.xla_update_slice(flat, part, [start]), flat.shape)
 
 
 backend = TensorFlowBackend()

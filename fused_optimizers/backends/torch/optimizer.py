@@ -14,6 +14,7 @@ from ... import compat
 from ...compat import values_of
 from ...protocols import Variable
 from ..base.optimizer import Backend, Function
+from ..base.slices import SliceFunction, Slices
 from . import kernels
 
 
@@ -40,7 +41,8 @@ class TorchBackend(Backend):
     # The counters are CPU tensors that NumPy shares. Reading them then never waits for a
     # device, and there is no second copy to go stale when a checkpoint is loaded.
     xp = np
-    divides_in_place = True
+    math_ops = torch
+    divides_in_place = has_mutable_tensors = True
 
     def untraced(self, function: Function) -> Function:
         return torch.compiler.disable(function)
@@ -132,13 +134,17 @@ class TorchBackend(Backend):
         first: Tensor,
     ) -> None:
         factor = 1.0 if scale is None else float(scale)
-        sums, terms, idle = [], [], []
+        sums, terms, idle = list[Tensor](), list[Tensor](), []
         for total, gradient in zip(values_of(buffers), gradients, strict=True):
             if gradient is None or factor == 0:
                 idle.append(_local(total))
             else:
-                sums.append(_local(total))
-                terms.append(_matching(gradient, total))
+                pair = _local(total), _matching(gradient, total)
+                # To add another dtype, a CPU's kernel would first widen the whole gradient.
+                is_mixed = total.is_cpu and total.dtype != gradient.dtype and total.ndim
+                rows = max(len(pair[0]) // 16, 1) if is_mixed else 0
+                for group, x in zip((sums, terms), pair, strict=True):
+                    group += x.split(rows) if rows else [x]
         if first and idle:
             torch._foreach_zero_(idle)
         if sums and first:
@@ -181,6 +187,30 @@ class TorchBackend(Backend):
     def stateless_inputs(self, values: Sequence[Tensor]) -> list[Tensor]:
         # Our kernels work in place, and a stateless call must leave its arguments alone.
         return [keras.ops.convert_to_tensor(value).detach().clone() for value in values]
+
+    def tensor_of(self, value: Any) -> Tensor:
+        return keras.ops.convert_to_tensor(value).detach()
+
+    def bitcast(self, tensor: Any, dtype: str) -> Tensor:
+        bits = _local(tensor).view(getattr(torch, dtype))
+        if not _is_sharded(tensor):
+            return bits
+        layout = {"shape": tensor.shape, "stride": tensor.stride()}
+        return type(tensor).from_local(bits, tensor.device_mesh, tensor.placements, **layout)
+
+    def can_group(self, variable: Variable) -> bool:
+        return not _is_sharded(variable.value)
+
+    def is_on_cpu(self, tensor: Tensor) -> bool:
+        return tensor.is_cpu
+
+    def _over_slices(
+        self, function: SliceFunction, flat: list[Tensor], count: int, slices: Slices
+    ) -> list[Tensor]:
+        for number in range(slices.number):
+            given = [slices.part(number, x) for x in flat]
+            torch._foreach_copy_(given[:count], function(number * slices.width, given))
+        return flat[:count]
 
 
 backend = TorchBackend()

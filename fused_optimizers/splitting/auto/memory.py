@@ -1,6 +1,7 @@
 """The memory that a process has, and that an optimizer is going to take."""
 
 import ctypes
+import math
 import platform
 from collections.abc import Iterator
 from contextlib import suppress
@@ -8,13 +9,15 @@ from pathlib import Path
 from typing import Any
 
 import keras
+import numpy as np
 
 from ... import compat
 from ...backends.base.memory import bytes_of
 from ...core.rules import rule_of
+from ...core.storage import format_of
 from ...model import members
 from ...optimizers.accumulating import Accumulating
-from ...protocols import Model
+from ...protocols import Model, Variable
 
 _OWN_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 # By a control group's controllers, which version 2 leaves empty: its folder, the files with its
@@ -59,11 +62,11 @@ def _free_in_groups() -> Iterator[int]:
 def of_unbuilt_state(model: Model, optimizers: list[Any]) -> float:
     rules = [each for optimizer in optimizers for each in compat.inner_optimizers(optimizer)]
     unbuilt = [rule for rule in rules if not rule.built and not isinstance(rule, compat.WRAPPERS)]
-    return max(map(_copies, unbuilt), default=0) * bytes_of(model.trainable_variables)
+    return max((_bytes_of_state(x, model.trainable_variables) for x in unbuilt), default=0)
 
 
-def _copies(optimizer: Any) -> float:
-    """Measure the optimizer's state in copies of the weights, on a clone with one small weight.
+def _bytes_of_state(optimizer: Any, weights: list[Variable]) -> float:
+    """Count the bytes of the state for these weights, by what a clone makes for a small one.
 
     The clone is made from attributes, since a user's optimizer need not have a config.
     """
@@ -77,5 +80,19 @@ def _copies(optimizer: Any) -> float:
         plain = next((kind for kind in (list, dict, set) if isinstance(value, kind)), None)
         vars(clone).setdefault(name, plain(value) if plain else value)
     clone.build([weight := keras.Variable("zeros", (64, 64), name="w")])
-    buffers = is_ours and optimizer._window.has_buffer
-    return members.size_of(clone.variables) / members.size_of([weight]) + buffers
+    if not is_ours:
+        own = sum(math.prod(v.shape) * _itemsize(v) for v in weights)
+        return members.size_of(clone.variables) / members.size_of([weight]) * own
+    state = [v for v in clone.variables if v.shape == weight.shape]
+    others = (members.size_of(clone.variables) - members.size_of(state)) / members.size_of([weight])
+    total = (others + optimizer._window.has_buffer) * bytes_of(weights)
+    names = [v.name.removeprefix(f"{weight.name}_") for v in state]
+    for each in weights:
+        stored = [format_of(optimizer, each, name, optimizer.state_bits) for name in (None, *names)]
+        size = sum(x.bytes for x in stored) * (2 if "64" in each.dtype else 1)
+        total += (size - _itemsize(each)) * math.prod(each.shape)
+    return total
+
+
+def _itemsize(weight: Variable) -> int:
+    return np.dtype(weight.dtype).itemsize

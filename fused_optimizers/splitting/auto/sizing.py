@@ -19,6 +19,10 @@ _REMEDIES = (
     "`recompute` and `positions` were tried where they serve. Shorter inputs and mixed precision "
     "save more activations. LoRA, frozen layers and an optimizer with less state save the rest."
 )
+_FEWER_BITS = (
+    "`AdamAccumulated(1, state_bits=8)` and our other classes keep the moments in a quarter of the "
+    "memory, which changes the result a little. "
+)
 
 
 def largest_that_fits(start: int, rows: int, excess: Callable[[int], float]) -> int:
@@ -108,11 +112,14 @@ class Sizer:
         if not (size := largest_that_fits(start, rows, excess)):
             needed = beside() + needs[1]
             amount = f"about {needed / 1e6:,.0f} MB" if math.isfinite(needed) else "more"
+            optimizers = [x for each in setting.optimizers for x in compat.inner_optimizers(each)]
+            has_32_bits = optimizers and all(getattr(x, "state_bits", 32) == 32 for x in optimizers)
             raise MemoryError(
                 f"Not even one row fits: this `{name}` needs {amount} for one, of which "
                 f"{beside() / 1e6:,.0f} MB are the weights, the optimizer's state and what else is "
-                f"held, and the limit is {most / 1e6:,.0f} MB. {_REMEDIES} The "
-                "estimate is cautious: `split_batches(model, 1)` does without it."
+                f"held, and the limit is {most / 1e6:,.0f} MB. {_REMEDIES} "
+                f"{_FEWER_BITS if has_32_bits else ''}The estimate is cautious: "
+                "`split_batches(model, 1)` does without it."
             )
         self._floor, self._reusable = beside(), max(self._reusable, needs[size])
         if size < start:

@@ -1,0 +1,383 @@
+"""Keeps 16-bit weights and 8-bit state in their stored form, and shows them to a rule as float32.
+
+A rule reads and assigns a `View` as it does any variable. A read unpacks, and an assignment packs.
+`Storage.run` does each once for a whole stage of the update, and a slice at a time.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from .. import compat
+from ..backends import backend
+from ..backends.base.loop import dtype_of, is_float
+from ..backends.base.slices import GROUP
+from ..compat import is_overwritten, name_of
+from ..protocols import Operand, Optimizer, Tensor, Variable
+from ..shadowing import shadowed
+from . import formats
+from .formats import Codes, Format, Mirrored, Split
+
+# Smaller variables keep float32 state. They hold few of a model's weights.
+_LEAST_FOR_CODES = 4096
+_PLAIN = Format()
+# The names of the scales begin so.
+SCALES = "state_scales_"
+
+
+def has_16_bits(variable: Variable) -> bool:
+    return dtype_of(variable) in ("float16", "bfloat16") and not is_overwritten(variable)
+
+
+def _has_codes(weight: Variable, bits: int) -> bool:
+    return bits == 8 and math.prod(weight.shape) >= _LEAST_FOR_CODES and not is_overwritten(weight)
+
+
+def is_stored(weight: Variable, bits: int) -> bool:
+    return has_16_bits(weight) or _has_codes(weight, bits)
+
+
+def format_of(optimizer: Any, weight: Variable, name: str | None, bits: int) -> Format:
+    """Return the format of the weight's state of this name, or for `None` of the weight itself."""
+    if name is None or name == "average":
+        if not has_16_bits(weight):
+            return _PLAIN
+        dtype = dtype_of(weight)
+        return Mirrored(dtype) if name else Split(dtype, 8 if _has_codes(weight, bits) else 16)
+    return formats.codes_for(optimizer, name) if _has_codes(weight, bits) else _PLAIN
+
+
+class Stored:
+    """Holds one float32 array in the variables of its format."""
+
+    def __init__(self, storage: "Storage", format: Format, variables: list[Variable]) -> None:
+        self.storage, self.format, self.variables = storage, format, variables
+        self.shape = tuple(variables[0].shape)
+        # The unpacked value, for as long as it counts in place of the stored one.
+        self.held: Tensor | None = None
+
+    def read(self) -> list[Tensor]:
+        with shadowed(self.storage, is_open=False), shadowed(self, held=None):
+            return [backend.tensor_of(variable) for variable in self.variables]
+
+    def write(self, values: Sequence[Tensor]) -> None:
+        self.held = None
+        with shadowed(self.storage, is_open=False):
+            for variable, value in zip(self.variables, values, strict=True):
+                variable.assign(value)
+
+    def unpacked(self) -> Tensor:
+        return self.format.unpack(*self.read())
+
+    def value(self) -> Tensor:
+        if self.held is not None:
+            return self.held
+        value = self.unpacked()
+        if backend.has_mutable_tensors and self.storage.is_open:  # a rule may change it in place
+            self.held = value
+        return value
+
+    def assign(self, value: Any) -> Tensor:
+        value = ops.cast(backend.tensor_of(value), "float32")
+        if self.storage.is_running and self.held is not None:
+            self.held = value
+        else:
+            self.write(self.format.pack(value, self.storage.dither([self], 0, self.shape)))
+        return value
+
+
+class View(keras.Variable):
+    """Is a variable of the optimizer's, which acts as its float32 value during an update."""
+
+    stored: Stored
+
+    @property
+    def is_unpacked(self) -> bool:
+        stored = self.stored
+        return stored.held is not None or (stored.storage.is_open and stored.format is not _PLAIN)
+
+    @property
+    def value(self) -> Any:
+        return self.stored.value() if self.is_unpacked else super().value
+
+    @property
+    def dtype(self) -> str:
+        return "float32" if self.is_unpacked else str(super().dtype)
+
+    @property
+    def shape(self) -> Any:
+        return super().shape if self.stored.held is None else self.stored.held.shape
+
+    def assign(self, value: Any) -> Any:
+        """At other times, floats are packed too. So a float32 state loads into codes."""
+        self.stored.storage.note_assignment(self.stored)
+        if self.is_unpacked or ("int" in self.dtype and _is_float(value)):
+            return self.stored.assign(value)
+        return super().assign(value)
+
+
+class StandIn(View):
+    """Stands for a model's weight in the rule. It has the weight's names and attributes."""
+
+    is_unpacked = True
+
+    def __init__(self, weight: Variable, stored: Stored) -> None:
+        vars(self).update(weight=weight, stored=stored)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("weight"), name)
+
+    @property
+    def name(self) -> str:
+        return str(self.weight.name)
+
+
+class Residual(keras.Variable):
+    """Holds a weight's next bits. It also takes a residual of another width, or a float one."""
+
+    stored: Stored
+
+    def assign(self, value: Any) -> Any:
+        dtype = dtype_of(value) if hasattr(value, "dtype") else self.dtype
+        if dtype != self.dtype and isinstance(format := self.stored.format, Split):
+            bits = {"int8": 8, "int16": 16}.get(dtype, None if is_float(value) else format.bits)
+            value = format.residual_for(self.stored.read()[0], backend.tensor_of(value), bits)
+        return super().assign(value)
+
+    # `tf.train.Checkpoint` refuses another dtype, so it gets float32, as format 2 has.
+
+    def _serialize_to_tensors(self) -> dict[str, Tensor]:
+        return {compat.VARIABLE_VALUE: ops.cast(self.value, "float32")}
+
+    def _restore_from_tensors(self, tensors: dict[str, Tensor]) -> None:
+        value = tensors[compat.VARIABLE_VALUE]
+        are_whole = backend.known(ops.all(value == ops.round(value)))
+        self.assign(ops.cast(value, self.dtype) if are_whole is None or are_whole else value)
+
+
+def _is_float(value: Any) -> bool:
+    return is_float(value if hasattr(value, "dtype") else np.asarray(value))
+
+
+def weight_for(operand: Any) -> Variable:
+    return operand.weight if isinstance(operand, StandIn) else operand
+
+
+def _zeros_like(variable: Variable, dtype: str, name: str) -> Any:
+    options = {"trainable": False, "autocast": False, "layout": compat.layout_of(variable)}
+    with backend.beside(variable):
+        return keras.Variable("zeros", tuple(variable.shape), dtype, name=name, **options)
+
+
+class Storage:
+    """Holds the stored form of an optimizer's weights and state. All dicts go by position."""
+
+    def __init__(self, optimizer: Optimizer, weights: Sequence[Variable], bits: int) -> None:
+        self._optimizer, self._bits, self._all = optimizer, bits, list(weights)
+        # Whether views act as float32; whether `run` is running; whether the rule is being built.
+        self.is_open = self.is_running = self._is_building = False
+        # A further number for the dither, where state is packed several times in a window.
+        self.micro_batch: Any = 0
+        self.weights: dict[int, Stored] = {}
+        self.moments: dict[int, list[Stored]] = {}
+        self.averages: dict[int, Stored] = {}
+        for i, weight in enumerate(weights):
+            if is_stored(weight, bits):
+                self.weights[i], self.moments[i] = self._stored_weight(weight), []
+        self._positions = {id(self._all[i]): i for i in self.weights}
+        # The rule updates these: each weight, or a stand-in for a 16-bit one.
+        self.operands = [
+            StandIn(x, self.weights[i]) if has_16_bits(x) else x for i, x in enumerate(weights)
+        ]
+        self._codes: list[Stored] = []
+
+    def _stored_weight(self, weight: Variable) -> Stored:
+        if dtype_of(weight) not in ("float32", "float16", "bfloat16") or (
+            _has_codes(weight, self._bits) and not backend.can_group(weight)
+        ):
+            raise ValueError(
+                "`state_bits=8` serves float32, bfloat16 and float16 weights, and on torch only "
+                f"those that are not sharded. Leave it out. Received: the {dtype_of(weight)} "
+                f"weight '{name_of(weight)}'"
+            )
+        stored = Stored(self, format_of(self._optimizer, weight, None, self._bits), [weight])
+        if isinstance(stored.format, Split):
+            residual = _zeros_like(weight, f"int{stored.format.bits}", "residual")
+            compat.set_path(residual, name_of(weight))
+            stored.variables.append(_as(Residual, residual, stored))
+        return stored
+
+    # The build
+
+    @contextmanager
+    def building(self) -> Iterator[None]:
+        """Build the rule in this block. The further variables are listed after the rule's own."""
+        with shadowed(self, _is_building=True), self.open():
+            yield
+        for variable in self.variables:
+            compat.track(self._optimizer, variable)
+
+    def add_state(
+        self,
+        add: Callable[..., Any],
+        reference_variable: Variable,
+        name: str | None = None,
+        initializer: Any = "zeros",
+    ) -> Variable:
+        """Serve `add_variable_from_reference`. State that comes after the build is float32."""
+        weight = weight_for(reference_variable)
+        if (i := self._positions.get(id(weight))) is None:
+            return add(weight, name, initializer)  # type: ignore[no-any-return]
+        variable = add(compat.with_dtype(weight, "float32"), name, initializer)
+        if not self._is_building:
+            return variable  # type: ignore[no-any-return]
+        format = format_of(self._optimizer, weight, name or "", self._bits)
+        stored = Stored(self, format, [variable])
+        with keras.name_scope(self._optimizer.name, caller=self._optimizer), backend.beside(weight):
+            if isinstance(format, Mirrored):
+                rounded = variable.name.removesuffix("average") + "rounded_average"
+                stored.variables.append(_zeros_like(weight, format.dtype, rounded))
+            elif isinstance(format, Codes):
+                self._add_codes(stored, format, is_zero=initializer == "zeros")
+        if name == "average":
+            self.averages[i] = stored
+        else:
+            self.moments[i].append(stored)
+        return _as(View, variable, stored)
+
+    def _add_codes(self, stored: Stored, format: Codes, is_zero: bool) -> None:
+        [variable], groups = stored.variables, -(-math.prod(stored.shape) // GROUP)
+        first = None if is_zero else format.pack(backend.snapshot(variable), formats.NEAREST)
+        compat.make_anew(variable, format.dtype)
+        # A layout map must not take the scales for the weight, so they do not have its name.
+        name = f"{SCALES}{len(self._codes)}"
+        stored.variables.append(
+            keras.Variable("zeros", (groups,), "float32", trainable=False, name=name)
+        )
+        self._codes.append(stored)
+        if first:
+            stored.write(first)
+
+    def note_assignment(self, stored: Stored) -> None:
+        """Keep in float32 what the rule assigns in its build, since that is a copy of a weight."""
+        if self._is_building and self.is_open and stored in self._codes:
+            self._codes.remove(stored)
+            stored.format, stored.held, stored.variables = _PLAIN, None, stored.variables[:1]
+            compat.make_anew(stored.variables[0], "float32")
+
+    @property
+    def for_16_bits(self) -> list[Variable]:
+        """The residuals, and then the rounded averages."""
+        return [
+            v for x in (*self.weights.values(), *self.averages.values()) for v in x.variables[1:]
+        ]
+
+    @property
+    def variables(self) -> list[Variable]:
+        return self.for_16_bits + [stored.variables[1] for stored in self._codes]
+
+    # The update
+
+    def operand_for(self, weight: Variable) -> Variable:
+        i = self._positions.get(id(weight))
+        return weight if i is None else self.operands[i]
+
+    @contextmanager
+    def open(self) -> Iterator[None]:
+        """Make the views act as float32 in this block."""
+        with shadowed(self, is_open=True):
+            try:
+                yield
+                self.release(*self.weights)
+            finally:
+                for stored in self._of(*self.weights):
+                    stored.held = None
+
+    def _of(self, *positions: int) -> Iterator[Stored]:
+        for i in (i for i in positions if i in self.weights):
+            yield from (self.weights[i], *self.moments[i], *filter(None, [self.averages.get(i)]))
+
+    def release(self, *positions: int) -> None:
+        """Pack what a rule has read of these weights and their state, and may have changed."""
+        for stored in self._of(*positions):
+            if stored.held is not None:
+                stored.assign(stored.held)
+
+    def dither(self, packed: Sequence[Stored], start: Any, shape: tuple[int, ...]) -> Operand:
+        if not (self.is_open and any(stored.format.is_dithered for stored in packed)):
+            return formats.NEAREST
+        updates = ops.cast(backend.tensor_of(self._optimizer.iterations), "int32")
+        return formats.dither(start, shape, updates + ops.cast(self.micro_batch, "int32") * 7919)
+
+    def run(
+        self,
+        function: Callable[..., Any],
+        changed: Sequence[Stored],
+        read: Sequence[Stored] = (),
+        tensors: Sequence[Tensor] = (),
+        *,
+        is_elementwise: bool,
+        guard: Tensor | None = None,
+    ) -> None:
+        """Unpack these arrays of one weight, call `function(*tensors)`, and pack those it changes.
+
+        If the function `is_elementwise`, that goes a slice at a time. Unless the `guard` holds, the
+        stored values stay.
+        """
+        for stored in (x for x in (*changed, *read) if x.held is not None):
+            stored.assign(stored.held)
+
+        def on_slice(start: Any, arrays: list[Tensor]) -> list[Tensor]:
+            given = iter(arrays)
+            with ExitStack() as stack:
+                for stored in (*changed, *read):
+                    held = stored.format.unpack(*(next(given) for _ in stored.variables))
+                    stack.enter_context(shadowed(stored, held=held))
+                with shadowed(self, is_running=True):
+                    function(*given)
+                dither = self.dither(changed, start, tuple(arrays[0].shape))
+                new = [x for stored in changed for x in stored.format.pack(stored.value(), dither)]
+            if guard is None:
+                return new
+            return [ops.where(guard, x, old) for x, old in zip(new, arrays, strict=False)]
+
+        with backend.after(backend.progress()):  # a graph would unpack all weights at once
+            arrays = [x for stored in (*changed, *read) for x in stored.read()] + list(tensors)
+            count = sum(len(stored.variables) for stored in changed)
+            if is_elementwise and not compat.is_sharded(changed[0].variables[0]):
+                results = iter(backend.in_slices(on_slice, arrays, count))
+            else:
+                results = iter(on_slice(0, arrays))
+            for stored in changed:
+                stored.write([next(results) for _ in stored.variables])
+
+    def take_average(self, position: int) -> None:
+        weight, average = self.weights[position], self.averages[position]
+        self.run(lambda: weight.assign(average.value()), [weight], [average], is_elementwise=True)
+
+    # Saving
+
+    def as_in_stock(self, variables: Sequence[Variable]) -> list[Variable]:
+        """Return these variables of the optimizer, with each EMA replaced by its rounded copy."""
+        rounded = {id(x.variables[0]): x.variables[-1] for x in self.averages.values()}
+        return [rounded.get(id(variable), variable) for variable in variables]
+
+    def start_for(self, assignments: Sequence[tuple[Variable, Any]]) -> list[tuple[Variable, Any]]:
+        """Return the further assignments for a loaded state that has no residuals."""
+        given = {id(variable): value for variable, value in assignments}
+        residuals = (v for stored in self.weights.values() for v in stored.variables[1:])
+        averages = (x.variables for x in self.averages.values() if x.variables[1:])
+        zeros = [(v, np.zeros(v.shape, v.dtype)) for v in residuals]
+        return zeros + [(rounded, given[id(exact)]) for exact, rounded in averages]
+
+
+def _as(cls: type, variable: Any, stored: Stored) -> Variable:
+    """Give a variable that Keras has made, named and placed one of the classes above."""
+    vars(variable)["stored"] = stored
+    variable.__class__ = cls
+    return variable  # type: ignore[no-any-return]
