@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import AbstractContextManager
+from itertools import chain
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -185,11 +186,13 @@ def _update_seconds(dtype: str, bits: int, mode: str) -> Row:
     optimizer.accumulate([v.value for v in model.weights])
     groups = model.trainable_variables, optimizer.variables
     if mode == "jit":
-        compiled = sys.modules["jax"].jit(optimizer.stateless_flush, donate_argnums=(0, 1))
+        compiled = sys.modules["jax"].jit(
+            lambda weights, state: optimizer.stateless_flush(state, weights), donate_argnums=(0, 1)
+        )
 
         def update() -> None:
-            results = compiled(*([v.value for v in group] for group in groups[::-1]))
-            for variable, value in zip(sum(groups, []), sum(results, []), strict=True):
+            results = compiled(*([v.value for v in group] for group in groups))
+            for variable, value in zip(chain(*groups), chain(*results), strict=True):
                 variable.assign(value)
     elif mode == "eager":
         update = optimizer.flush
@@ -199,7 +202,7 @@ def _update_seconds(dtype: str, bits: int, mode: str) -> Row:
         optimizer._window.pending.assign(1)
         began = time.perf_counter()
         update()
-        keras.ops.convert_to_numpy(model.weights[-1])
+        keras.ops.convert_to_numpy(model.weights[-1].value[0])
         times.append(time.perf_counter() - began)
     return {"update s": min(times[1:])}
 

@@ -139,7 +139,7 @@ class BufferWindow(Window):
         dtypes = [(b.dtype, v.dtype) for b, v in zip(buffers, update.variables, strict=True)]
         # The user's code gets copies, since an update that it fails is tried again on the buffers.
         in_place = update.as_stock and self.optimizer.gradient_transform is None
-        clips = any(getattr(self.optimizer, name) for name in CLIPPING)
+        clips = any(getattr(self.optimizer, name) for name in CLIPPING) and not update.clips_late
         if update.divides_late and in_place and not clips and all(a == b for a, b in dtypes):
             update.divisor = divisor  # saves a pass over the model
             return sums

@@ -52,6 +52,9 @@ class Format:
         return 4
 
 
+PLAIN = Format()
+
+
 def _power_of_two(value: Tensor) -> Tensor:
     """Return the largest that is not above the value's magnitude."""
     return backend.bitcast(backend.bitcast(value, "int32") & 0x7F800000, "float32")

@@ -179,8 +179,8 @@ class MomentWindow(Window):
             moments = slots(optimizer, kind)
             coded = [i for i in given if "int" in moments[i].dtype]
             if plain := [i for i in given if i not in coded]:
-                gradients, kept = ([group[i] for i in plain] for group in (given, keep))
-                backend.blend([moments[i] for i in plain], gradients, kept, factor, squared)
+                dense, kept = [given[i] for i in plain], [keep[i] for i in plain]
+                backend.blend([moments[i] for i in plain], dense, kept, factor, squared)
             for i in coded:
                 blend = partial(_blend, moments[i], keep[i], factor, squared)
                 with storage.open(), shadowed(storage, micro_batch=seen[i] + 1):

@@ -1,7 +1,6 @@
-"""Keeps 16-bit weights and 8-bit state in their stored form, and shows them to a rule as float32.
+"""Keeps 16-bit weights and 8-bit state in their stored form, and runs an update's stages on them.
 
-A rule reads and assigns a `View` as it does any variable. A read unpacks, and an assignment packs.
-`Storage.run` does each once for a whole stage of the update, and a slice at a time.
+A stage unpacks a slice, runs the rule on it in float32, and packs it again.
 """
 
 import math
@@ -15,17 +14,17 @@ from keras import ops
 
 from .. import compat
 from ..backends import backend
-from ..backends.base.loop import dtype_of, is_float
+from ..backends.base.loop import dtype_of
 from ..backends.base.slices import GROUP
 from ..compat import is_overwritten, name_of
 from ..protocols import Operand, Optimizer, Tensor, Variable
 from ..shadowing import shadowed
 from . import formats
-from .formats import Codes, Format, Mirrored, Split
+from .formats import PLAIN, Codes, Format, Mirrored, Split
+from .views import Residual, StandIn, Stored, View, weight_for
 
 # Smaller variables keep float32 state. They hold few of a model's weights.
 _LEAST_FOR_CODES = 4096
-_PLAIN = Format()
 # The names of the scales begin so.
 SCALES = "state_scales_"
 
@@ -46,126 +45,10 @@ def format_of(optimizer: Any, weight: Variable, name: str | None, bits: int) -> 
     """Return the format of the weight's state of this name, or for `None` of the weight itself."""
     if name is None or name == "average":
         if not has_16_bits(weight):
-            return _PLAIN
+            return PLAIN
         dtype = dtype_of(weight)
         return Mirrored(dtype) if name else Split(dtype, 8 if _has_codes(weight, bits) else 16)
-    return formats.codes_for(optimizer, name) if _has_codes(weight, bits) else _PLAIN
-
-
-class Stored:
-    """Holds one float32 array in the variables of its format."""
-
-    def __init__(self, storage: "Storage", format: Format, variables: list[Variable]) -> None:
-        self.storage, self.format, self.variables = storage, format, variables
-        self.shape = tuple(variables[0].shape)
-        # The unpacked value, for as long as it counts in place of the stored one.
-        self.held: Tensor | None = None
-
-    def read(self) -> list[Tensor]:
-        with shadowed(self.storage, is_open=False), shadowed(self, held=None):
-            return [backend.tensor_of(variable) for variable in self.variables]
-
-    def write(self, values: Sequence[Tensor]) -> None:
-        self.held = None
-        with shadowed(self.storage, is_open=False):
-            for variable, value in zip(self.variables, values, strict=True):
-                variable.assign(value)
-
-    def unpacked(self) -> Tensor:
-        return self.format.unpack(*self.read())
-
-    def value(self) -> Tensor:
-        if self.held is not None:
-            return self.held
-        value = self.unpacked()
-        if backend.has_mutable_tensors and self.storage.is_open:  # a rule may change it in place
-            self.held = value
-        return value
-
-    def assign(self, value: Any) -> Tensor:
-        value = ops.cast(backend.tensor_of(value), "float32")
-        if self.storage.is_running and self.held is not None:
-            self.held = value
-        else:
-            self.write(self.format.pack(value, self.storage.dither([self], 0, self.shape)))
-        return value
-
-
-class View(keras.Variable):
-    """Is a variable of the optimizer's, which acts as its float32 value during an update."""
-
-    stored: Stored
-
-    @property
-    def is_unpacked(self) -> bool:
-        stored = self.stored
-        return stored.held is not None or (stored.storage.is_open and stored.format is not _PLAIN)
-
-    @property
-    def value(self) -> Any:
-        return self.stored.value() if self.is_unpacked else super().value
-
-    @property
-    def dtype(self) -> str:
-        return "float32" if self.is_unpacked else str(super().dtype)
-
-    @property
-    def shape(self) -> Any:
-        return super().shape if self.stored.held is None else self.stored.held.shape
-
-    def assign(self, value: Any) -> Any:
-        """At other times, floats are packed too. So a float32 state loads into codes."""
-        self.stored.storage.note_assignment(self.stored)
-        if self.is_unpacked or ("int" in self.dtype and _is_float(value)):
-            return self.stored.assign(value)
-        return super().assign(value)
-
-
-class StandIn(View):
-    """Stands for a model's weight in the rule. It has the weight's names and attributes."""
-
-    is_unpacked = True
-
-    def __init__(self, weight: Variable, stored: Stored) -> None:
-        vars(self).update(weight=weight, stored=stored)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self).get("weight"), name)
-
-    @property
-    def name(self) -> str:
-        return str(self.weight.name)
-
-
-class Residual(keras.Variable):
-    """Holds a weight's next bits. It also takes a residual of another width, or a float one."""
-
-    stored: Stored
-
-    def assign(self, value: Any) -> Any:
-        dtype = dtype_of(value) if hasattr(value, "dtype") else self.dtype
-        if dtype != self.dtype and isinstance(format := self.stored.format, Split):
-            bits = {"int8": 8, "int16": 16}.get(dtype, None if is_float(value) else format.bits)
-            value = format.residual_for(self.stored.read()[0], backend.tensor_of(value), bits)
-        return super().assign(value)
-
-    # `tf.train.Checkpoint` refuses another dtype, so it gets float32, as format 2 has.
-
-    def _serialize_to_tensors(self) -> dict[str, Tensor]:
-        return {compat.VARIABLE_VALUE: ops.cast(self.value, "float32")}
-
-    def _restore_from_tensors(self, tensors: dict[str, Tensor]) -> None:
-        value = tensors[compat.VARIABLE_VALUE]
-        are_whole = backend.known(ops.all(value == ops.round(value)))
-        self.assign(ops.cast(value, self.dtype) if are_whole is None or are_whole else value)
-
-
-def _is_float(value: Any) -> bool:
-    return is_float(value if hasattr(value, "dtype") else np.asarray(value))
-
-
-def weight_for(operand: Any) -> Variable:
-    return operand.weight if isinstance(operand, StandIn) else operand
+    return formats.codes_for(optimizer, name) if _has_codes(weight, bits) else PLAIN
 
 
 def _zeros_like(variable: Variable, dtype: str, name: str) -> Any:
@@ -232,10 +115,10 @@ class Storage:
         """Serve `add_variable_from_reference`. State that comes after the build is float32."""
         weight = weight_for(reference_variable)
         if (i := self._positions.get(id(weight))) is None:
-            return add(weight, name, initializer)  # type: ignore[no-any-return]
+            return add(weight, name, initializer)
         variable = add(compat.with_dtype(weight, "float32"), name, initializer)
         if not self._is_building:
-            return variable  # type: ignore[no-any-return]
+            return variable
         format = format_of(self._optimizer, weight, name or "", self._bits)
         stored = Stored(self, format, [variable])
         with keras.name_scope(self._optimizer.name, caller=self._optimizer), backend.beside(weight):
@@ -267,7 +150,7 @@ class Storage:
         """Keep in float32 what the rule assigns in its build, since that is a copy of a weight."""
         if self._is_building and self.is_open and stored in self._codes:
             self._codes.remove(stored)
-            stored.format, stored.held, stored.variables = _PLAIN, None, stored.variables[:1]
+            stored.format, stored.held, stored.variables = PLAIN, None, stored.variables[:1]
             compat.make_anew(stored.variables[0], "float32")
 
     @property
@@ -380,4 +263,4 @@ def _as(cls: type, variable: Any, stored: Stored) -> Variable:
     """Give a variable that Keras has made, named and placed one of the classes above."""
     vars(variable)["stored"] = stored
     variable.__class__ = cls
-    return variable  # type: ignore[no-any-return]
+    return variable

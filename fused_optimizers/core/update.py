@@ -18,7 +18,8 @@ from .checks import checked_gradients
 from .moments import MomentWindow
 from .pending import Fault, mark
 from .rules import Mixin, is_elementwise, rule_of, updates_as_stock
-from .storage import StandIn, Storage, View, has_16_bits, is_stored, weight_for
+from .storage import Storage, has_16_bits, is_stored
+from .views import StandIn, View, weight_for
 from .window import Kept, Update, Window
 
 
@@ -78,6 +79,7 @@ class Updating(Mixin):
         if storage and isinstance(self, keras.optimizers.Nadam):
             update.kernel = None  # which advances a product of all variables at each call
         update.divides_late = bool(update.kernel or storage)
+        update.clips_late = bool(storage and self.global_clipnorm)
         # We wrap the bound method, since an override would miss a subclass's own `update_step`.
         step = partial(self._watched_step, self.update_step)
         can_fail_unwritten = self.gradient_transform is not None and replicas.count == 1
@@ -148,6 +150,16 @@ class Updating(Mixin):
 
     def _get_current_learning_rate(self) -> Any:
         return self._running.rate if self._running else super()._get_current_learning_rate()
+
+    def _clip_gradients(self, gradients: list[Tensor]) -> Any:
+        """Put `global_clipnorm` into a late division. Keras's would copy all gradients."""
+        update = self._running
+        if not (update and update.clips_late) or update.divisor is None:
+            return super()._clip_gradients(gradients)
+        norm = backend.cast(ops.sqrt(ops.sum(backend.squares(gradients))), self._window.dtype)
+        # As in Keras, an infinite norm gives NaN.
+        update.divisor = backend.xp.maximum(update.divisor, norm / self.global_clipnorm) + 0 * norm
+        return gradients
 
     def _parted(self, variables: list[Variable]) -> tuple[list[int], list[int]]:
         """Return the indices of the variables whose state is as Keras has it, and of the others."""
@@ -289,7 +301,7 @@ class Updating(Mixin):
         if self._storage and self._storage.is_open:
             variable = self._storage.operand_for(variable)
         if isinstance(variable, View):
-            return getattr(variable, method)  # type: ignore[no-any-return]
+            return getattr(variable, method)
         return partial(getattr(super(), method), variable)
 
     # One variable's step. One to which the window gave no gradient is left alone, with its moments.
@@ -301,7 +313,7 @@ class Updating(Mixin):
         divisor = self._running.divisor
 
         def divided(gradient: Tensor, variable: Variable) -> None:
-            if not isinstance(divisor, float):
+            if divisor is not None:
                 [gradient] = backend.divide([gradient], divisor)
             step(gradient, variable, rate)
 

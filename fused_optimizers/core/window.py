@@ -48,7 +48,9 @@ class Update:
     kernel: Callable[..., None] | None = None
     # Whether each variable's step can divide its own sum, and the division that is left to it.
     divides_late: bool = False
-    divisor: Tensor | float = 1.0
+    # Whether `global_clipnorm` can be a part of that division.
+    clips_late: bool = False
+    divisor: Tensor | None = None
     # With statistics: the squared norm of the sums.
     square: Any = None
     # What a failure would leave behind: buffers divided in place, and weights half written.

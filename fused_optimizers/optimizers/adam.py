@@ -8,7 +8,7 @@ from keras import ops
 from .. import compat
 from ..backends import backend
 from ..core.arguments import Default, LearningRate, Options, OptionsBesideWeightDecay
-from ..core.storage import View
+from ..core.views import View
 from ..core.window import Update
 from ..shadowing import shadowed
 from .accumulating import Accumulating, dedicated

@@ -138,7 +138,8 @@ def _copy(source: Accumulating, given: Settings) -> Accumulating:
     config = compat.config_with_live_rate(source, source.get_config)
     with compat.scope_of(source):
         config["gradient_transform"] = source.gradient_transform
-        result = type(source)(**config | given | {"accumulation_steps": source.accumulation_steps})
+        config.update(given, accumulation_steps=source.accumulation_steps)
+        result = type(source)(**config)
         stock.copy_exclusions(source, result)
         if source.built:
             result.build(compat.model_variables(source))

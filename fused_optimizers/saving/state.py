@@ -16,7 +16,7 @@ from ..core.formats import codes_in_a_file
 from ..core.moments import with_buffer
 from ..core.rules import rule_of, stock_rules
 from ..core.statistics import BLANK
-from ..core.storage import Residual, View
+from ..core.views import Residual, View
 from ..core.window import Window
 from ..protocols import Optimizer, Variable
 from ..warnings import AccumulationWarning

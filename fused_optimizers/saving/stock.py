@@ -13,7 +13,8 @@ from .. import compat
 from ..core.buffer import BufferWindow
 from ..core.moments import with_buffer
 from ..core.rules import rule_of
-from ..core.storage import Storage, View
+from ..core.storage import Storage
+from ..core.views import View
 from ..core.window import Window
 from ..protocols import Optimizer, Variable
 from ..warnings import AccumulationWarning

@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import pytest
 from helpers.splitting import assert_as_unsplit, compiled
-from helpers.support import BACKEND, FAST_MODE, arrays, mlp, regression
+from helpers.support import BACKEND, FAST_MODE, Loop, arrays, flat, mlp, regression
 from keras import layers, ops
 
 import fused_optimizers as fo
@@ -91,6 +91,22 @@ def test_the_host_reads_no_tensor_between_recomputed_blocks(monkeypatch):
         noting(torch.Tensor, name, "r")
     model.train_on_batch(X, Y)
     assert "".join(events).strip("r") == "bbb"
+
+
+@pytest.mark.backends("tensorflow")
+def test_auto_clustering_keeps_the_residual_of_a_16_bit_weight():
+    import tensorflow as tf
+
+    loop = Loop(fo.SGDAccumulated(1, 2.0**-12), start=[np.ones(4)], dtype="bfloat16")
+
+    @tf.function
+    def step():
+        with tf.xla.experimental.jit_scope():
+            loop.optimizer.apply([tf.ones(4)], loop.variables)
+
+    for _ in range(32):
+        step()
+    np.testing.assert_array_equal(flat(loop.weights), 1 - 2.0**-7)
 
 
 class Reading(layers.Layer):

@@ -1,11 +1,15 @@
 """What XLA makes of a step: no array of the model's size is copied, or written in vain."""
 
+import math
 import re
 from importlib.metadata import version
 
 import keras
 import pytest
 from helpers.support import BACKEND, arrays, ours
+
+from fused_optimizers.backends import backend
+from fused_optimizers.backends.base.slices import Slices
 
 pytestmark = [pytest.mark.backends("tensorflow", "jax"), pytest.mark.quick]
 SHAPE, VARIABLES = (96, 80), 3
@@ -31,14 +35,14 @@ def optimized_hlo(optimizer, weighed):
     return step.experimental_get_compiler_ir(gradients, options)(stage="optimized_hlo")
 
 
-def model_sized_operations(hlo):
+def model_sized_operations(hlo, array="f32[96,80]"):
     """The operation behind each such array that reaches memory, as one in a fusion does not."""
     fused = set(re.findall(r" fusion\(.*calls=(%?[\w.-]+)", hlo))
     operations = [
         operation
         for name, body in re.findall(r"^(?:ENTRY )?(\S+) [^\n]*{$(.*?)^}", hlo, re.M | re.S)
         if name not in fused
-        for operation in re.findall(r"= f32\[{},{}\]\S* ([\w-]+)\(".format(*SHAPE), body)
+        for operation in re.findall(rf"= {re.escape(array)}\S* ([\w-]+)\(", body)
     ]
     return [name for name in operations if name not in ("parameter", "get-tuple-element")]
 
@@ -62,3 +66,14 @@ def test_each_array_of_the_state_is_written_once_and_never_copied(rule, options,
         operations = [name for name in operations if name != "multiply"]
     assert operations.count("copy") == copies
     assert len(operations) - copies == written * VARIABLES, operations
+
+
+@pytest.mark.parametrize("options", [{}, {"weight_decay": 0.1, "global_clipnorm": 1.0}], ids=str)
+def test_8_bit_state_is_never_unpacked_whole(options, monkeypatch):
+    monkeypatch.setattr(type(backend), "slices_of", lambda *_: Slices(math.prod(SHAPE), 1280))
+    hlo = optimized_hlo(ours("Adam", 4, state_bits=8, **options), weighed=False)
+    flat = model_sized_operations(hlo, "f32[7680]")
+    made = [name for name in model_sized_operations(hlo) + flat if name != "bitcast"]
+    # The buffer is written, and the weight once for the decay and once for the rule.
+    copies = made.count("copy") if lists_copies_in_a_skipped_branch() else 0
+    assert len(made) - copies == (2 + bool(options)) * VARIABLES, made

@@ -106,6 +106,17 @@ def test_arrays_go_on_from_the_last_checkpoint_or_the_update_after_a_signal(tmp_
 
 
 @pytest.mark.once
+def test_8_bit_state_comes_from_the_file_and_goes_on_at_a_resume(tmp_path):
+    project = write_project(tmp_path, keras.layers.Dense(64, "tanh"), keras.layers.Dense(64))
+    settings = ["compile.optimizer.config.state_bits=8", "fit.checkpoint_every=1", FATE]
+    stopped(project, settings, (1, 6))
+    assert resumed(project, settings) == (1, 4)
+    assert_as_unbroken(project, settings)
+    optimizer = keras.saving.load_model(project / "out/model.keras").optimizer
+    assert {"int8", "uint8"} < {variable.dtype for variable in optimizer.variables}
+
+
+@pytest.mark.once
 def test_statistics_reach_the_history_and_go_on_at_a_resume(project):
     saver = "{class_name: ModelCheckpoint, config: {filepath: 'after-{updates:02d}.keras'}}"
     settings = ["compile.optimizer.config.track_statistics=true", "fit.checkpoint_every=1"]

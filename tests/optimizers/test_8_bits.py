@@ -74,7 +74,6 @@ def test_each_rule_follows_its_32_bit_run(case):
     losses = [least_squares(loop, 200) for loop in (actual, expected)]
     assert losses[1] < 0.7 * least_squares(loop_of(stock(rule)), 0)
     assert losses[0] == pytest.approx(losses[1], rel=0.01)
-    print("D", case, distance(actual.weights, expected.weights, START), losses)
     assert distance(actual.weights, expected.weights, START) < 0.1
     assert {v.dtype for v in actual.optimizer.variables} & {"int8", "uint8", "int16"}
 
@@ -177,7 +176,6 @@ def test_a_word_that_never_came_stays_and_a_rare_one_does_not_jump(rule):
     start = [np.zeros((64, 64), "float32")]
     actual, expected = trained(adam(rule), given=given, updates=30, start=start)
     [ours_moved], [stock_moved] = map(np.abs, (actual.weights, expected.weights))
-    print("D", rule, ours_moved[:, 3:].max() / stock_moved[:, 3:].max())
     assert not ours_moved[:, 1:3].any()
     assert ours_moved[:, 3:].max() < 2 * stock_moved[:, 3:].max()
 

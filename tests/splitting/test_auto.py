@@ -222,6 +222,29 @@ def test_the_optimizer_s_state_counts_before_it_is_built(monkeypatch):
 
 
 @pytest.mark.once
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("bits", [32, 8])
+@pytest.mark.parametrize("rule", ["Adam", "Ftrl"])
+def test_the_state_is_counted_in_its_real_bytes(rule, bits, dtype):
+    model = keras.Sequential([keras.Input((5,)), *(layers.Dense(300, dtype=dtype) for _ in "ab")])
+    optimizer = getattr(fo, f"{rule}Accumulated")(2, state_bits=bits, use_ema=rule == "Ftrl")
+    counted = memory.of_unbuilt_state(model, [optimizer])
+    optimizer.build(model.weights)
+    assert counted == pytest.approx(sum(x.nbytes for x in optimizer.get_weights()), rel=0.01)
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("bits", [32, 8])
+def test_the_error_names_8_bit_state_and_does_not_turn_it_on(bits):
+    model = mlp(fo.AdamAccumulated(1, state_bits=bits))
+    fo.split_batches(model, "auto", memory_limit=1000)
+    with pytest.raises(MemoryError) as raised:
+        model.train_on_batch(X, Y)
+    assert ("state_bits=8" in str(raised.value)) == (bits == 32)
+    assert model.optimizer.state_bits == bits
+
+
+@pytest.mark.once
 @given(
     rows=st.integers(1, 4096),
     fixed=st.floats(0, 0.99),

@@ -238,7 +238,7 @@ class Backend:
         """Return a faster update for a stock rule, of (optimizer, sums, variables, rate, divisor).
 
         The gradients are the sums over the divisor. The sums may be overwritten, unless a
-        `gradient_transform` returned them; the divisor is then 1.
+        `gradient_transform` returned them; the divisor is then `None`.
         """
         return None
 
@@ -301,23 +301,20 @@ class XlaBackend(Backend):
         self, function: SliceFunction, flat: list[Tensor], count: int, slices: Slices
     ) -> list[Tensor]:
         dtypes = [keras.backend.standardize_dtype(x.dtype) for x in flat[:count]]
+        as_bits = [dtype == "bfloat16" and self.is_on_cpu(flat[0]) for dtype in dtypes]
         widths = list(map(slices.width_in, flat))
 
-        def as_integers(arrays: list[Tensor]) -> list[Tensor]:
+        def viewed(arrays: list[Tensor], dtype: str) -> list[Tensor]:
             """On a CPU, XLA would widen a whole bfloat16 array in order to write a slice of it."""
-            pairs = zip(arrays, dtypes, strict=True)
-            return [self.bitcast(x, "int16") if d == "bfloat16" else x for x, d in pairs]
-
-        def as_given(arrays: list[Tensor]) -> list[Tensor]:
-            pairs = zip(arrays, dtypes, strict=True)
-            return [self.bitcast(x, d) if d == "bfloat16" else x for x, d in pairs]
+            pairs = zip(arrays, as_bits, strict=True)
+            return [self.bitcast(x, dtype) if is_viewed else x for x, is_viewed in pairs]
 
         def taken(number: Any, arrays: list[Tensor], widths: list[int]) -> list[Tensor]:
             return [self._take(x, number * n, n) for x, n in zip(arrays, widths, strict=False)]
 
         def written(number: Any, arrays: list[Tensor], given: list[Tensor]) -> list[Tensor]:
-            new = function(number * slices.width, as_given(given[:count]) + given[count:])
-            triples = zip(arrays, as_integers(new), widths, strict=False)
+            new = function(number * slices.width, viewed(given[:count], "bfloat16") + given[count:])
+            triples = zip(arrays, viewed(new, "int16"), widths, strict=False)
             return [self._put(x, number * n, part) for x, part, n in triples]
 
         # A turn reads the slice for the next one. If it read its own, XLA would copy each array.
@@ -326,9 +323,9 @@ class XlaBackend(Backend):
             arrays = written(number, carried[0], given)
             return arrays, taken(number + 1, arrays, widths)
 
-        arrays = as_integers(flat[:count])
+        arrays = viewed(flat[:count], "int16")
         arrays = ops.fori_loop(0, slices.full, turn, (arrays, taken(0, arrays, widths)))[0]
         if slices.full < slices.number:
             rest = [slices.part(slices.full, x) for x in (*arrays, *flat[count:])]
             arrays = written(slices.full, arrays, rest)
-        return as_given(arrays)
+        return viewed(arrays, "bfloat16")

@@ -230,7 +230,7 @@ def kernel(rule: type) -> Callable[..., None] | None:
     def run(
         optimizer: Any, sums: list[Tensor], variables: list[Variable], rate: Any, divisor: Any
     ) -> None:
-        divisor = float(divisor)
+        divisor = 1.0 if divisor is None else float(divisor)
         if ours is None or not _fits_our_kernels(sums, variables):
             divide_in_place(sums, divisor)
             stock(optimizer, sums, variables, rate)

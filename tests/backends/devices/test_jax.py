@@ -8,10 +8,11 @@ import jax
 import keras
 import numpy as np
 import pytest
-from helpers import language
+from helpers import compact, language
 from helpers.noise import assert_statistics, linear, linear_windows
 from helpers.splitting import Probe, assert_as_unsplit, contrastive
 from helpers.support import (
+    arrays,
     assert_same_training,
     fit,
     ignore_open_window,
@@ -187,3 +188,25 @@ def test_each_device_trims_and_recomputes_its_own_rows():
         language.assert_exact(
             language.language_model, language.rows(12), 2, split, metrics=language.accuracy
         )
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_8_bit_state_is_sharded_as_its_variable_and_changes_no_result(dtype):
+    x, y = arrays(0, [(16, 64), (16, 256)])
+
+    def trained():
+        model = keras.Sequential([keras.Input((64,)), layers.Dense(256, dtype=dtype, name="dense")])
+        model.set_weights(compact.first_weights([(64, 256), (256,)]))
+        model.compile(fo.AdamAccumulated(2, 1e-2, state_bits=8), "mse")
+        return model, model.get_weights(), fit(model, x, y, 4, 3)
+
+    mesh = distribution.DeviceMesh((2, 2), ["batch", "model"], distribution.list_devices())
+    layouts = distribution.LayoutMap(mesh)
+    layouts[".*kernel"] = (None, "model")
+    with distribution.ModelParallel(layout_map=layouts, batch_dim_name="batch").scope():
+        model, start, actual = trained()
+    assert compact.distance(actual, trained()[2], start) < (1e-3 if dtype == "float32" else 0.03)
+    codes, kernel = [v for v in model.optimizer.variables if "int8" in v.dtype], model.weights[0]
+    assert len(codes) == 2 + (dtype == "bfloat16")
+    assert not kernel.value.sharding.is_fully_replicated
+    assert all(v.value.sharding.is_equivalent_to(kernel.value.sharding, 2) for v in codes)

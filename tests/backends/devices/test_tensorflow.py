@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import halves, language, projects, splitting, support
+from helpers import compact, halves, language, projects, splitting, support
 from helpers.noise import assert_statistics, linear, linear_windows
 from helpers.splitting import SETTINGS, assert_as_unsplit, contrastive
 from helpers.support import RULES, Loop, arrays, assert_identical, assert_same_training
@@ -378,3 +378,28 @@ def test_the_command_splits_batches_of_uneven_rows_and_resumes(tmp_path, no_plot
     assert projects.run(tmp_path, *settings, "fit.epochs=1") == 0
     assert projects.run(tmp_path, *settings, flag="--resume") == 0
     projects.assert_equals_the_large_batch(tmp_path)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_replicas_with_8_bit_state_stay_equal(compiled):
+    settings = {"learning_rate": 1e-2, "weight_decay": 3.0, "global_clipnorm": 1.0, "use_ema": True}
+    strategy, start = mirrored(2, None), compact.first_weights()
+    with strategy.scope():
+        actual = Loop(fo.AdamAccumulated(1, state_bits=8, **settings), start=start, dtype="float16")
+    expected = Loop(keras.optimizers.Adam(**settings), start=start)
+
+    def step(shares):
+        own = tf.distribute.get_replica_context().replica_id_in_sync_group
+        actual.optimizer.apply([x[own] / 2 for x in shares], actual.variables)
+
+    run = functools.partial(strategy.run, step)
+    run = tf.function(run) if compiled else run
+    for first in range(0, 12, 2):
+        pair = compact.gradients(first), compact.gradients(first + 1)
+        run(([tf.stack(column) for column in zip(*pair, strict=True)],))
+        expected.apply(support.mean_of(pair))
+    assert compact.distance(actual.weights, expected.weights, start) < 0.03
+    codes = [v for v in actual.optimizer.variables if "int8" in v.dtype]
+    assert len(codes) == 3
+    for variable in actual.variables + codes:
+        assert_identical(*([x.numpy()] for x in variable.value.values))
