@@ -30,6 +30,7 @@ SUITES = {
     "activations": ("memory", BACKENDS),
     "state": ("memory", BACKENDS),
     "fine_tune": ("fine_tune", ("tensorflow",)),
+    "curves": ("curves", ("jax",)),
     "start": ("start", BACKENDS),
     "batch_norm": ("batch_norm", ("torch",)),
     "long_rows": ("long_rows", BACKENDS),
@@ -71,7 +72,9 @@ def main() -> None:
     parser.add_argument("--json", type=Path, help="write the rows to this file too")
     arguments = parser.parse_args()
     every = [
-        name for name in SUITES if name not in ("fine_tune", "start") or find_spec("keras_hub")
+        name
+        for name in SUITES
+        if name not in ("fine_tune", "curves", "start") or find_spec("keras_hub")
     ]
     names = every if arguments.suites == ["all"] else arguments.suites
     if unknown := set(names) - set(SUITES):

@@ -123,6 +123,12 @@ def test_fit_on_ranks(results):
 
 @pytest.mark.backends("torch")
 @pytest.mark.keras_since(3, 16)
+def test_small_steps_add_up_in_a_sharded_bfloat16_weight(results):
+    assert_ranks_equal(results, "bfloat16", [np.full((5, 2), 1 - 2.0**-7)], [np.ones((5, 2))])
+
+
+@pytest.mark.backends("torch")
+@pytest.mark.keras_since(3, 16)
 def test_sharded_weights_with_nan_in_one_shard(results):
     for rule, options in ranks.SHARDED:
         large = ranks.dense(stock(rule, **options))

@@ -127,4 +127,12 @@ if KERAS >= (3, 16):  # before, Keras knows nothing of ranks
             model.optimizer.apply(poisoned, [kernel, bias])
             fit(model, *arrays(0, [(8, 5), (8, 2)]), 4, 1)
         save(rule, model.get_weights())
+    with pytest.raises(ValueError, match="only those that are not sharded"):
+        wide = keras.Variable("ones", (64, 64), name="kernel")
+        fo.AdamAccumulated(1, state_bits=8).build([wide])
+    half = keras.Variable("ones", (5, 2), "bfloat16", name="kernel")
+    optimizer = fo.SGDAccumulated(1, 2.0**-12, weight_decay=2.0**-20)
+    for _ in range(32):
+        optimizer.apply([torch.ones_like(half.value)], [half])
+    save("bfloat16", [half.value.full_tensor().detach().float()])
 distributed.destroy_process_group()
