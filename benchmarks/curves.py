@@ -15,7 +15,6 @@ CHART = Path(__file__).parent.parent / "docs" / "curves.png"
 
 
 def _train(bits: int) -> Row:
-    import keras
     import keras_hub
     import text
     from distilgpt2 import LOSS, PRESET

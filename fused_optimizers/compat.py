@@ -341,6 +341,11 @@ def scope_of(optimizer: Any) -> AbstractContextManager[Any]:
     return strategy.scope()
 
 
+def without_broadcast(extended: Any) -> AbstractContextManager[Any]:
+    """Return a scope in which each worker of a strategy makes a variable's first value itself."""
+    return shadowed(extended, _num_workers=1) if "_num_workers" in vars(extended) else nullcontext()
+
+
 def torch_kernel(rule: type) -> Callable[..., None] | None:
     """Return Keras's multi-tensor update, a function of (optimizer, gradients, weights, rate)."""
     name = f"keras.src.backend.torch.optimizers.torch_{rule.__name__.lower()}"
@@ -385,13 +390,12 @@ def make_anew(variable: Any, dtype: str) -> None:
     variable._initialize_with_initializer(keras.initializers.Zeros())
 
 
-def decay_weight(optimizer: Any, rule: type, stand_in: Callable[[Any], Any], weight: Any) -> None:
-    """Apply the rule's weight decay to a stand-in, without a back end's own in-place form of it."""
-    decay = rule._apply_weight_decay  # type: ignore[attr-defined]
-    if decay.__module__.startswith("keras.src.backend"):
-        decay = BaseOptimizer._apply_weight_decay
+def decay_weight(method: Any, stand_in: Callable[[Any], Any], weight: Any) -> None:
+    """Apply a rule's weight decay to a stand-in, without a back end's own in-place form of it."""
+    if method.__module__.startswith("keras.src.backend"):
+        method = partial(BaseOptimizer._apply_weight_decay, method.__self__)
         weight = weight.value if STAGES_UNWRAP and isinstance(weight, keras.Variable) else weight
-    decay(optimizer, [stand_in(weight)])
+    method([stand_in(weight)])
 
 
 def is_sharded(variable: Variable) -> bool:

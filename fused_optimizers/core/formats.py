@@ -13,6 +13,7 @@ import numpy as np
 from keras import ops
 
 from ..backends import backend
+from ..backends.base.loop import dtype_of, is_float
 from ..backends.base.slices import GROUP
 from ..protocols import Operand, Tensor, Variable
 from .rules import stock_rules
@@ -77,7 +78,12 @@ class Split(Format):
     """
 
     dtype: str
-    bits: int
+    # The residual's dtype. An int32 one holds 16 bits too.
+    residual: str
+
+    @property
+    def bits(self) -> int:
+        return 8 if self.residual == "int8" else 16
 
     @property
     def is_dithered(self) -> bool:
@@ -85,7 +91,7 @@ class Split(Format):
 
     @property
     def bytes(self) -> float:
-        return 2 + self.bits / 8
+        return 2 + np.dtype(self.residual).itemsize
 
     def unpack(self, *stored: Tensor) -> Tensor:
         weight, residual = (ops.cast(x, "float32") for x in stored)
@@ -102,15 +108,16 @@ class Split(Format):
         )
         is_above = ops.cast(residual >= parts / 2, "float32")
         weight = ops.cast((below + is_above) * gap, self.dtype)
-        return [weight, ops.cast(residual - is_above * parts, f"int{self.bits}")]
+        return [weight, ops.cast(residual - is_above * parts, self.residual)]
 
-    def residual_for(self, weight: Tensor, other: Tensor, bits: int | None) -> Tensor:
-        """Convert a residual of so many bits, or a float that is added to the weight."""
+    def residual_for(self, weight: Tensor, other: Tensor) -> Tensor:
+        """Convert a residual of another dtype, or a float that is added to the weight."""
+        bits = None if is_float(other) else Split(self.dtype, dtype_of(other)).bits
         weight, other = (ops.cast(x, "float32") for x in (weight, other))
         share = other * 2.0**-bits if bits else other / _gap(weight + other, self.dtype)
         half = 2.0 ** (self.bits - 1)
         residual = ops.minimum(ops.round(share * (2 * half)), half - 1)
-        return ops.cast(ops.where(math_ops.abs(share) <= 0.5, residual, 0.0), f"int{self.bits}")
+        return ops.cast(ops.where(math_ops.abs(share) <= 0.5, residual, 0.0), self.residual)
 
 
 @dataclass(frozen=True)

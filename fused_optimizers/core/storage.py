@@ -47,7 +47,12 @@ def format_of(optimizer: Any, weight: Variable, name: str | None, bits: int) -> 
         if not has_16_bits(weight):
             return PLAIN
         dtype = dtype_of(weight)
-        return Mirrored(dtype) if name else Split(dtype, 8 if _has_codes(weight, bits) else 16)
+        holder = "int32" if backend.is_split_over_ranks(weight) else "int16"
+        return (
+            Mirrored(dtype)
+            if name
+            else Split(dtype, "int8" if _has_codes(weight, bits) else holder)
+        )
     return formats.codes_for(optimizer, name) if _has_codes(weight, bits) else PLAIN
 
 
@@ -81,7 +86,7 @@ class Storage:
 
     def _stored_weight(self, weight: Variable) -> Stored:
         if dtype_of(weight) not in ("float32", "float16", "bfloat16") or (
-            _has_codes(weight, self._bits) and not backend.can_group(weight)
+            _has_codes(weight, self._bits) and backend.is_split_over_ranks(weight)
         ):
             raise ValueError(
                 "`state_bits=8` serves float32, bfloat16 and float16 weights, and on torch only "
@@ -90,7 +95,7 @@ class Storage:
             )
         stored = Stored(self, format_of(self._optimizer, weight, None, self._bits), [weight])
         if isinstance(stored.format, Split):
-            residual = _zeros_like(weight, f"int{stored.format.bits}", "residual")
+            residual = _zeros_like(weight, stored.format.residual, "residual")
             compat.set_path(residual, name_of(weight))
             stored.variables.append(_as(Residual, residual, stored))
         return stored

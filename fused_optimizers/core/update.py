@@ -187,9 +187,10 @@ class Updating(Mixin):
     def _decay_stored(self, position: int) -> None:
         storage, update, rule = self._storage, self._running, rule_of(type(self))
         assert storage and update
+        decay = super()._apply_weight_decay
         stored, weight = storage.weights[position], self._window.targets[position]
         storage.run(
-            partial(compat.decay_weight, self, rule, partial(StandIn, stored=stored), weight),
+            partial(compat.decay_weight, decay, partial(StandIn, stored=stored), weight),
             [stored],
             is_elementwise=update.as_stock and is_elementwise(rule),
             guard=update.guards.get(position),

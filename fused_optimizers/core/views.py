@@ -114,8 +114,7 @@ class Residual(keras.Variable):
     def assign(self, value: Any) -> Any:
         dtype = dtype_of(value) if hasattr(value, "dtype") else self.dtype
         if dtype != self.dtype and isinstance(format := self.stored.format, Split):
-            bits = {"int8": 8, "int16": 16}.get(dtype, None if is_float(value) else format.bits)
-            value = format.residual_for(self.stored.read()[0], backend.tensor_of(value), bits)
+            value = format.residual_for(self.stored.read()[0], backend.tensor_of(value))
         return super().assign(value)
 
     # `tf.train.Checkpoint` refuses another dtype, so it gets float32, as format 2 has.

@@ -75,6 +75,7 @@ def test_two_workers_resume_inside_a_window_after_one_is_killed(tmp_path):
     with two_workers("tensorflow_worker.py", tmp_path, "0", *free_addresses()) as workers:
         assert [worker.wait(TIME_LIMIT) for worker in workers] == [0, 0]
     by_step = assert_both_equal_the_large_batch(tmp_path)
+    assert_ranks_equal(tmp_path, "8-bits", [np.full((64, 64), 1 - 2.0**-8)], [np.ones((64, 64))])
     assert by_step[0][0] == 31  # the checkpoint was two micro-batches into a window
     for step, elements in by_step[1:]:
         if step % 10:  # loading and saving sum the buffers too

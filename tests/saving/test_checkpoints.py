@@ -198,7 +198,7 @@ def state_from(optimizer, shapes=((4, 3), (3,))):
 
 
 def newer(state):
-    state[5] = state[5] + 2
+    state[5] = state[5] + 3
     return state
 
 
@@ -211,7 +211,7 @@ def newer(state):
         (lambda: state_from(fo.AdamaxAccumulated(2)), "state of Adam; found Adamax"),
         (lambda: state_from(fo.AdamAccumulated(2, buffer=False)), "found Adam with buffer=False"),
         (lambda: state_from(fo.AdamAccumulated(2, lambda: 0.1)), "Expected 16 arrays; found 15"),
-        (lambda: newer(state_from(fo.AdamAccumulated(2))), "version 2; found the newer.* 3"),
+        (lambda: newer(state_from(fo.AdamAccumulated(2))), "version 3; found the newer.* 4"),
     ],
 )
 @pytest.mark.once

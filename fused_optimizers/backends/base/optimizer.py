@@ -81,7 +81,7 @@ class Backend:
         return nullcontext()
 
     def beside(self, variable: Variable) -> AbstractContextManager[Any]:
-        """Return a scope that puts new state on the device of `variable`."""
+        """Return a scope that puts new state, which is all zeros, on the device of `variable`."""
         return nullcontext()
 
     def unshare(self, variables: Iterable[Variable]) -> None:
@@ -255,9 +255,9 @@ class Backend:
     def bitcast(self, tensor: Tensor, dtype: str) -> Tensor:
         raise NotImplementedError
 
-    def can_group(self, variable: Variable) -> bool:
-        """Tell whether the variable's state can be reshaped into groups."""
-        return True
+    def is_split_over_ranks(self, variable: Variable) -> bool:
+        """Tell whether it is a DTensor of torch's, which has no groups and no 16-bit integers."""
+        return False
 
     def is_on_cpu(self, tensor: Tensor) -> bool:
         raise NotImplementedError
@@ -268,8 +268,8 @@ class Backend:
 
     def in_slices(self, function: SliceFunction, arrays: list[Tensor], count: int) -> list[Tensor]:
         """Run the function over the arrays, and return the new values of the first `count`."""
-        size = math.prod(arrays[0].shape)
-        if not size or (slices := self.slices_of(arrays[0])).number == 1:
+        is_indexed = 0 < math.prod(arrays[0].shape) < 2**31  # places are int32
+        if not is_indexed or (slices := self.slices_of(arrays[0])).number == 1:
             return function(0, arrays)
         results = self._over_slices(function, list(map(ops.ravel, arrays)), count, slices)
         return [ops.reshape(x, like.shape) for x, like in zip(results, arrays, strict=False)]

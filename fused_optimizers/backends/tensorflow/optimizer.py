@@ -1,7 +1,7 @@
 """Runs an optimizer on TensorFlow: eagerly, in a graph, under XLA and under `tf.distribute`."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import keras
@@ -141,8 +141,12 @@ class TensorFlowBackend(XlaBackend):
         # Keras builds inside the first trace, where an assignment would replay at every step.
         return tf.init_scope()
 
-    def beside(self, variable: Variable) -> AbstractContextManager[Any]:
-        return tf.distribute.get_strategy().extended.colocate_vars_with(_native(variable))
+    @contextmanager
+    def beside(self, variable: Variable) -> Iterator[None]:
+        """Zeros need no broadcast among workers, which would refuse 8-bit and 16-bit integers."""
+        extended = tf.distribute.get_strategy().extended
+        with extended.colocate_vars_with(_native(variable)), compat.without_broadcast(extended):
+            yield
 
     def is_atomic(self) -> bool:
         return _under_xla()

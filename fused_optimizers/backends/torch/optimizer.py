@@ -198,8 +198,8 @@ class TorchBackend(Backend):
         layout = {"shape": tensor.shape, "stride": tensor.stride()}
         return type(tensor).from_local(bits, tensor.device_mesh, tensor.placements, **layout)
 
-    def can_group(self, variable: Variable) -> bool:
-        return not _is_sharded(variable.value)
+    def is_split_over_ranks(self, variable: Variable) -> bool:
+        return _is_sharded(variable.value)
 
     def is_on_cpu(self, tensor: Tensor) -> bool:
         return tensor.is_cpu
