@@ -209,13 +209,13 @@ _OF_STATE = {
     # The rule takes the root of `velocity - average_gradient**2`, which must not fall below zero.
     ("centered", "velocity"): Codes("int16", rounding=1.0),
     ("centered", "average_gradient"): Codes("int16", rounding=0.0),
-    # These two give the weight itself, so their rounding would be the weight's.
+    # This gives the weight itself, and nothing damps its roundings.
     ("Ftrl", "linear"): Codes("int16", roots=0),
-    ("Ftrl", "accumulator"): Codes("int16"),
     # This is a second copy of the weight.
     ("ScheduleFreeAdamW", "momentum"): Codes("int16", roots=0),
     ("Adamax", "norm"): replace(_SECOND, roots=2),
     ("Adam", "velocity_hat"): _SECOND,
+    ("Ftrl", "accumulator"): _SECOND,
     ("Adagrad", "accumulator"): _SECOND,
     ("Adadelta", "accumulated_grad"): _SECOND,
     ("Adadelta", "accumulated_delta_var"): _SECOND,

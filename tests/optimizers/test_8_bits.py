@@ -78,6 +78,17 @@ def test_each_rule_follows_its_32_bit_run(case):
     assert {v.dtype for v in actual.optimizer.variables} & {"int8", "uint8", "int16"}
 
 
+@pytest.mark.once
+@pytest.mark.parametrize(("rule", "rate"), [("Ftrl", 2.0), ("ScheduleFreeAdamW", 1e-4)])
+def test_state_that_gives_the_weight_itself_has_enough_bits(rule, rate):
+    if rule not in RULES:
+        pytest.skip(f"This Keras has no {rule}.")
+    actual = loop_of(ours(rule, 1, learning_rate=rate, state_bits=8))
+    expected = loop_of(stock(rule, learning_rate=rate))
+    assert least_squares(actual, 200) == pytest.approx(least_squares(expected, 200), rel=0.01)
+    assert distance(actual.weights, expected.weights, START) < 0.03
+
+
 def trained(make, mode=FAST_MODE, dtype="float32", given=gradients, updates=8, **options):
     """Our loop at k=2, and the stock one on the windows' means, after the same updates."""
     actual = loop_of(make(ours, 2, state_bits=8), mode, dtype, **options)
@@ -200,7 +211,7 @@ def test_steps_far_below_an_8_bit_residual_add_up(dtype):
 
 def test_centered_rmsprop_stays_finite_on_a_constant_gradient():
     optimizer = fo.RMSpropAccumulated(1, 1e-6, 0.5, centered=True, state_bits=8)
-    loop = loop_of(optimizer, FAST_MODE).run([gradients(0)] * 40)
+    loop = loop_of(optimizer, FAST_MODE).run([[x / 10 for x in arrays(0, SHAPES)]] * 40)
     assert np.isfinite(flat(loop.weights)).all()
 
 
