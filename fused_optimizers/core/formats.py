@@ -27,11 +27,9 @@ _SMALLEST, _LARGEST = 2.0**-100, 2.0**127
 
 def dither(start: Any, shape: tuple[int, ...], step: Tensor) -> Tensor:
     """Return a number in [0, 1) for each place from `start` on. It needs no seed."""
-    offset = ops.cast(start, "int32") * _BY_PLACE + ops.cast(step, "int32") * _BY_STEP
-    # In two factors, since a compiler would keep a constant for each place.
-    groups = ops.arange(-(-math.prod(shape) // GROUP), dtype="int32")[:, None] * GROUP
-    places = (groups * _BY_PLACE + offset) + ops.arange(GROUP, dtype="int32") * _BY_PLACE
-    return _ungrouped(ops.cast(places & -(2**16), "float32") * 2.0**-32 + 0.5, shape)
+    places = ops.reshape(ops.arange(math.prod(shape), dtype="int32"), shape)
+    turns = (places + ops.cast(start, "int32")) * _BY_PLACE + ops.cast(step, "int32") * _BY_STEP
+    return ops.cast(turns & -(2**16), "float32") * 2.0**-32 + 0.5
 
 
 class Format:

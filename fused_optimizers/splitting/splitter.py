@@ -10,6 +10,7 @@ import keras
 
 from ..backends import Runner, backend, devices
 from ..backends.base.loop import has_rows
+from ..backends.base.memory import return_freed_memory
 from ..backends.base.step import Execution
 from ..model import members, rollback
 from ..model.counting import Counter
@@ -177,7 +178,9 @@ class Splitter:
         members.make_global_seeds(model)
         judge = self._judge(draft, batch, batch, execution.state)
         with Runner.readable(model, execution.state):
-            return choice.checked(model, draft, judge, batch, partial(self._counter, draft))
+            plan = choice.checked(model, draft, judge, batch, partial(self._counter, draft))
+        return_freed_memory()  # no other thread would use again what the trials' threads have freed
+        return plan
 
     def _kind_of(self, name: str, batch: Any) -> Any:
         """Return what a plan depends on. A length of 1 shows less than a longer one."""

@@ -4,7 +4,9 @@ To read the real peak of one row would be simpler. But a row that does not fit w
 limit, and on a CPU the system ends such a process without an error to catch.
 """
 
+import ctypes
 import math
+import platform
 import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -66,6 +68,12 @@ class StepSetting:
     # many rows through the networks, and makes no update.
     split_step: Callable[..., Any]
     sampled_step: Callable[..., Any]
+
+
+def return_freed_memory() -> None:
+    """Have glibc give back what it keeps of freed memory, which counts as the process's."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def bytes_of(variables: Sequence[Variable]) -> int:

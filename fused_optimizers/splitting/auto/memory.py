@@ -1,8 +1,6 @@
 """The memory that a process has, and that an optimizer is going to take."""
 
-import ctypes
 import math
-import platform
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -12,7 +10,7 @@ import keras
 import numpy as np
 
 from ... import compat
-from ...backends.base.memory import bytes_of
+from ...backends.base.memory import bytes_of, return_freed_memory
 from ...core.rules import rule_of
 from ...core.storage import format_of
 from ...model import members
@@ -32,8 +30,7 @@ def of_process() -> tuple[float, float]:
     """Return the bytes that this process holds, and those that it can still get."""
     import psutil
 
-    if platform.libc_ver()[0] == "glibc":  # which counts what was freed, until it is asked
-        ctypes.CDLL(None).malloc_trim(0)
+    return_freed_memory()
     process = psutil.Process()
     held, free = process.memory_info(), [psutil.virtual_memory().available, *_free_in_groups()]
     if psutil.LINUX:
