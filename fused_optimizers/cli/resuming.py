@@ -176,10 +176,11 @@ class Checkpointer(keras.callbacks.Callback):
 
     def _restore_variables(self, progress: dict[str, Any], groups: dict[str, list[Any]]) -> None:
         self._prepared.optimizer._state.chosen_steps = progress["accumulation_steps"]
-        self._prepared.optimizer.set_weights(groups["optimizer"])
         for name, variables in self._variables().items():
             for variable, value in zip(variables, groups.get(name, ()), strict=True):
                 variable.assign(value)
+        # After the weights, by which the residuals of format 2 are converted.
+        self._prepared.optimizer.set_weights(groups["optimizer"])
 
     def _restore_callbacks(self, progress: dict[str, Any], groups: dict[str, list[Any]]) -> None:
         # With `flush_at_epoch_end`, the first callback is ours. Only one of the runs may have it.

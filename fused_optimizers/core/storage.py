@@ -46,13 +46,10 @@ def format_of(optimizer: Any, weight: Variable, name: str | None, bits: int) -> 
     if name is None or name == "average":
         if not has_16_bits(weight):
             return PLAIN
-        dtype = dtype_of(weight)
-        holder = "int32" if backend.is_split_over_ranks(weight) else "int16"
-        return (
-            Mirrored(dtype)
-            if name
-            else Split(dtype, "int8" if _has_codes(weight, bits) else holder)
-        )
+        if name:
+            return Mirrored(dtype_of(weight))
+        residual = "int32" if backend.is_split_over_ranks(weight) else "int16"
+        return Split(dtype_of(weight), "int8" if _has_codes(weight, bits) else residual)
     return formats.codes_for(optimizer, name) if _has_codes(weight, bits) else PLAIN
 
 
@@ -124,7 +121,10 @@ class Storage:
         variable = add(compat.with_dtype(weight, "float32"), name, initializer)
         if not self._is_building:
             return variable
-        format = format_of(self._optimizer, weight, name or "", self._bits)
+        # Keras makes its EMA first. A rule may have state of its own with that name.
+        is_ema = name == "average" and self._optimizer.use_ema and i not in self.averages
+        kind = name if name and (is_ema or name != "average") else ""
+        format = format_of(self._optimizer, weight, kind, self._bits)
         stored = Stored(self, format, [variable])
         with keras.name_scope(self._optimizer.name, caller=self._optimizer), backend.beside(weight):
             if isinstance(format, Mirrored):
@@ -132,7 +132,7 @@ class Storage:
                 stored.variables.append(_zeros_like(weight, format.dtype, rounded))
             elif isinstance(format, Codes):
                 self._add_codes(stored, format, is_zero=initializer == "zeros")
-        if name == "average":
+        if is_ema:
             self.averages[i] = stored
         else:
             self.moments[i].append(stored)

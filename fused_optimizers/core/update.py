@@ -323,11 +323,8 @@ class Updating(Mixin):
 
     def _step(self, step: Callable[..., None], variable: Variable, *gradient: Tensor) -> None:
         """Call `step(*gradient, variable)`, on float32 views if the variable's state is stored."""
-        update, storage, [position] = (
-            self._running,
-            self._storage,
-            compat.positions(self, [variable]),
-        )
+        update, storage = self._running, self._storage
+        [position] = compat.positions(self, [variable])
         assert update is not None
         guard = update.guards.get(position)
         if not (storage and position in storage.weights):

@@ -4,7 +4,7 @@ A rule reads and assigns a `View` as it does any variable. A read unpacks, and a
 """
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import keras
 import numpy as np
@@ -13,18 +13,25 @@ from keras import ops
 from .. import compat
 from ..backends import backend
 from ..backends.base.loop import dtype_of, is_float
-from ..protocols import Tensor, Variable
+from ..protocols import Operand, Tensor, Variable
 from ..shadowing import shadowed
 from .formats import PLAIN, Format, Split
 
-if TYPE_CHECKING:
-    from .storage import Storage
+
+class Owner(Protocol):
+    """Lists what the views need of their `Storage`."""
+
+    is_open: bool
+    is_running: bool
+
+    def dither(self, packed: Sequence["Stored"], start: Any, shape: tuple[int, ...]) -> Operand: ...
+    def note_assignment(self, stored: "Stored") -> None: ...
 
 
 class Stored:
     """Holds one float32 array in the variables of its format."""
 
-    def __init__(self, storage: "Storage", format: Format, variables: list[Variable]) -> None:
+    def __init__(self, storage: Owner, format: Format, variables: list[Variable]) -> None:
         self.storage, self.format, self.variables = storage, format, variables
         self.shape = tuple(variables[0].shape)
         # The unpacked value, for as long as it counts in place of the stored one.

@@ -11,6 +11,7 @@ import signal
 import keras
 import numpy as np
 import pytest
+from helpers.halves import with_residual
 from helpers.projects import X, Y, assert_equals_the_large_batch, run, trained, write_project
 from helpers.support import assert_identical, ignore_open_window
 
@@ -114,6 +115,24 @@ def test_8_bit_state_comes_from_the_file_and_goes_on_at_a_resume(tmp_path):
     assert_as_unbroken(project, settings)
     optimizer = keras.saving.load_model(project / "out/model.keras").optimizer
     assert {"int8", "uint8"} < {variable.dtype for variable in optimizer.variables}
+
+
+@pytest.mark.once
+def test_a_run_with_the_residuals_of_format_2_resumes(tmp_path):
+    project = write_project(tmp_path, keras.layers.Dense(9, dtype="bfloat16"))
+    settings = ["fit.checkpoint_every=1", FATE]
+    stopped(project, settings, (1, 6))
+    saved = dict(np.load(path := project / "out/checkpoint.npz"))
+    for key in [key for key, x in saved.items() if x.dtype == "int16"]:
+        # No other weight has the shape of the 16-bit kernel or of its bias.
+        weight = next(x for x in saved.values() if x.shape == saved[key].shape)
+        saved[key] = (with_residual(weight, "bfloat16", saved[key]) - weight).astype("float32")
+    assert saved["optimizer/5"] == 0xACC003
+    np.savez(path, **saved | {"optimizer/5": saved["optimizer/5"] - 1})
+    assert resumed(project, settings) == (1, 4)
+    assert_as_unbroken(project, settings)
+    models = (keras.saving.load_model(project / x / "model.keras") for x in ("out", "whole"))
+    assert_identical(*(model.optimizer.get_weights() for model in models))
 
 
 @pytest.mark.once

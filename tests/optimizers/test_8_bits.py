@@ -216,11 +216,11 @@ def test_centered_rmsprop_stays_finite_on_a_constant_gradient():
 
 
 class Slow(keras.optimizers.Optimizer):
-    """A third party's rule, with a signed "velocity", and a copy of the weights from its build."""
+    """A third party's rule. It copies the weights in its build, and has an "average" of its own."""
 
     def build(self, variables):
         super().build(variables)
-        self.speeds = [self.add_variable_from_reference(v, "velocity") for v in variables]
+        self.speeds = [self.add_variable_from_reference(v, "average") for v in variables]
         self.anchors = [self.add_variable_from_reference(v, "anchor") for v in variables]
         for anchor, variable in zip(self.anchors, variables, strict=True):
             self.assign(anchor, variable)
@@ -242,7 +242,9 @@ class SlowAccumulated(fo.Accumulating, Slow):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_rule_of_one_s_own(dtype):
     def make(kind, *k, **bits):
-        return (SlowAccumulated if k else Slow)(*k, 0.1, **bits)
+        return (SlowAccumulated if k else Slow)(
+            *k, 0.1, use_ema=True, ema_momentum=0.5, ema_overwrite_frequency=3, **bits
+        )
 
     actual, expected = trained(make, dtype=dtype)
     assert_close(actual, expected)
