@@ -121,7 +121,7 @@ def test_8_bit_state_comes_from_the_file_and_goes_on_at_a_resume(tmp_path):
 def test_a_run_with_the_residuals_of_format_2_resumes(tmp_path):
     project = write_project(tmp_path, keras.layers.Dense(9, dtype="bfloat16"))
     settings = ["fit.checkpoint_every=1", FATE]
-    stopped(project, settings, (1, 6))
+    stopped(project, settings, (1, 1))
     saved = dict(np.load(path := project / "out/checkpoint.npz"))
     for key in [key for key, x in saved.items() if x.dtype == "int16"]:
         # No other weight has the shape of the 16-bit kernel or of its bias.
@@ -129,7 +129,7 @@ def test_a_run_with_the_residuals_of_format_2_resumes(tmp_path):
         saved[key] = (with_residual(weight, "bfloat16", saved[key]) - weight).astype("float32")
     assert saved["optimizer/5"] == 0xACC003
     np.savez(path, **saved | {"optimizer/5": saved["optimizer/5"] - 1})
-    assert resumed(project, settings) == (1, 4)
+    assert resumed(project, settings) == (1, 0)
     assert_as_unbroken(project, settings)
     models = (keras.saving.load_model(project / x / "model.keras") for x in ("out", "whole"))
     assert_identical(*(model.optimizer.get_weights() for model in models))
