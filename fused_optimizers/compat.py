@@ -645,6 +645,12 @@ def metrics_of(model: Any) -> list[Any]:
     return [] if model._compile_metrics is None else list(model._compile_metrics.metrics)
 
 
+def is_weighted(model: Any, metric: Any) -> bool:
+    """Tell whether one of those metrics gets the sample weights."""
+    groups = filter(None, model._compile_metrics._flat_weighted_metrics)
+    return any(x is metric for group in groups for x in group.metrics)
+
+
 def watching_metrics(model: Any, watch: Callable[..., Any]) -> AbstractContextManager[None]:
     """Send each of those metrics' updates to `watch`, with the metric."""
 

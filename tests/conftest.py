@@ -38,7 +38,9 @@ def backend():
     return import_module("keras").backend.backend()
 
 
-collect_ignore = [] if find_spec("keras_hub") else ["model/test_keras_hub.py"]
+collect_ignore = (
+    [] if find_spec("keras_hub") else ["model/test_keras_hub.py", "model/test_families.py"]
+)
 
 
 def pytest_addoption(parser):

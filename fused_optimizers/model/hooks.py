@@ -127,6 +127,8 @@ class StepHooks:
         stock, hooks = self.steps[name], self._hooks
 
         def run(*arguments: Any) -> Any:
+            if name == "train_step" and name not in self.own_steps:
+                Runner.clear_gradients(self._model)
             if self.splitter:
                 return self.splitter.run(name, stock, arguments)
             with self._unsplit(arguments):

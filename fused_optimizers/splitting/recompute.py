@@ -50,7 +50,13 @@ def name_of(block: Any) -> str:
 def find(roots: Sequence[Any]) -> list[Any]:
     """List the blocks in these layers. Where nothing repeats, each large layer is one."""
     found = [block for root in roots for block in _blocks_in(root)]
-    return found or [x for root in roots for x in _large_parts(root)]
+    return found or [x for root in roots for x in _outermost(root)]
+
+
+def _outermost(layer: Any) -> list[Any]:
+    """List the large layers. A nested model gives those of its own, if it has any."""
+    parts = _large_parts(layer)
+    return [x for part in parts for x in (compat.graph_of(part) and _outermost(part)) or [part]]
 
 
 def _large_parts(layer: Any) -> list[Any]:
@@ -64,9 +70,14 @@ def _large_parts(layer: Any) -> list[Any]:
     return [
         x
         for x in parts
-        if id(x) not in deeper
-        and (len(members.layers_in([x])) > 1 or hasattr(x, "module") or not compat.is_of_keras(x))
+        if id(x) not in deeper and (len(members.layers_in([x])) > 1 or _is_large_by_itself(x))
     ]
+
+
+def _is_large_by_itself(layer: Any) -> bool:
+    """Tell whether its code is not Keras's, and it is no norm, whose weights are all vectors."""
+    is_norm = {len(v.shape) < 2 for v in layer.weights} == {True}
+    return not is_norm and (hasattr(layer, "module") or not compat.is_of_keras(layer))
 
 
 def _blocks_in(layer: Any) -> list[Any]:

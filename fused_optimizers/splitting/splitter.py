@@ -246,12 +246,12 @@ class Splitter:
                 stack.enter_context(wrapped(optimizer, "apply", partial(self._apply, plan)))
             if plan.one_pass:
                 counter, is_weighed = self._counter(plan), self._is_weighed(plan)
-                around = partial(self._around, plan)
+                around = partial(self._around, plan, arguments[0])
                 record = BatchRecord(
                     plan, self._attempt, counter, is_weighed, self._serves_verify, around
                 )
                 return passes.run(self._model, step, arguments, size, record)
-            stack.enter_context(self._around(plan, arguments[-1], CutCalls, size))
+            stack.enter_context(self._around(plan, arguments[0], arguments[-1], CutCalls, size))
             if self._weighs(plan):
                 stack.enter_context(self._hooks.weighing(arguments, plan.options.count))
             result = step(*arguments)
@@ -260,9 +260,14 @@ class Splitter:
 
     @contextmanager
     def _around(
-        self, plan: SplitPlan, batch: Any, calls: type[CutCalls] | None = None, size: int = 0
+        self,
+        plan: SplitPlan,
+        state: Any,
+        batch: Any,
+        calls: type[CutCalls] | None = None,
+        size: int = 0,
     ) -> Iterator[None]:
-        """Put on the hooks that the plan needs, for the model's own step on this batch."""
+        """Put on the hooks that the plan needs, for a step on this batch. `state` is JAX's."""
         with ExitStack() as stack:
             if calls or plan.blocks:
                 real = None if Runner.is_eager() else self._attempt.batch
@@ -272,10 +277,16 @@ class Splitter:
                 is_real = calls is CutCalls and self._judge_type is Judge
                 is_one_part = is_real and self._is_one_part(plan)
                 of_passes = plan.options.batch_norm_passes, self._attempt.before_passes
-                cutting = Cutting(size, *of_passes, is_real and plan.trims, is_one_part)
+                cutting = Cutting(size, plan.way, *of_passes, is_real and plan.trims, is_one_part)
                 stack.enter_context(calls(self._model, plan.networks, blocks, cutting))
-            stack.enter_context(plan.by_position(batch))
+            scale_loss = partial(self._scale_loss, state) if plan.trains else None
+            stack.enter_context(plan.by_position(batch, scale_loss))
             yield
+
+    def _scale_loss(self, state: Any, loss: Any) -> Any:
+        optimizer: Any = self._model.optimizer
+        with Runner.readable(self._model, state):
+            return optimizer.scale_loss(loss)
 
     def _require_trimming(self, plan: SplitPlan) -> None:
         """Cut calls show whether any of them can be trimmed only as the step runs."""

@@ -314,10 +314,7 @@ REFUSED = {
         language_model,
         {"loss": lambda y, p: ops.cumsum(p[..., 0], 1)},
     ),
-    "the metric 'iou'": (
-        language_model,
-        {"metrics": [keras.metrics.MeanIoU(WORDS, "iou", sparse_y_pred=False)]},
-    ),
+    "the loss 'lambda' gives \\(1, 4, 11\\) values": (language_model, {"loss": lambda y, p: p}),
 }
 
 
@@ -329,7 +326,10 @@ def test_what_positions_cannot_serve_is_named(cause):
     model = make()
     model.compile("sgd", **{"loss": token_loss()} | options)
     fo.split_batches(model, 2, positions=5)
-    with pytest.raises(ValueError, match=f"`positions=5` cannot serve this model: .*{cause}"):
+    remedy = r"\. [A-Z].*\. Or leave it out"
+    with pytest.raises(
+        ValueError, match=f"`positions=5` cannot serve this model: .*{cause}.*{remedy}"
+    ):
         model.train_on_batch(TOKENS, TARGETS)
     assert int(model.optimizer.iterations.numpy()) == 0
 

@@ -24,10 +24,12 @@ from helpers.steps import (
     Y,
     network,
 )
-from helpers.support import FAST_MODE, MODES, mlp, spread
+from helpers.support import FAST_MODE, MODES, assert_same_training, mlp, spread
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from keras import layers, ops
+
+import fused_optimizers as fo
 
 SIZE = 4
 
@@ -421,3 +423,40 @@ def test_an_ordinary_model_keeps_one_pass_and_says_so(caplog):
     assert_exact(lambda: (mlp(middle=[layers.LayerNormalization(), Probe()]), "mse"), cuts=False)
     [line] = [record.message for record in caplog.records if record.name == "fused_optimizers"]
     assert "batch 11 = 2 x 4 + 3 rows, one pass, since the step is Keras's own" in line
+
+
+class Scale(layers.Layer):
+    def build(self, shape):
+        self.factors = self.add_weight(shape[-1:], "ones", name="factors")
+
+    def call(self, x):
+        return keras.ops.tanh(x * self.factors)
+
+
+@pytest.mark.backends("torch")
+@pytest.mark.parametrize("way", ["one pass", "cut calls", "the class"])
+def test_two_weights_with_one_path_each_get_their_own_gradient(way):
+    """Keras's `zero_grad` misses one of them. The reference has two paths."""
+    x, y = np.random.default_rng(0).normal(size=(2, 8, 3)).astype("float32")
+
+    def trained(optimizer, names, batch_size, **split):
+        class Chain(keras.Model):
+            def call(self, x):
+                return self.parts[1](self.parts[0](x))
+
+        model, parts = Chain(), [Scale(name=name) for name in names]
+        for part in parts:
+            part.build(x.shape)
+        model.parts = parts
+        model.compile(optimizer, "mse")
+        if split:
+            fo.split_batches(model, 2, **split)
+        model.fit(x, y, batch_size, epochs=2, shuffle=False, verbose=0)
+        assert len({v.path for v in model.weights}) == len(set(names))
+        return model.get_weights()
+
+    if way == "the class":
+        ours = trained(fo.SGDAccumulated(4, 0.5), "aa", 2)
+    else:
+        ours = trained(keras.optimizers.SGD(0.5), "aa", 8, whole_batch_loss=way == "cut calls")
+    assert_same_training(ours, trained(keras.optimizers.SGD(0.5), "ab", 8), np.ones((2, 3)))

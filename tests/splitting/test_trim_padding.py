@@ -262,6 +262,10 @@ def padded_by_name():
     )
 
 
+def regularized_pooling():
+    return lambda x: layers.GlobalAveragePooling1D()(layers.ActivityRegularization(l2=1.0)(x))
+
+
 FULL = TOKENS + (TOKENS == 0)  # a lucky first batch, without any padding
 BY_NAME = {"tokens": FULL, "padding_mask": np.ones_like(FULL)}
 ONES = np.ones_like(WEIGHTS)
@@ -288,13 +292,18 @@ REFUSED = {
         {"metrics": ["accuracy"]},
     ),
     "adds a loss that counts": (
-        lambda: small(layers.ActivityRegularization(l2=1.0)),
-        token_loss(),
-        (FULL, FULL),
+        lambda: classifier(regularized_pooling),
+        "mse",
+        (FULL, LABELS),
         {},
     ),
     "nothing marks the padding": (lambda: classifier(mask_zero=False), "mse", (FULL, LABELS), {}),
-    "takes cut calls, and the step may read": (small, mean_over_tokens, (FULL, FULL), {}),
+    "takes cut calls, since the loss .* The step may then read": (
+        small,
+        mean_over_tokens,
+        (FULL, FULL),
+        {},
+    ),
     "takes cut calls, since .* nothing marks": (
         lambda: classifier(mask_zero=False),
         contrastive,

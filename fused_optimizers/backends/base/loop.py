@@ -55,6 +55,7 @@ class Section(NamedTuple):
 
 
 # Gives, for one device's rows, the order in which to take them and the sections that cover them.
+# The results for rows that no section covers are zeros.
 Schedule = Callable[[Any], tuple[Tensor, list[Section]]]
 
 
@@ -214,8 +215,13 @@ class Loop:
                 part = body.take(body.run(state | changes, self.micro_batch(start, size)))
                 totals, changes = self.add(totals, part), changes | part.changes
                 rows = {key: self._append(rows.get(key), x, start) for key, x in part.rows.items()}
+                blank = {key: (x.shape[1:], dtype_of(x)) for key, x in part.rows.items()}
                 del part  # or its gradients would outlive the next micro-batch's
             start += size
+        for key, (shape, dtype) in blank.items() if start < self.rows else ():
+            rows[key] = self._append(
+                rows[key], ops.zeros((self.rows - start, *shape), dtype), start
+            )
         return LoopResult(totals, {key: self._joined(x) for key, x in rows.items()}, changes)
 
     def _freeing_afterwards(self) -> AbstractContextManager[None]:

@@ -91,6 +91,10 @@ class Runner(ExitStack):
         return nullcontext()
 
     @staticmethod
+    def clear_gradients(model: Model) -> None:
+        """Drop the gradients that the framework keeps on the model's weights."""
+
+    @staticmethod
     def initializing_eagerly() -> AbstractContextManager[Any]:
         """Return a scope for a trace that may be given up. What it builds stays usable."""
         return nullcontext()

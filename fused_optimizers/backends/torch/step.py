@@ -38,6 +38,12 @@ class Runner(step.Runner):
                 stack.enter_context(compat.without_other_ranks(model))
             return function(*arguments)
 
+    @staticmethod
+    def clear_gradients(model: Model) -> None:
+        """Go by Keras's list. `zero_grad` misses one of two weights that have the same path."""
+        for weight in filter(torch.is_tensor, map(compat.stored_value, model.trainable_weights)):
+            weight.grad = None
+
     def alone(self) -> AbstractContextManager[Any]:
         is_ranked = compat.ranks_of(self.model) is not None
         return compat.apart_from_other_ranks(self.model) if is_ranked else nullcontext()
@@ -46,6 +52,7 @@ class Runner(step.Runner):
         result = super().call(arguments)
         if torch.is_grad_enabled():  # the part is then the gradients' only holder
             self.model.zero_grad()
+            self.clear_gradients(self.model)
         return result
 
     @staticmethod

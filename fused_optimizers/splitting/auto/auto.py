@@ -174,7 +174,7 @@ class AutoSplitter(Splitter):
                 stack.enter_context(members.ending_at_the_last_update(self._model))
             if plan.one_pass:
                 batch = Loop(batch, size).micro_batch(0, size)
-                stack.enter_context(self._around(plan, batch))
+                stack.enter_context(self._around(plan, None, batch))
             else:
-                stack.enter_context(self._around(plan, batch, SampledCalls, size))
+                stack.enter_context(self._around(plan, None, batch, SampledCalls, size))
             step(batch)

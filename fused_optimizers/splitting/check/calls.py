@@ -32,7 +32,7 @@ from .verdict import Cause, Finding, Verdict, whole
 
 # A member's finding of these kinds may be made good by the code around it. A layer that flattens
 # the rows, for example, is followed by one that restores them.
-_LOCAL = (Cause.SHAPE, Cause.FAILS, Cause.OUTSIDE, Cause.OUTLIVES, Cause.IN_PLACE)
+_LOCAL = (Cause.SHAPE, Cause.AXIS, Cause.FAILS, Cause.OUTSIDE, Cause.OUTLIVES, Cause.IN_PLACE)
 
 
 @dataclass(eq=False)
@@ -201,9 +201,7 @@ class _Judging:
             verdict = verdict_on(call.forward, cut, self._context)
         has_own_rows = shapes[0][0] == self._context.rows
         local = _LOCAL if has_own_rows else (*_LOCAL, Cause.MIXES)
-        comparison.inherit(
-            verdict.only(*(x for x in Cause if x not in local)), call.is_rematerialised
-        )
+        comparison.inherit(verdict.without(*local), call.is_rematerialised)
         call.is_settled = not verdict.only(*local).findings and (
             has_own_rows or not verdict.has_effects
         )

@@ -88,10 +88,10 @@ class Judge:
         # The highest rank of a tensor with the batch's rows.
         self._rank = 0
 
-    def of_call(self, forward: Forward) -> Verdict:
+    def of_call(self, forward: Forward, *allowed: Cause) -> Verdict:
         signature = signature_of(forward.callee, forward.form)
         if signature not in self.verdicts.of_calls:
-            self.verdicts.of_calls[signature] = self.judge(forward)
+            self.verdicts.of_calls[signature] = self.judge(forward).without(*allowed)
         return self.verdicts.of_calls[signature]
 
     def of_block(self, forward: Forward) -> Verdict:
@@ -182,7 +182,7 @@ def _weights_of(forward: Forward) -> tuple[Any, ...]:
 class Trusting(Judge):
     """Takes each call for clean, for "auto" to see whether a row fits before any is run."""
 
-    def of_call(self, forward: Forward) -> Verdict:
+    def of_call(self, forward: Forward, *allowed: Cause) -> Verdict:
         return self._proposal(forward, self.length_of)
 
     of_block = of_call

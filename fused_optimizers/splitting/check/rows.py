@@ -109,6 +109,7 @@ class Comparison:
         return Verdict(
             forward.callee,
             tuple({(id(x.culprit), x.cause): x for x in self.findings}.values()),
+            row_axes=tuple(forward.row_axes.items()),
             reads=tuple(v for key, v in self._reads.items() if key not in own),
             rematerialises=self._rematerialises,
             has_effects=self._has_effects,
@@ -125,18 +126,26 @@ class Comparison:
 
     def compare_shapes(self, of_one: Hook, of_all: Hook) -> None:
         """Run the call on one row and on all, and note each result or loss without their rows."""
-        trial, self.findings = self._trial, []
+        trial, self.findings, self._forward.row_axes = self._trial, [], {}
         inputs = trial.inputs()
         alone, together = self._run(trial.one_row(inputs), of_one), self._run(inputs, of_all)
         for key, seen in together.items():
-            if key[0] in ("result", "loss") and not self._has_rows(seen, alone.get(key)):
+            axis = self._row_axis(seen, alone.get(key))
+            if key[0] == "result" and axis:
+                self._forward.row_axes[key[1]] = axis
+                self._note(Cause.AXIS, seen.maker)
+            elif key[0] in ("result", "loss") and axis != 0:
                 self._note(Cause.LOSS if key[0] == "loss" else Cause.SHAPE, seen.maker)
             elif key[0] == "regularized" and seen.shape == alone.get(key, seen).shape:
                 self._note(Cause.LOSS, seen.maker)
 
-    def _has_rows(self, seen: _Seen, alone: _Seen | None) -> bool:
-        shapes = seen.shape, alone and alone.shape
-        return shapes == ((self._count, *seen.shape[1:]), (1, *seen.shape[1:]))
+    def _row_axis(self, seen: _Seen, alone: _Seen | None) -> int | None:
+        """Return the one axis that has a place for each row, if there is one."""
+        if alone is None or len(alone.shape) != len(seen.shape):
+            return None
+        sizes = list(zip(alone.shape, seen.shape, strict=True))
+        others = [pair for pair in sizes if pair[0] != pair[1]]
+        return sizes.index(others[0]) if others == [(1, self._count)] else None
 
     # Values
 
@@ -231,7 +240,7 @@ class Comparison:
         with compat.same_noise_for_all_rows():
             alone, lengths = self._run(trial.one_row(inputs)), trial.summed
             together = self._run(inputs)
-            self._rows = {k for k, x in together.items() if self._has_rows(x, alone.get(k))}
+            self._rows = {k for k, x in together.items() if self._row_axis(x, alone.get(k)) == 0}
             for (part, length), (_, other) in zip(lengths, trial.summed, strict=False):
                 # As for an expert's capacity, which a few rows do not reach.
                 if length != other and not isinstance(part, keras.layers.TextVectorization):

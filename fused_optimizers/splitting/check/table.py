@@ -333,3 +333,10 @@ def reduces(loss_or_metric: Any, y_pred: Any, axis: int = 0) -> bool:
     own = compat.axis_of(loss_or_metric)
     ranks = [max(len(x.shape), 1) for x in keras.tree.flatten(y_pred) if x is not None]
     return own is None or any(a % rank == axis for a in keras.tree.flatten(own) for rank in ranks)
+
+
+def reduces_only_classes(loss_or_metric: Any, y_pred: Any) -> bool:
+    """Tell whether one that goes by row also goes by position. CTC reduces the positions."""
+    is_ctc = isinstance(loss_or_metric, keras.losses.CTC) or "ctc" in loss_or_metric.name
+    is_other = any(reduces(loss_or_metric, y_pred, axis) for axis in (0, 1))
+    return len(y_pred.shape) == 3 and not (is_other or is_ctc)

@@ -13,6 +13,7 @@ class Cause(Enum):
 
     MIXES = "mixes rows"
     SHAPE = "gives a result without a row for each row"
+    AXIS = "gives its rows along another axis than the first"
     LOSS = "adds a loss without a row for each row"
     NO_MEAN = "adds a loss that is no mean over rows"
     STATE = "changes its state at each call"
@@ -33,7 +34,7 @@ class Cause(Enum):
 _ALLOWED_IN_ONE_PASS = (Cause.IN_PLACE, Cause.OUTLIVES)
 # A block that is recomputed gets all its rows, and its variables as they were.
 _ALLOWED_IN_A_BLOCK = (
-    *(Cause.MIXES, Cause.SHAPE, Cause.LOSS, Cause.NO_MEAN, Cause.STATE),
+    *(Cause.MIXES, Cause.SHAPE, Cause.AXIS, Cause.LOSS, Cause.NO_MEAN, Cause.STATE),
     *(Cause.GRADIENT, Cause.BRANCHES, Cause.STATISTICS),
 )
 
@@ -56,6 +57,8 @@ class Verdict:
     tensors: frozenset[int] = frozenset()
     # How many of its rows belong to one row of the batch: more than 1 for flattened positions.
     positions: int = 1
+    # For each result whose rows lie along another axis, as an expert bank's do: its key and axis.
+    row_axes: tuple[tuple[str, int], ...] = ()
     # The variables that it may read. While it stands for a kind, only those that are not its own.
     reads: tuple[Variable, ...] = ()
     # Whether it uses the framework's own rematerialisation.
@@ -89,9 +92,12 @@ class Verdict:
     def only(self, *causes: Cause) -> Self:
         return replace(self, findings=tuple(x for x in self.findings if x.cause in causes))
 
+    def without(self, *causes: Cause) -> Self:
+        return self.only(*(cause for cause in Cause if cause not in causes))
+
     def as_block(self) -> Self:
         """Keep the findings that rule out a second run."""
-        return self.only(*(cause for cause in Cause if cause not in _ALLOWED_IN_A_BLOCK))
+        return self.without(*_ALLOWED_IN_A_BLOCK)
 
     def moved(self, parts: Sequence[Any], to: Sequence[Any]) -> Self:
         """Return the verdict on another call of this kind, given the parts of both."""

@@ -36,6 +36,8 @@ class Cutting:
     """Says how the calls of one step are cut."""
 
     size: int
+    # Why calls are cut, for an error.
+    way: str
     passes: batch_norm.Passes
     # Is called before the first pass, with the BatchNormalization layers that need passes.
     before_passes: Callable[[Sequence[Any]], None]
@@ -90,7 +92,8 @@ class CutCalls(ExitStack):
             forward = Forward([layer], partial(self.inside, stock), (arguments, keywords), True)
             if verdict := by_type(forward) or self._lone_batch_norm(forward):
                 self.judge.verdicts.of_calls.setdefault(signature_of(layer, None), verdict)
-            elif not (verdict := self.if_trimmed(self.judge.of_call(forward))).cause:
+            elif not (verdict := self.if_trimmed(self.judge.of_call(forward, Cause.AXIS))).cause:
+                forward.row_axes = dict(verdict.row_axes)
                 return self.cut(forward, verdict, self.padding(forward, verdict))
         self._hook([layer])  # `build` may have added layers
         keeps_a_trace = verdict and verdict.cause is Cause.COMPILED
@@ -120,15 +123,25 @@ class CutCalls(ExitStack):
         signature = *map(id, forward.callees), signature_of(forward.callee, forward.form)
         if signature not in known:
             rows = self.judge.length_of(forward.inputs[verdict.cut[0]])
-            found = checks.of_call(self.judge.trial(forward, verdict.cut), rows)
+            trial = self.judge.trial(forward, verdict.cut)
+            try:
+                found = checks.of_call(trial, rows)
+            except ValueError:  # whatever it reads, the first obstacle is that it does not pool
+                if forward.in_call and checks.keeps_positions(trial):
+                    raise self._reads_any_position(forward) from None
+                raise
             if found and found.outputs and forward.in_call:
-                raise padding.refusal(
-                    f"it takes cut calls, and the step may read what {label(forward.callee)} gives "
-                    "for padded positions. With Keras's own step, declare one pass: give the "
-                    "loss's divisor as `count=`, or `whole_batch_loss=False` for a mean over rows."
-                )
+                raise self._reads_any_position(forward)
             known[signature] = None if found and found.outputs else found
         return known[signature]
+
+    def _reads_any_position(self, forward: Forward) -> ValueError:
+        return padding.refusal(
+            f"it takes {self._cutting.way}. The step may then read what {label(forward.callee)} "
+            "gives for padded positions. Leave `trim_padding` out. Or, if no layer needs the whole "
+            "batch, declare one pass for Keras's own step: give the loss's divisor as `count=`, or "
+            "`whole_batch_loss=False` for a mean over rows."
+        )
 
     def _lone_batch_norm(self, forward: Forward) -> Verdict | None:
         """Leave a lone BatchNormalization uncut. Its input is whole, so passes save nothing."""
@@ -179,7 +192,8 @@ class SampledCalls(CutCalls):
         outputs = forward.call_on(forward.inputs | loop.micro_batch(0, size))
         form, tensors = arrays.unpack(outputs, "output")
         places = ops.arange(loop.rows) % size
-        return arrays.pack(form, {key: ops.take(x, places, 0) for key, x in tensors.items()})
+        tensors = {k: ops.take(x, places, forward.row_axes.get(k, 0)) for k, x in tensors.items()}
+        return arrays.pack(form, tensors)
 
 
 @dataclass(eq=False)

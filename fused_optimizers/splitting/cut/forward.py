@@ -82,6 +82,8 @@ class Forward(Function):
         self.stand_in: Callable[[Variable], Any] = lambda _: None
         # The names of the inputs, if they are those of a graph.
         self.names = [x.name for x in getattr(compat.graph_of(self.callee), "inputs", ())]
+        # The results whose rows lie along another axis. A run gives them with their rows first.
+        self.row_axes: dict[str, int] = {}
         # Whether a run has changed its copy of an input in place.
         self.changes_input = False
         # The variables that get no stand-in, and a scope for each later run and its gradient.
@@ -197,6 +199,7 @@ class Forward(Function):
         self.changes_input |= any(map(compat.was_changed, inputs.values()))
         left = list(map(_tensors_set_since, self.layers, before))
         self.output_form, results = arrays.unpack((outputs, left), "output")
+        results |= {key: ops.moveaxis(results[key], i, 0) for key, i in self.row_axes.items()}
         changes = {self._key_of_change(key): x for key, x in scope.assigned.items()}
         losses = {f"loss {i:03}": loss for i, loss in enumerate(scope.losses)}
         return Outputs(results, losses, changes)
@@ -235,6 +238,7 @@ class Forward(Function):
             if (variable := self._assigned.get(key)) is not None:
                 variable.assign(value)
         tensors = result.rows | result.sums
+        tensors |= {key: ops.moveaxis(tensors[key], 0, i) for key, i in self.row_axes.items()}
         for layer, (key, dtype) in zip(self.owners, self._loss_dtypes.items(), strict=True):
             layer.add_loss(ops.cast(tensors[key], dtype))
         outputs, left = arrays.pack(self.output_form, tensors)

@@ -88,11 +88,21 @@ class Wrapper(Function):
 
 
 class VectorJacobianProduct(Wrapper):
-    """Computes a function's gradients, and takes those of its outputs as further inputs."""
+    """Computes a function's gradients, and takes those of its outputs as further inputs.
 
-    def __init__(self, function: Function, sources: list[str], outputs: list[str]) -> None:
+    If it `keeps_results`, it gives the function's own results too.
+    """
+
+    def __init__(
+        self,
+        function: Function,
+        sources: list[str],
+        outputs: list[str],
+        keeps_results: bool = False,
+    ) -> None:
         super().__init__(function)
         self._sources, self.outputs, self.takers = sources, outputs, Takers()
+        self._keeps_results = keeps_results
         self._order: int = function._order + 1 if isinstance(function, VectorJacobianProduct) else 1
 
     def cotangent_key(self, output: str) -> str:
@@ -101,12 +111,13 @@ class VectorJacobianProduct(Wrapper):
     def __call__(self, values: Tensors, rows: Tensors, sums: Tensors | None = None) -> Result:
         tensors = values | rows
 
-        def outputs(sources: Tensors) -> tuple[Tensors, Tensors]:
+        def outputs(sources: Tensors) -> tuple[Tensors, Result]:
             given = tensors | sources
             result = self.function({k: given[k] for k in values}, {k: given[k] for k in rows})
-            return result.rows | result.sums, result.changes
+            kept = result if self._keeps_results else Result({}, {}, result.changes)
+            return result.rows | result.sums, kept
 
-        found, changes = autodiff.products(
+        found, kept = autodiff.products(
             outputs,
             {key: tensors[key] for key in self._sources},
             {key: tensors[self.cotangent_key(key)] for key in self.outputs},
@@ -114,7 +125,8 @@ class VectorJacobianProduct(Wrapper):
             self.takers,
         )
         by_row = {key: backend.dense(found.pop(key)) for key in rows if key in found}
-        return Result(by_row, found if sums is not None else _each(widened, found), changes)
+        found = found if sums is not None else _each(widened, found)
+        return Result(kept.rows | by_row, kept.sums | found, kept.changes)
 
 
 def _each(function: Any, tensors: Tensors) -> Tensors:

@@ -34,11 +34,6 @@ from ..positions.scores import Scores
 from ..trim_padding import checks, padding
 from .plan import SplitOptions, SplitPlan
 
-_REMEDY = (
-    "End the model with a projection and layers that treat each position alone, or leave "
-    "`positions` out."
-)
-
 
 def is_even(batch: Any) -> bool:
     return len({x.shape[0] for x in keras.tree.flatten(batch) if has_rows(x)}) == 1
@@ -97,14 +92,19 @@ def for_long_rows(model: Model, plan: SplitPlan, batch: Any) -> SplitPlan:
     if positions:
         try:
             if plan.has_own_step:
-                raise CannotServe(f"the model's own `{plan.name}` may read all outputs at once")
+                raise CannotServe(
+                    f"the model's own `{plan.name}` may read all outputs at once",
+                    "Use Keras's step, and give `compile` the loss.",
+                )
             head = Head(model, positions)
             plan = replace(
                 plan, scores=Scores(model, batch, head.sample(), plan.options.count, head)
             )
         except CannotServe as reason:
             if not plan.options.is_chosen:
-                message = f"`positions={positions}` cannot serve this model: {reason}. {_REMEDY}"
+                message = (
+                    f"`positions={positions}` cannot serve this model: {reason} Or leave it out."
+                )
                 raise ValueError(message) from reason.__cause__
     if blocks and plan.trains:
         found = recompute.find(plan.networks) if blocks is True else blocks

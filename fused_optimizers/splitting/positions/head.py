@@ -1,69 +1,68 @@
-"""`positions`: find a graph's head, and run it on a few positions at a time.
+"""`positions`: find a graph's head, which can run on any positions by themselves.
 
-The head is the last projection and the nodes after it. It runs as a cut call whose rows are the
-positions. The trunk is the rest of the graph.
+The head is the last projection and the nodes after it. The trunk is the rest of the graph.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import keras
+import numpy as np
 from keras import ops
 
 from ... import compat
-from ...backends import Loop, backend
-from ...backends.base.autodiff import never
-from ...backends.base.loop import is_float
+from ...backends import backend
+from ...backends.base.loop import dtype_of, is_float
 from ...model import members
 from ...protocols import Model, Tensor
 from ...shadowing import setting
 from ..check import table
 from ..check.calls import verdict_on
-from ..check.trial import Context, numbers
+from ..check.trial import CannotRun, Context, Trial, numbers, on_host
 from ..check.verdict import Cause, label
 from ..cut import arrays
 from ..cut.forward import Forward
 from ..cut.nodes import Nodes
-from ..cut.recomputation import RECOMPUTES_BLOCKS, Recomputation
+from ..cut.recomputation import RECOMPUTES_BLOCKS
+from .parts import in_one_row
 
 # The most numbers in one tensor of a trial.
-_MOST_NUMBERS = 1 << 21
+MOST_NUMBERS = 1 << 21
+# The length at which a slice is tried, if the graph leaves it open.
+_LONG = 1 << 14
+_REMEDY = "End the model with a projection and layers that treat each position alone."
 
 
 class CannotServe(Exception):
-    """Holds the reason why a model's outputs are needed for a whole row at once."""
+    """Holds the reason why a model's outputs are needed for a whole row, and what to write."""
+
+    def __init__(self, reason: str, remedy: str = _REMEDY) -> None:
+        super().__init__(f"{reason}. {remedy}")
 
 
-def _in_one_row(function: Callable[..., Any], axis: int, *tensors: Any) -> Any:
-    """Call the function with the rows of `tensors` as positions (axis 0) or as rows (axis 1)."""
-    results = function(*arrays.map_arrays(partial(ops.expand_dims, axis=axis), tensors))
-    rows = Loop.rows_in(tensors)
+def require_by_position(callee: Any, call: Callable[..., Any], sample: Any, *loss: str) -> None:
+    """Raise unless neither positions nor rows meet in the call. `sample` is one row of inputs.
 
-    def as_rows(x: Tensor) -> Tensor:
-        return ops.reshape(x, (rows, *x.shape[2:]))
-
-    return arrays.map_arrays(as_rows, results)
-
-
-def require_by_position(callee: Any, call: Callable[..., Any], sample: Any, kind: str = "") -> None:
-    """Raise unless neither positions nor rows meet in the call. `sample` is one row of inputs."""
+    For a loss, the last argument is the remedy.
+    """
     flat = tuple(arrays.map_arrays(lambda x: x[0], sample))
-    name = f"{kind} '{callee.name}'" if kind else label(callee)
+    name = f"the loss '{callee.name}'" if loss else label(callee)
     # As many positions as little memory allows, since those that meet may be far apart.
     width = max(math.prod(x.shape[1:]) for x in arrays.unpack(flat, "")[1].values())
     width = max([width, *(max(v.shape, default=1) for v in getattr(callee, "weights", ()))])
-    for axis, count in ((0, min(max(_MOST_NUMBERS // width, 16), 1024)), (1, 4)):
-        forward = Forward([callee], partial(_in_one_row, call, axis), (flat, {}))
+    for axis, count in ((0, min(max(MOST_NUMBERS // width, 16), 1024)), (1, 4)):
+        forward = Forward([callee], partial(in_one_row, call, axis), (flat, {}))
         context = Context(count, real=lambda x: x)
         verdict = verdict_on(forward, tuple(forward.inputs), context)
         if verdict.has_effects:
-            raise CannotServe(f"{name} adds a loss of its own, or keeps a tensor")
+            raise CannotServe(f"{name} adds a loss of its own, or keeps a tensor", *loss)
         if verdict.cause in (Cause.GRADIENT, Cause.BRANCHES):
-            raise CannotServe(f"{name} {verdict.cause.value}")
+            raise CannotServe(f"{name} {verdict.cause.value}", *loss)
         if not verdict.allows_one_pass or verdict.batch_norms:
-            raise CannotServe(f"{name} does not go position by position")
+            raise CannotServe(f"{name} does not go position by position", *loss)
 
 
 def _require_node_by_position(nodes: Nodes, node: Any, tensors: dict[int, Any]) -> None:
@@ -91,13 +90,38 @@ def _training(operation: Any) -> Any:
     return partial(operation, training=True) if trains else operation
 
 
-def _before_its_gradient(scores: Tensor) -> Tensor:
-    """Return the scores, with a gradient that has to wait for them.
+def without_mask(x: Tensor) -> Tensor:
+    return x * 1
 
-    Only the logs need them otherwise. A graph would then run both passes at once, and XLA would
-    copy the head's weights, in case the update overtook the forward pass.
-    """
-    return ops.where(never(scores), ops.zeros_like(scores), scores) if is_float(scores) else scores
+
+def _selected(select: Callable[..., Any], length: Any) -> Tensor:
+    """Return the numbers of the positions that a slice takes from a row of this length."""
+    return select(ops.reshape(ops.arange(length, dtype="int32"), (1, -1, 1)))[0][0, :, 0]
+
+
+def _only_selects(nodes: Nodes, node: Any) -> bool:
+    """Tell whether a node does nothing but take some positions, as a slice or a cropping does."""
+    shapes = [tuple(x.shape) for x in (*node.input_tensors, *node.outputs)]
+    owns = (getattr(node.operation, name, None) for name in ("weights", "activity_regularizer"))
+    if list(map(len, shapes)) != [3, 3] or shapes[0][2] != shapes[1][2] or any(owns):
+        return False
+    select, length = nodes.as_function([node]), shapes[0][1] or _LONG
+
+    def call(x: Tensor) -> tuple[Tensor, Tensor]:
+        compat.set_mask(x, ops.ones(x.shape[:2], "bool"))
+        return select(x)[0], ops.take(x, _selected(select, length), 1)
+
+    def compare() -> bool:
+        made = list(map(on_host, trial.run({"input 000": given}).tensors.values()))
+        return len(made) == 2 and made[0].size > 0 and np.array_equal(made[0], made[1])
+
+    given = numbers((2, length, 3)) * 1000
+    spec = ops.zeros((1, 1, 3), node.input_tensors[0].dtype)
+    trial = Trial(Forward([node.operation], call, ((spec,), {})), (), Context())
+    trial.hook = lambda _, stock, arguments, keywords: stock(*arguments, **keywords)
+    with suppress(CannotRun):
+        return trial.first_that_runs(compare)
+    return False
 
 
 class Head:
@@ -106,14 +130,28 @@ class Head:
     def __init__(self, model: Model, size: int) -> None:
         self._model, self.size, graph = model, size, compat.graph_of(model)
         if graph is None or not table.is_container(model) or model.activity_regularizer:
-            raise CannotServe("only a Functional or Sequential model shows where its head begins")
+            raise CannotServe(
+                "only a Functional or Sequential model shows where its head begins",
+                "Make it one, as in `keras.Model(tokens, head(trunk(tokens)))`.",
+            )
         if [len(x.shape) for x in graph.outputs] != [3]:
-            raise CannotServe("the model needs one output, of the shape (rows, positions, classes)")
+            raise CannotServe(
+                "the model needs one output, of the shape (rows, positions, classes)",
+                "If its outputs are small, `recompute=True` is all that it needs.",
+            )
         nodes, self._nodes = Nodes(graph, _training), list[Any]()
+        # The nodes that only select positions. They act on the head's inputs instead.
+        self._slices = list[Any]()
         tensors = {id(x): x for node in nodes.all for x in node.input_tensors}
         wide = set(map(id, graph.outputs))
         for node in (x for x in reversed(nodes.all) if wide.intersection(map(id, x.outputs))):
-            _require_node_by_position(nodes, node, tensors)
+            try:
+                _require_node_by_position(nodes, node, tensors)
+            except CannotServe:
+                is_on_each_path = set(nodes.edges(self._nodes)[0]) <= set(map(id, node.outputs))
+                if not (is_on_each_path and _only_selects(nodes, node)):
+                    raise
+                self._slices.insert(0, node)
             self._nodes.insert(0, node)
             weights = [v for x in members.layers_in([node.operation]) for v in x.weights]
             if all(len(v.shape) < 2 for v in weights):  # the projection comes earlier
@@ -121,41 +159,71 @@ class Head:
         inputs = [tensors[key] for key in nodes.edges(self._nodes)[0]]
         self.operations = [node.operation for node in self._nodes]
         self.trunk = keras.Model(graph.input, inputs, name=model.name)
-        self._graph = graph
+        self._graph, self._mask_sources = graph, dict[tuple[bool, ...], list[int] | None]()
 
     def sample(self) -> Any:
         """Make up the model's outputs for four positions."""
-        return compat.outputs_of(self._graph, list(map(_made_up, self._graph.outputs)))
+        return self.as_outputs(*map(_made_up, self._graph.outputs))
+
+    def as_outputs(self, tensor: Tensor) -> Any:
+        return compat.outputs_of(self._graph, [tensor])
 
     def call(
         self, stock: Callable[..., Any], arguments: Any, keywords: Any, finish: Callable[..., Any]
     ) -> Any:
-        """Stand in for the model's call, which returns `finish(run, the trunk's outputs)`.
-
-        `run(score, batch, those outputs)` joins `score(batch, outputs)` over all positions.
-        """
+        """Stand in for the model's call, which returns `finish(the head, the head's inputs)`."""
 
         @backend.untraced
         def run_graph(graph: Any, _: Any, **options: Any) -> Any:
             hidden = keras.tree.flatten(self.trunk.call(*arguments, **keywords))
-            head = Nodes(graph, **options).as_function(self._nodes)
-            return compat.outputs_of(graph, [finish(partial(self._in_parts, head), hidden)])
+            for node in self._slices:
+                places = _selected(Nodes(graph).as_function([node]), ops.shape(hidden[0])[1])
+                hidden = arrays.map_arrays(partial(ops.take, indices=places, axis=1), hidden)
+            return self.as_outputs(finish(self._function(**options), hidden))
 
         with compat.wrap_graph(self._model, run_graph):
             return stock(*arguments, **keywords)
 
-    def _in_parts(
-        self, head: Callable[..., Any], score: Callable[..., Any], batch: Any, hidden: list[Tensor]
-    ) -> Any:
-        def scored(batch: Any, hidden: list[Tensor]) -> Any:
-            with setting(RECOMPUTES_BLOCKS, False):
-                return score(batch, *head(*hidden))
+    def _function(self, operation_fn: Callable[[Any], Any] = lambda x: x) -> Callable[..., Tensor]:
+        def applied(operation: Any) -> Any:
+            if not any(operation is node.operation for node in self._slices):
+                return operation_fn(operation)
+            return lambda *given, **named: without_mask(
+                *arrays.unpack((given, named), "", False)[1].values()
+            )
 
-        shape = ops.shape(hidden[0])[:2]
-        flat = arrays.map_arrays(lambda x: ops.reshape(x, (-1, *x.shape[2:])), (batch, hidden))
-        forward = Forward(self.operations, partial(_in_one_row, scored, 0), (flat, {}))
-        values = forward.values(v for layer in forward.layers for v in layer.weights)
-        # JAX's own gradient of the loop would keep a transposed copy of a tied embedding.
-        result = Recomputation(self.size).with_gradient(forward, values, forward.inputs)
-        joined = forward.finish(result)
-        return arrays.map_arrays(lambda x: ops.reshape(_before_its_gradient(x), shape), joined)
+        run = Nodes(self._graph, applied).as_function(self._nodes)
+        return setting(RECOMPUTES_BLOCKS, False)(lambda *hidden: run(*hidden)[0])
+
+    def masks_passed(self, hidden: Sequence[Tensor]) -> list[Tensor] | None:
+        """List the input's mask that the outputs get, if any. `None`: the head makes its own."""
+        masks = list(map(compat.mask_of, hidden))
+        kind = tuple(mask is not None for mask in masks)
+        if any(len(mask.shape) != 2 for mask in masks if mask is not None):
+            return None
+        if kind not in self._mask_sources:
+            self._mask_sources[kind] = self._find_mask_source(hidden, kind)
+        places = self._mask_sources[kind]
+        return None if places is None else [masks[place] for place in places]
+
+    def _find_mask_source(self, hidden: Sequence[Tensor], kind: Sequence[bool]) -> list[int] | None:
+        length = len(hidden) + 1
+        masks = np.eye(length, dtype=bool)[:, None]
+        specs = [((1, length, *x.shape[2:]), dtype_of(x)) for x in hidden]
+
+        def call() -> Tensor | None:
+            given = [ops.ones(*spec) for spec in specs]
+            for x, mask, has_mask in zip(given, masks, kind, strict=False):
+                if has_mask:
+                    compat.set_mask(x, ops.convert_to_tensor(mask))
+            return compat.mask_of(self._function(_training)(*given))
+
+        def compare() -> list[int] | None:
+            made = list(map(on_host, trial.run({}).tensors.values()))
+            same = [i for i in range(len(hidden)) for x in made if np.array_equal(x, masks[i])]
+            return same if len(same) == len(made) else None
+
+        trial = Trial(Forward(self.operations, call, ((), {})), (), Context())
+        with suppress(CannotRun):
+            return trial.first_that_runs(compare)
+        return None

@@ -1,13 +1,13 @@
 """The loss and the metrics at each position, computed in the model's call in place of its outputs.
 
-Keras then weighs, masks and reduces those values as it always does. So the outputs need not exist
-for a whole row: `positions` makes them a few at a time, and `trim_padding` leaves some out.
+Keras then weighs, masks and reduces the loss's values as it always does. So the outputs need not
+exist for a whole row: `positions` makes them a few at a time, and `trim_padding` leaves some out.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from copy import copy
-from functools import partial
+from functools import partial, reduce
 from typing import Any, Self
 
 import keras
@@ -15,18 +15,25 @@ import numpy as np
 from keras import ops
 
 from ... import compat
-from ...backends import autodiff, backend, devices
-from ...backends.base.loop import has_rows
+from ...backends import Runner, autodiff, backend, devices
+from ...backends.base.loop import Tensors, has_rows
 from ...model import members
 from ...model.counting import Count
 from ...protocols import Model, Tensor
-from ...shadowing import wrapped
+from ...shadowing import shadowed, wrapped
 from ..check import table
 from ..check.trial import Context, Trial
 from ..cut import arrays
 from ..cut.forward import Forward
 from ..trim_padding import widths
-from .head import CannotServe, Head, require_by_position
+from . import metrics
+from .head import CannotServe, Head, require_by_position, without_mask
+from .metrics import Marks, MetricByPosition
+from .parts import Foresight, in_parts
+
+# Multiplies by what the step multiplies its loss with, before it takes the gradient.
+ScaleLoss = Callable[[Tensor], Tensor]
+_BY_POSITION = "Make it return one value for each position, from that position's outputs alone."
 
 
 def _with_mask(tensor: Tensor, mask: Tensor | None) -> Tensor:
@@ -45,50 +52,74 @@ class Scores:
     def __init__(
         self, model: Model, batch: Any, outputs: Any, count: Count | None, head: Head | None = None
     ) -> None:
-        self._model, self.head = model, head
-        y = keras.utils.unpack_x_y_sample_weight(batch)[1]
+        self.model, self.head = model, head
+        _, y, weights = keras.utils.unpack_x_y_sample_weight(batch)
         targets, predictions = keras.tree.flatten(y), keras.tree.flatten(outputs)
         for method in ("compute_loss", "compute_metrics", "compute_loss_and_updates"):
             if members.is_own(model, method):
-                raise CannotServe(f"the model's own `{method}` may read all outputs at once")
+                raise CannotServe(
+                    f"the model's own `{method}` may read all outputs at once",
+                    "Give `compile` that loss or metric instead.",
+                )
         if len(targets) != 1 or len(getattr(targets[0], "shape", ())) < 2 or len(predictions) != 1:
-            raise CannotServe("it needs one output, and one array with a target for each position")
+            raise CannotServe(
+                "it needs one output, and one array with a target for each position",
+                "Give `fit` targets of the shape (rows, positions).",
+            )
         with devices.variable_scope(model):
-            losses, self._metrics = compat.loss_and_metrics(model, y, outputs)
+            losses, compiled = compat.loss_and_metrics(model, y, outputs)
         if len(losses) != 1 or type(losses[0]).__call__ is not keras.losses.Loss.__call__:
-            raise CannotServe("it needs one loss, whose reduction is Keras's")
-        self._loss, self._count = losses[0], None
+            raise CannotServe(
+                "it needs one loss, whose reduction is Keras's",
+                "Give `compile` one loss, which overrides `call` and not `__call__`.",
+            )
+        self.loss, self.count = losses[0], None
         sample = _first_positions(batch, targets[0].shape[1]), predictions[0]
-        if has_rows(self._loss_values(*sample)) or not head:
-            if not _is_known(self._loss, table.is_loss_by_row(self._loss), *sample):
-                require_by_position(self._loss, self._loss_values, sample, "the loss")
-        else:
-            self._count = count
+        values = self._loss_values(*sample)
+        has_mask = compat.mask_of(values) is not None
+        self.ignored = compat.ignored_class(self.loss) if has_mask else None
+        # Whether the loss masks positions by a rule that only a run of it shows.
+        self.has_own_mask = has_mask and self.ignored is None
+        is_known = table.is_loss_by_row(self.loss) and table.reduces_only_classes(
+            self.loss, sample[1]
+        )
+        if head and not has_rows(values):
+            self.count = count
             self._require_sum_over_positions(*sample)
+        elif np.prod(values.shape) != 4:
+            raise CannotServe(
+                f"the loss '{self.loss.name}' gives {tuple(values.shape)} values for 4 positions",
+                _BY_POSITION,
+            )
+        elif not is_known:
+            require_by_position(self.loss, self._loss_values, sample, _BY_POSITION)
         if callable(count) and count(*_for_count(*sample)) != count(*_for_count(sample[0], None)):
-            raise CannotServe("`count` reads the outputs, which never exist for a whole row")
-        for metric in self._metrics:
-            if type(metric).update_state is not keras.metrics.MeanMetricWrapper.update_state:
-                raise CannotServe(f"the metric '{metric.name}' is no mean of a value per position")
-            function = compat.metric_function(metric).func
-            is_listed = table.is_metric_by_row(function) and not isinstance(function, keras.Loss)
-            if not _is_known(metric, is_listed, *sample):
-                require_by_position(metric, partial(_metric_values, metric), sample, "the metric")
+            raise CannotServe(
+                "`count` reads the outputs, which never exist for a whole row",
+                "Make it count from the targets or the sample weights.",
+            )
+        first = devices.gathered(targets[0])
+        self.metrics = [
+            MetricByPosition(
+                x, (first, _one(weights) if is_weighted else None), sample[1], self.ignored
+            )
+            for x in compiled
+            for is_weighted in [compat.is_weighted(model, x)]
+        ]
 
     # The values for some positions. `batch` holds those of x, y and the sample weights.
 
     def _loss_values(self, batch: Any, outputs: Tensor) -> Tensor:
-        loss = self._loss
-        pair = (ops.convert_to_tensor(x, loss.dtype) for x in (_targets(batch), outputs))
-        return type(loss).call(loss, *pair)
+        pair = (ops.convert_to_tensor(x, self.loss.dtype) for x in (_one(batch[1]), outputs))
+        return type(self.loss).call(self.loss, *pair)
 
-    def _divisor(self, batch: Any, outputs: Tensor) -> Tensor:
-        count = self._count(*_for_count(batch, outputs)) if callable(self._count) else 1
-        return ops.cast(count, self._loss.dtype)
+    def divisor(self, batch: Any, outputs: Tensor) -> Tensor:
+        count = self.count(*_for_count(batch, outputs)) if callable(self.count) else 1
+        return ops.cast(count, self.loss.dtype)
 
     def _shares(self, batch: Any, outputs: Tensor) -> Tensor:
         """Spread the sum behind a loss that is one number evenly over the positions."""
-        count = self._divisor(batch, outputs)
+        count = self.divisor(batch, outputs)
         outputs = arrays.map_arrays(partial(_without_gradient, count == 0), outputs)
         total = ops.where(count == 0, 0, self._loss_values(batch, outputs) * count)
         ones = ops.ones_like(outputs[:, :, 0], total.dtype)
@@ -106,20 +137,18 @@ class Scores:
             return [total(flat, (1, 4)), total(flat, (2, 2)), apart]
 
         flat = arrays.map_arrays(lambda x: x[0], (batch, outputs))
-        trial = Trial(Forward([self._loss], totals, (flat, {})), (), Context(real=lambda x: x))
-        if not (self._count and trial.gives_equal_results(1e-3)):
+        trial = Trial(Forward([self.loss], totals, (flat, {})), (), Context(real=lambda x: x))
+        if not (self.count and trial.gives_equal_results(1e-3)):
             raise CannotServe(
-                f"the loss '{self._loss.name}' gives one number. Make it give a value for each "
-                "position, or declare with `count=` what it divides their sum by"
+                f"the loss '{self.loss.name}' gives one number",
+                "Make it give a value for each position, or declare with `count=` what it divides "
+                "their sum by.",
             )
 
-    def _score(self, batch: Any, outputs: Tensor) -> tuple[Any, ...]:
-        """Return the loss's values, the outputs' mask, and each metric's values."""
-        loss = (self._shares if self._count else self._loss_values)(batch, outputs)
-        constant = arrays.map_arrays(ops.stop_gradient, outputs)
-        metrics = [_metric_values(metric, batch, constant) for metric in self._metrics]
-        shaped = partial(ops.reshape, newshape=ops.shape(outputs)[:2])
-        return arrays.map_arrays(shaped, (loss, compat.mask_of(outputs), metrics))
+    def values(self, batch: Any, outputs: Tensor) -> Tensor:
+        """Return the loss's value for each position."""
+        values = (self._shares if self.count else self._loss_values)(batch, outputs)
+        return arrays.map_arrays(partial(ops.reshape, newshape=ops.shape(outputs)[:2]), values)
 
     def without_head(self) -> Self:
         """Return a copy that scores the outputs which the model's call gives."""
@@ -127,71 +156,143 @@ class Scores:
         other.head = None
         return other
 
-    # In the step
-
     @contextmanager
-    def in_place_of_outputs(self, batch: Any) -> Iterator[None]:
-        """Make the model's call return the scores, for one step on this batch."""
-        batch = tuple(keras.utils.unpack_x_y_sample_weight(batch))
-        y, losses, places = _targets(batch), [], {}
+    def in_place_of_outputs(
+        self, batch: Any, trains: bool, scale_loss: ScaleLoss | None
+    ) -> Iterator[None]:
+        """Make the model's call return a stand-in, for one step on this batch.
 
-        def stand_in(loss: Tensor, mask: Tensor | None, metrics: Sequence[Tensor]) -> Tensor:
-            """Pack the metrics' values as the model's output, their only way out of `jax.grad`."""
-            losses.append(_restored(self._loss, loss, y))
-            columns = [ops.zeros_like(losses[-1], "float32")]
-            for metric, values in zip(self._metrics, metrics, strict=True):
-                own_mask = compat.mask_of(values := _restored(metric, values, y))
-                places[id(metric)] = len(columns), own_mask is not None
-                columns += [ops.cast(x, "float32") for x in (values, own_mask) if x is not None]
-            mask = None if mask is None else widths.padded(mask, ops.shape(y)[1])
-            return _with_mask(ops.stop_gradient(ops.stack(columns, -1)), mask)
-
-        @backend.untraced
-        def call(stock: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-            def scored(run: Callable[..., Any], inputs: Any) -> Tensor:
-                width = ops.shape(keras.tree.flatten(inputs)[0])[1]
-                part = _by_position(batch if self._count else (None, y, None), y, width)
-                return stand_in(*run(self._score, part, inputs))
-
-            if compat.is_symbolic():
-                return stock(*arguments, **keywords)
-            if self.head:
-                return self.head.call(stock, arguments, keywords, scored)
-            score = partial(scored, lambda score, part, outputs: score(part, outputs))
-            return keras.tree.map_structure(score, stock(*arguments, **keywords))
-
-        def loss_values(_: Any, __: Any, scores: Tensor) -> Tensor:
-            if not self._count:
-                return losses[-1]
-            return ops.sum(losses[-1]) / self._divisor(batch, scores)
-
-        def metric_values(metric: Any, _: Any, __: Any, scores: Tensor, **___: Any) -> Tensor:
-            place, has_mask = places[id(metric)]
-            return _with_mask(scores[..., place], scores[..., place + 1] > 0 if has_mask else None)
-
+        `scale_loss` is given if the step will take the loss's gradient.
+        """
+        step = _ScoredStep(self, batch, trains, scale_loss)
         with ExitStack() as stack:
             stack.enter_context(autodiff.around_the_step())
-            stack.enter_context(compat.wrap_call(self._model, call))
-            stack.enter_context(wrapped(self._loss, "call", backend.untraced(loss_values)))
-            for metric in self._metrics:
-                function = backend.untraced(partial(metric_values, metric))
-                stack.enter_context(compat.wrap_metric_function(metric, function))
+            stack.enter_context(compat.wrap_call(self.model, step.call))
+            stack.enter_context(wrapped(self.loss, "call", step.loss_values))
+            for each in self.metrics:
+                stack.enter_context(wrapped(each.metric, "update_state", _does_nothing))
             yield
 
 
-def _is_known(loss_or_metric: Any, is_listed: bool, batch: Any, outputs: Tensor) -> bool:
-    """Tell whether it is one of Keras's that reduce only the classes. CTC reduces the positions."""
-    is_ctc = isinstance(loss_or_metric, keras.losses.CTC) or "ctc" in loss_or_metric.name
-    reduces = any(table.reduces(loss_or_metric, outputs, axis) for axis in (0, 1))
-    return is_listed and len(outputs.shape) == 3 and not (reduces or is_ctc)
+@backend.untraced
+def _does_nothing(*_: Any, **__: Any) -> None:
+    return None
 
 
-def _targets(batch: Any) -> Tensor:
-    return keras.tree.flatten(batch[1])[0]
+class _ScoredStep:
+    """Hands the scores of one step from the model's call to the loss's.
+
+    The metrics are updated in the loss's call too, since nothing else leaves `jax.grad`.
+    """
+
+    def __init__(
+        self, scores: Scores, batch: Any, trains: bool, scale_loss: ScaleLoss | None
+    ) -> None:
+        self._scores, self._scale_loss = scores, scale_loss
+        self._batch = tuple(keras.utils.unpack_x_y_sample_weight(batch))
+        self._y, self._weights = map(_one, self._batch[1:])
+        # Keras's metrics get no mask when they train on JAX, where it stays behind in `jax.grad`.
+        self._masks_metrics = not (trains and Runner.hides_the_loss_in_grad)
+        self._values: Any = None
+        self._gains: Tensors | None = None
+
+    @backend.untraced
+    def call(self, stock: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        if compat.is_symbolic():
+            return stock(*arguments, **keywords)
+        if head := self._scores.head:
+            return head.call(stock, arguments, keywords, partial(self._in_parts, head))
+        return keras.tree.map_structure(self._at_once, stock(*arguments, **keywords))
+
+    @backend.untraced
+    def loss_values(self, _: Any, __: Any, stand_in: Tensor) -> Tensor:
+        if self._gains is not None:
+            metrics.add_all(self._scores.metrics, self._gains)
+        values, self._gains = self._values, None
+        if not self._scores.count:
+            return values
+        return ops.sum(values) / self._scores.divisor(self._batch, stand_in)
+
+    def _at_once(self, outputs: Tensor) -> Tensor:
+        return self._stand_in(*self._score(outputs, self._part(outputs)))
+
+    def _in_parts(
+        self, head: Head, function: Callable[..., Tensor], hidden: list[Tensor]
+    ) -> Tensor:
+        masks = None if self._scores.has_own_mask else head.masks_passed(hidden)
+        foresight = None if masks is None else self._foresee(head, hidden[0], *masks)
+        (values, mask), gains = in_parts(
+            head.operations,
+            lambda hidden, part: self._score(function(*hidden), part),
+            hidden,
+            self._part(hidden[0]),
+            head.size,
+            foresight,
+        )
+        return self._stand_in((values, masks[0] if masks else mask), gains)
+
+    def _part(self, like: Tensor) -> Any:
+        """Return the batch and the metrics' weights, for the positions that `like` has."""
+        given = self._batch if self._scores.count else (None, self._y, None)
+        weights = self._weights if self._scores.metrics else None
+        if weights is not None:  # a row's weight is that of each of its positions
+            rows, length = ops.shape(self._y)[:2]
+            weights = ops.broadcast_to(ops.reshape(weights, (rows, -1)), (rows, length))
+            weights = weights[:, : ops.shape(like)[1]]
+        return _by_position(given, self._y, ops.shape(like)[1]), weights
+
+    def _score(self, outputs: Tensor, part: Any) -> tuple[Any, Tensors]:
+        """Return the loss's values and the outputs' mask; and the metrics' gains."""
+        (batch, weights), length = part, ops.shape(self._y)[1]
+        constant = arrays.map_arrays(ops.stop_gradient, outputs)
+        if not self._masks_metrics and compat.mask_of(constant) is not None:
+            constant = without_mask(constant)
+        gains = [x.gains(_one(batch[1]), constant, weights, length) for x in self._scores.metrics]
+        return (self._scores.values(batch, outputs), compat.mask_of(outputs)), metrics.by_key(gains)
+
+    def _stand_in(self, scored: Any, gains: Tensors | None) -> Tensor:
+        """Keep the scores for the loss's call, and return an output with their shape and mask."""
+        values, mask = arrays.map_arrays(
+            partial(widths.padded, width=ops.shape(self._y)[1]), scored
+        )
+        is_kept = self._is_kept()
+        self._values, self._gains = _with_mask(values, is_kept), gains
+        return _with_mask(ops.zeros_like(values, "float32")[..., None], mask)
+
+    def _is_kept(self) -> Tensor | None:
+        """Return the mask of the loss's `ignore_class`."""
+        if (ignored := self._scores.ignored) is None:
+            return None
+        return ops.reshape(ops.not_equal(self._y, ignored), ops.shape(self._y)[:2])
+
+    def _foresee(self, head: Head, like: Tensor, mask: Tensor | None = None) -> Foresight:
+        """Let Keras reduce a loss of zeros. Its gradient tells how much each position counts."""
+        x, y, weights = self._batch
+        shape = ops.shape(like)[:2]
+        full = ops.shape(self._y)[:2]
+        blank = ops.zeros(shape, self._scores.loss.dtype)
+
+        def loss_of(sources: Tensors) -> tuple[Tensors, None]:
+            outputs = head.as_outputs(self._stand_in((sources["values"], mask), None))
+            return {
+                "loss": ops.sum(compat.training_loss(self._scores.model, x, y, outputs, weights))
+            }, None
+
+        with shadowed(self, _values=None):
+            one = {"loss": ops.ones((), keras.config.floatx())}
+            found, _ = autodiff.products(loss_of, {"values": blank}, one, {})
+        cotangents = autodiff.constant(backend.dense(found["values"]))
+        if weights is not None:
+            weights = ops.broadcast_to(ops.reshape(self._weights, (full[0], -1)) != 0, full)
+        marks = Marks(weights, mask if self._masks_metrics else None, self._is_kept())
+        marks = Marks(*(x if x is None else x[:, : shape[1]] for x in marks))
+        needs = (metric.needs(marks) for metric in self._scores.metrics)
+        is_needed = reduce(ops.logical_or, needs, ops.not_equal(cotangents, 0))
+        return Foresight(is_needed, self._scale_loss and self._scale_loss(cotangents))
 
 
-def _metric_values(metric: Any, batch: Any, outputs: Tensor) -> Tensor:
-    return compat.metric_function(metric)(_targets(batch), outputs)
+def _one(structure: Any) -> Any:
+    return keras.tree.flatten(structure)[0]
 
 
 def _for_count(batch: Any, outputs: Tensor | None) -> tuple[Any, ...]:
@@ -214,16 +315,8 @@ def _first_positions(batch: Any, length: int) -> Any:
     batch = tuple(keras.utils.unpack_x_y_sample_weight(batch))
     places = np.arange(4) % length
     whole = arrays.map_arrays(devices.gathered, batch)
-    part = _by_position(whole, _targets(whole), length)
+    part = _by_position(whole, _one(whole[1]), length)
     return arrays.map_arrays(lambda x: ops.take(x[:1], places, 1), part)
-
-
-def _restored(owner: Any, values: Tensor, y: Tensor) -> Tensor:
-    """Pad a loss's or a metric's values to the targets' width, with its `ignore_class` mask."""
-    values = arrays.map_arrays(partial(widths.padded, width=ops.shape(y)[1]), values)
-    if compat.mask_of(values) is None or (ignored := compat.ignored_class(owner)) is None:
-        return values
-    return _with_mask(values, ops.reshape(ops.not_equal(y, ignored), ops.shape(values)))
 
 
 def _without_gradient(where: Tensor, x: Tensor) -> Tensor:

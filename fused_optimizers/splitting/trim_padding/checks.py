@@ -6,7 +6,7 @@ huge values wherever a layer gives it any, so that no maximum or softmax overloo
 
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -22,6 +22,7 @@ from ...model import noise
 from ...protocols import Model
 from ...shadowing import setting
 from ..check import table
+from ..check.calls import shapes_of
 from ..check.trial import (
     CannotRun,
     Context,
@@ -278,6 +279,15 @@ def of_call(trial: Trial, usual_rows: int, fallback: int = 0) -> Padding | None:
     return _first_that_runs(trial, compare)
 
 
+def keeps_positions(trial: Trial) -> bool:
+    """Tell whether the call gives vectors for as many positions as it takes."""
+    lengths = {_length(trial.forward.inputs[key]) or trial.context.length for key in trial.cut}
+    with suppress(CannotRun):
+        outputs = shapes_of(trial, is_short=False)[1].values()
+        return any(len(x.shape) > 2 and x.shape[1] in lengths for x in outputs)
+    return False
+
+
 def of_model(forward: Forward, batch: Any, context: Context) -> Padding | None:
     """Find how to trim the model's call. A causal one may have no source but its targets."""
     others = [x for part in unpacked(batch)[1][1:] for x in part.values()]
@@ -387,11 +397,11 @@ def _logs(
         stack.enter_context(setting(widths.FILLER, filler))
         stack.enter_context(compat.wrap_call(model, outputs))
         stack.enter_context(scope(batch))
+        model.reset_metrics()
         y_pred = compat.call_itself(model, x, **keywords)
         logs = {"loss": on_host(compat.training_loss(model, x, y, y_pred, weights))}
         if keywords.get("training") and Runner.hides_the_loss_in_grad:  # the mask stays behind
             y_pred = keras.tree.map_structure(lambda each: each + 0, y_pred)
-        model.reset_metrics()
         with compat.without_other_ranks(model):
             model.compute_metrics(x, y, y_pred, weights)
     # A result may hide what the state shows, as AUC does while it has seen one class.
