@@ -35,6 +35,7 @@ SUITES = {
     "batch_norm": ("batch_norm", ("torch",)),
     "long_rows": ("long_rows", BACKENDS),
     "longest_row": ("long_rows", ("jax",)),
+    "experts": ("experts", BACKENDS),
     "padding": ("padding", BACKENDS),
     "workers": ("workers", ("tensorflow",)),
     "adam_a": ("convergence", ("jax",)),
@@ -74,7 +75,7 @@ def main() -> None:
     every = [
         name
         for name in SUITES
-        if name not in ("fine_tune", "curves", "start") or find_spec("keras_hub")
+        if name not in ("fine_tune", "curves", "start", "experts") or find_spec("keras_hub")
     ]
     names = every if arguments.suites == ["all"] else arguments.suites
     if unknown := set(names) - set(SUITES):

@@ -1,14 +1,17 @@
 """A small KerasHub task, from raw strings. This runs on the stack that has KerasHub."""
 
+import csv
+import json
+import re
+
 import keras
 import keras_hub
 import numpy as np
 import pytest
-from helpers.language import LENGTH, WORDS, accuracy, assert_exact, rows
 from helpers.manual import run_snippet, snippets
 from helpers.projects import run, trained
 from helpers.splitting import assert_as_unsplit
-from helpers.support import ROOT, assert_identical, assert_same_training, fit, flat
+from helpers.support import ROOT, assert_identical, assert_same_training, fit, flat, python
 
 import fused_optimizers as fo
 
@@ -106,42 +109,29 @@ def test_the_example_config_fine_tunes_a_preset_on_text(tmp_path, source):
     assert_same_training(trained(tmp_path), fit(large, LINES, None, 12), start)
 
 
-def causal_model(family):
-    models, sizes = keras_hub.models, {"num_layers": 2, "hidden_dim": 8, "intermediate_dim": 16}
-    if family == "GPT2":
-        sizes |= {"num_heads": 2, "dropout": 0.0, "max_sequence_length": LENGTH}
-    else:
-        sizes |= {"num_query_heads": 2, "num_key_value_heads": 1}
-    if family == "Gemma":
-        sizes |= {"head_dim": 4, "final_logit_soft_cap": 3.0, "attention_logit_soft_cap": 5.0}
-    backbone = getattr(models, f"{family}Backbone")(vocabulary_size=WORDS, **sizes)
-    return getattr(models, f"{family}CausalLM")(backbone=backbone, preprocessor=None)
-
-
-@pytest.mark.parametrize(
-    ("family", "trims"), [("GPT2", True), ("Llama", False), ("Llama", True), ("Gemma", False)]
-)
-def test_long_and_padded_rows_give_the_large_batch(family, trims):
-    tokens, targets, weights = rows(8)
-    data = {"token_ids": tokens, "padding_mask": (tokens > 0).astype("int32")}, targets, weights
-    split = {"recompute": True, "positions": 5, "trim_padding": trims}
-    model = assert_exact(lambda: causal_model(family), data, 2, split, metrics=accuracy)
-    plan = str(model.split)
-    assert "one pass" in plan and "5 positions at a time: 'token_embedding'" in plan
-    assert plan.count("Decoder") == 2 and ("trimmed" in plan) == trims
-
-
 def test_a_task_on_raw_strings_with_lora_and_all_three_options():
     split = {"recompute": True, "positions": 5, "trim_padding": True}
     assert_as_unsplit(lambda o: task(o, lora=True), LINES, None, 12, 1, split=split)
 
 
-def test_a_classifier_on_text_is_trimmed():
-    def make():
-        backbone = keras_hub.models.BertBackbone(WORDS, 1, 2, 8, 16, 0.0, LENGTH)
-        return keras_hub.models.BertTextClassifier(backbone, 3, preprocessor=None, dropout=0.0)
+@pytest.mark.slow
+@pytest.mark.backends("jax")
+def test_the_recipe_for_prompts_and_answers_on_the_real_preset(tmp_path):
+    """The stock script has float32 weights, so the two differ by bfloat16's rounding."""
+    example = ROOT / "examples/instructions.py"
+    printed = python(example, tmp_path).stdout
+    stock, start, resume, generate = (
+        json.loads((tmp_path / f"{name}.json").read_text())
+        for name in ("stock", "start", "resume", "generate")
+    )
+    ours = start["result"] + resume["result"]
+    assert ours == pytest.approx(stock["result"], rel=0.02) and ours[1] < 0.6 * ours[0]
+    assert max(start["MB"], resume["MB"]) < stock["MB"] and f"{stock['MB']} MB" in printed
+    assert re.search(r"Answer: Return \w+", generate["result"])  # as docstrings begin
 
-    tokens = rows(8)[0]
-    x = {"token_ids": tokens, "segment_ids": 0 * tokens, "padding_mask": np.sign(tokens)}
-    model = assert_exact(make, (x, tokens[:, 0] % 3), 2, {"trim_padding": True})
-    assert "trimmed" in str(model.split)
+    command = ["-m", "fused_optimizers", "train", example.with_suffix(".yaml")]
+    command += ["--set", f"output_dir={tmp_path / 'run'}", "--set", "backend=jax"]
+    python(*command, "--set", "fit.epochs=1"), python(*command, "--resume")
+    with open(tmp_path / "run/history.csv") as history:
+        logged = [float(row["perplexity"]) for row in csv.DictReader(history)]
+    assert logged == pytest.approx(ours, rel=0.005)

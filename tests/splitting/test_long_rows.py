@@ -402,3 +402,35 @@ def test_xla_keeps_the_two_runs_apart():
         return step.memory_analysis().temp_size_in_bytes
 
     assert BACKEND == "jax" and need(recompute=True) < need() / 2
+
+
+class Norm(layers.Layer):
+    def build(self, shape):
+        self.scale = self.add_weight(shape[-1:], "ones")
+
+    def call(self, x):
+        return x * ops.rsqrt(ops.mean(x**2, -1, keepdims=True) + 1) * self.scale
+
+
+class Normed(layers.Layer):
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.norms, self.dense = [Norm() for _ in range(4)], layers.Dense(8, "tanh")
+
+    def call(self, x):
+        return x + self.norms[3](self.norms[2](self.dense(self.norms[1](self.norms[0](x)))))
+
+
+@on_torch
+@pytest.mark.parametrize("depth", [1, 2])
+def test_a_block_s_norms_are_not_taken_for_the_blocks(depth):
+    def make():
+        tokens, x = trunk(mask_zero=False, depth=0)
+        for i in range(depth):
+            x = Normed(name=f"normed_{i}")(x)
+        backbone = keras.Model(tokens, x)
+        return keras.Model(tokens, layers.Dense(WORDS)(backbone(tokens)))
+
+    model = assert_exact(make, DATA, 2, {"recompute": True})
+    names = ", ".join(f"'normed_{i}' (Normed)" for i in range(depth))
+    assert f"Recomputed: {names}." in str(model.split)

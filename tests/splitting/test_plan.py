@@ -585,3 +585,52 @@ def test_any_graph(nodes, size, loss):
 
     x, y = arrays(1, [(22, 5), (22, 2)])
     assert_exact(make, loss, x, y, size=size, metrics=["mae"], validation_data=(x[:11], y[:11]))
+
+
+class Bank(layers.Layer):
+    """Runs all experts on all tokens, and gives (experts, tokens, width), as KerasHub's does."""
+
+    def __init__(self, mixes):
+        super().__init__()
+        self.mixes, self.probe = mixes, Probe()
+
+    def build(self, shape):
+        self.kernels = self.add_weight((3, shape[-1], shape[-1]))
+
+    def call(self, x):
+        made = ops.tanh(ops.einsum("th,ehm->etm", self.probe(x), self.kernels))
+        return made - ops.mean(made, 1, keepdims=True) / 2 if self.mixes else made
+
+
+class Routed(layers.Layer):
+    def __init__(self, mixes):
+        super().__init__()
+        self.route, self.bank = layers.Dense(3, "softmax"), Bank(mixes)
+
+    def build(self, shape):
+        self.route.build(shape), self.bank.build(shape)
+
+    def compute_output_shape(self, shape):
+        return shape
+
+    def call(self, x):
+        shares = self.route(x)
+        self.add_loss(ops.sum(ops.mean(shares, 0) ** 2))
+        return ops.einsum("te,eth->th", shares, self.bank(x))
+
+
+@ignore_little_saving
+@pytest.mark.parametrize("size", [3, pytest.param("auto", marks=pytest.mark.backends("torch"))])
+@pytest.mark.parametrize("mixes", [False, pytest.param(True, marks=pytest.mark.once)])
+def test_a_layer_whose_rows_come_out_along_another_axis_is_cut(mixes, size, request):
+    def make(optimizer):
+        keras.utils.set_random_seed(1)
+        model = keras.Sequential([keras.Input((4,)), layers.Dense(4), Routed(mixes)])
+        return compiled(model, optimizer, "mse", FAST_MODE)
+
+    if size == "auto":
+        request.getfixturevalue("auto_takes_4_rows")
+    x, y = np.random.default_rng(0).normal(size=(2, 14, 4)).astype("float32")
+    model, _ = assert_as_unsplit(make, x, y, 7, size)
+    assert ("(Bank) mixes rows" in str(model.split)) == mixes
+    assert ("(Bank)" in str(model.split).splitlines()[1]) != mixes

@@ -461,3 +461,29 @@ def test_a_class_alone_makes_no_trial_of_stock_layers(monkeypatch):
 def test_a_class_alone_says_nothing_of_a_mean_or_of_a_trial_that_fails():
     own = [lambda y, y_pred: ops.mean(ops.abs(y - y_pred)), "mae"]
     assert warnings_of([Mean(), Counted()], own) == warnings_of([Failing()]) == []
+
+
+@pytest.mark.quick
+def test_keras_s_activations_in_a_layer_of_one_s_own_are_no_gradient_of_its_own():
+    """TensorFlow's `silu` has a custom gradient, and JAX's `relu` a custom derivative."""
+    names = [
+        "relu",
+        "silu",
+        "gelu",
+        "mish",
+        "elu",
+        "selu",
+        "softplus",
+        "hard_silu",
+        "log_sigmoid",
+        "softmax",
+    ]
+
+    class Activating(layers.Layer):
+        def call(self, x):
+            return sum(keras.activations.get(name)(x) for name in names)
+
+    model = keras.Sequential([keras.Input((3,)), layers.Dense(3), Activating()])
+    split = fo.split_batches(compiled(model, "sgd", "mse", FAST_MODE), 2)
+    model.train_on_batch(*np.ones((2, 4, 3), "float32"))
+    assert split.whole_batch_loss is False

@@ -29,7 +29,8 @@ _NAMESPACES = (SimpleNamespace, argparse.Namespace, threading.local)
 
 
 def is_users_module(name: Any) -> bool:
-    return str(name).partition(".")[0] not in _LIBRARIES
+    is_generated = str(name).startswith("namedtuple_")  # the constructor that Python writes
+    return not is_generated and str(name).partition(".")[0] not in _LIBRARIES
 
 
 def _is_users(thing: Any) -> bool:
