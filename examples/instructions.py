@@ -21,7 +21,7 @@ import keras
 import keras_hub
 import numpy as np
 
-PRESET, LENGTH, BATCH, RATE = "hf://distilbert/distilgpt2", 128, 16, 5e-3
+PRESET, LENGTH, BATCH, RATE = "hf://distilbert/distilgpt2", 128, 32, 5e-3
 PROMPT = "Question: What does Python's {} do?\nAnswer:"
 
 
@@ -32,12 +32,12 @@ def task(dtype: str = "bfloat16") -> keras.Model:
     return keras_hub.models.GPT2CausalLM(backbone, preprocessor=None)
 
 
-def data(rows: int = 64) -> tuple[Any, ...]:
+def data(rows: int = 96) -> tuple[Any, ...]:
     """Ask for the standard library's docstrings. Only the answers' tokens have a weight."""
     tokenizer = keras_hub.models.Tokenizer.from_preset(PRESET)
     pairs = [
         (PROMPT.format(f"{module}.{name}"), " " + " ".join(member.__doc__.split("\n\n")[0].split()))
-        for module in ("heapq", "inspect", "statistics")
+        for module in ("heapq", "inspect", "shutil", "statistics")
         for name, member in inspect.getmembers(importlib.import_module(module), inspect.isroutine)
         if member.__doc__ and not name.startswith("_")
     ]
@@ -68,7 +68,7 @@ def split() -> keras.Model:
     import fused_optimizers as fo  # here, so that the other stages are stock Keras's
 
     model = compiled(task(), fo.AdamAccumulated(1, RATE))
-    fo.split_batches(model, "auto", memory_limit=3 * 10**9, positions=128, trim_padding=True)
+    fo.split_batches(model, "auto", memory_limit=35 * 10**8, positions=128, trim_padding=True)
     return model
 
 

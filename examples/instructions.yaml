@@ -2,7 +2,7 @@
 model: instructions:task
 data:
   function: instructions:data
-  arguments: {rows: 64}
+  arguments: {rows: 96}
 compile:
   optimizer: {class_name: Adam, config: {learning_rate: 5e-3}}
   loss:
@@ -13,10 +13,10 @@ compile:
       arguments: {from_logits: true}
 fit:
   epochs: 2
-  batch_size: 16
+  batch_size: 32
   shuffle: false
   micro_batch_size: auto
-  memory_limit: 3GB
+  memory_limit: 3.5GB
   positions: 128
   trim_padding: true
 output_dir: out/instructions

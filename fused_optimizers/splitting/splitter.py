@@ -1,7 +1,7 @@
 """A split model's steps: make a plan for each kind of batch, and run it."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,7 +10,7 @@ import keras
 
 from ..backends import Runner, backend, devices
 from ..backends.base.loop import has_rows
-from ..backends.base.memory import return_freed_memory
+from ..backends.base.memory import return_freed_memory, returning_freed_memory
 from ..backends.base.step import Execution
 from ..model import members, rollback
 from ..model.counting import Counter
@@ -102,7 +102,11 @@ class Splitter:
             return functions[key]
 
         def execute(execution: Execution) -> Any:
-            return execution.call(function(execution.state))
+            known = set(functions)
+            run = function(execution.state)
+            compiles = not known >= functions.keys() and Runner.is_traced(model)
+            with returning_freed_memory() if compiles else nullcontext():
+                return execution.call(run)
 
         @backend.untraced
         def call(*arguments: Any) -> Any:

@@ -3,6 +3,7 @@
 import csv
 import json
 import re
+from functools import partial
 
 import keras
 import keras_hub
@@ -119,7 +120,8 @@ def test_a_task_on_raw_strings_with_lora_and_all_three_options():
 def test_the_recipe_for_prompts_and_answers_on_the_real_preset(tmp_path):
     """The stock script has float32 weights, so the two differ by bfloat16's rounding."""
     example = ROOT / "examples/instructions.py"
-    printed = python(example, tmp_path).stdout
+    as_a_user = partial(python, XLA_FLAGS="")
+    printed = as_a_user(example, tmp_path).stdout
     stock, start, resume, generate = (
         json.loads((tmp_path / f"{name}.json").read_text())
         for name in ("stock", "start", "resume", "generate")
@@ -131,7 +133,7 @@ def test_the_recipe_for_prompts_and_answers_on_the_real_preset(tmp_path):
 
     command = ["-m", "fused_optimizers", "train", example.with_suffix(".yaml")]
     command += ["--set", f"output_dir={tmp_path / 'run'}", "--set", "backend=jax"]
-    python(*command, "--set", "fit.epochs=1"), python(*command, "--resume")
+    as_a_user(*command, "--set", "fit.epochs=1"), as_a_user(*command, "--resume")
     with open(tmp_path / "run/history.csv") as history:
         logged = [float(row["perplexity"]) for row in csv.DictReader(history)]
     assert logged == pytest.approx(ours, rel=0.005)

@@ -7,9 +7,11 @@ limit, and on a CPU the system ends such a process without an error to catch.
 import ctypes
 import math
 import platform
+import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -74,6 +76,22 @@ def return_freed_memory() -> None:
     """Have glibc give back what it keeps of freed memory, which counts as the process's."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+@contextmanager
+def returning_freed_memory(seconds: float = 0.25) -> Iterator[None]:
+    """Do so again and again. A step would otherwise run on top of what its compiler has freed."""
+
+    def repeat() -> None:
+        while not is_done.wait(seconds):
+            return_freed_memory()
+
+    is_done = threading.Event()
+    threading.Thread(target=repeat, daemon=True).start()
+    try:
+        yield
+    finally:
+        is_done.set()
 
 
 def bytes_of(variables: Sequence[Variable]) -> int:
