@@ -84,7 +84,9 @@ class _WithSums(Forward):
         super().__init__(operations, partial(in_one_row, by_position, 0), (flat, {}))
 
     def __call__(self, values: Tensors, rows: Tensors, sums: Tensors | None = None) -> Result:
-        return super().__call__(values, rows)._replace(sums=vars(self).pop("_sums"))
+        result = super().__call__(values, rows)
+        result.rows[_LOSS] = _before_its_gradient(result.rows[_LOSS])
+        return result._replace(sums=vars(self).pop("_sums"))
 
 
 def _needed_first(size: int, rows: Tensors) -> tuple[Tensor, list[Section]]:
@@ -105,8 +107,8 @@ def _needed_first(size: int, rows: Tensors) -> tuple[Tensor, list[Section]]:
 def _before_its_gradient(scores: Tensor) -> Tensor:
     """Return the scores, with a gradient that has to wait for them.
 
-    Only the logs need them otherwise. A graph would then run both passes at once, and XLA would
-    copy the head's weights, in case the update overtook the forward pass.
+    Only the logs need them otherwise. A compiler would then keep a part's logits until after its
+    gradient, run two passes at once, or copy the head's weights in case the update came first.
     """
     return ops.where(never(scores), ops.zeros_like(scores), scores) if is_float(scores) else scores
 
