@@ -1,12 +1,11 @@
 """The names that `fused_optimizers` exports."""
 
 from . import callbacks as callbacks
+from .core.planning import Plan as Plan
+from .core.planning import plan as plan
 from .model import compiling as _compiling
-from .model.batch_norm import match_batch_norm as match_batch_norm
 from .model.hooks import weigh_batches as weigh_batches
-from .model.legacy import load_legacy_model as load_legacy_model
-from .model.planning import Plan as Plan
-from .model.planning import plan as plan
+from .model.moving_statistics import match_batch_norm as match_batch_norm
 from .optimizers.accumulating import Accumulating as Accumulating
 from .optimizers.adam import AdamAccumulated as AdamAccumulated
 from .optimizers.adam import AdamaxAccumulated as AdamaxAccumulated
@@ -21,6 +20,7 @@ from .optimizers.adaptive import FtrlAccumulated as FtrlAccumulated
 from .optimizers.adaptive import RMSpropAccumulated as RMSpropAccumulated
 from .optimizers.conversion import accumulated as accumulated
 from .optimizers.conversion import unwrap as unwrap
+from .optimizers.legacy import load_legacy_model as load_legacy_model
 from .optimizers.momentum import LionAccumulated as LionAccumulated
 from .optimizers.momentum import MuonAccumulated as MuonAccumulated
 from .optimizers.momentum import SGDAccumulated as SGDAccumulated

@@ -10,9 +10,9 @@ import keras
 
 from .. import compat
 from ..core.arguments import resolve_steps
+from ..core.planning import plan
 from ..model.callbacks import AccumulationScheduler, FlushAtEpochEnd
 from ..model.hooks import hooks_of, weigh_batches
-from ..model.planning import plan
 from ..model.update_logger import UpdateLogger
 from ..optimizers.accumulating import Accumulating
 from ..protocols import Model

@@ -261,7 +261,7 @@ class Window:
             is_weighed = weight is not None
             is_by_model = is_weighed and self.weight_source() is not None
             if is_by_model and not any(gradient is IN_BUFFER for gradient in gradients):
-                weight = self._on_its_scale(weight, pending, seen)
+                weight = self._weight_or_equal_share(weight, pending, seen)
             weight, scale = self._weigh(gradients, weight, pending)
             if self.statistics:
                 self.statistics.fold(gradients, weight, scale, is_weighed, first)
@@ -272,7 +272,7 @@ class Window:
         sure = {i for i, given in enumerate(present) if given and surely_counts}
         return xp.where(pending < 0, pending, pending + 1), sure
 
-    def _on_its_scale(self, weight: Any, pending: Tensor, seen: Tensor) -> Any:
+    def _weight_or_equal_share(self, weight: Any, pending: Tensor, seen: Tensor) -> Any:
         """Return `weight`, or an equal share if micro-batches without one opened the window."""
         shares = self.replicas.count
         lack = backend.cast(pending, self.dtype) - backend.read(self.weight) * shares

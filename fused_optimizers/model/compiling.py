@@ -11,8 +11,8 @@ from ..optimizers.conversion import find_all
 from ..saving import lora
 from ..saving.model_loading import guard_loading, keep_lora_factors
 from . import fitting, members
-from .doubts import Doubts, RowTests
 from .hooks import StepHooks, hooks_of
+from .inexactness import Inexactness, RowTests
 
 # The model's attribute that refers, weakly, to the optimizer for which it was hooked.
 _HOOKED_FOR = "_hooked_for_optimizer"
@@ -20,7 +20,7 @@ _HOOKED_FOR = "_hooked_for_optimizer"
 
 def install(tests: RowTests) -> None:
     """Wrap three methods of Keras's models, and let its wrappers pass `accumulation_steps` on."""
-    model, Doubts.tests = keras.Model, tests
+    model, Inexactness.tests = keras.Model, tests
     stock_compile, stock_fit, stock_train_on_batch = model.compile, model.fit, model.train_on_batch
 
     @wraps(stock_compile)
@@ -33,8 +33,8 @@ def install(tests: RowTests) -> None:
     def fit(self: Any, *arguments: Any, **keywords: Any) -> Any:
         _follow_assignment(self)
         # A GAN gets its optimizers after Keras's `compile` has returned, so it has no hooks.
-        doubts_its_step = not hooks_of(self) and members.is_own(self, "train_step")
-        return fitting.fit(self, partial(stock_fit, self), doubts_its_step, *arguments, **keywords)
+        warns_of_step = not hooks_of(self) and members.is_own(self, "train_step")
+        return fitting.fit(self, partial(stock_fit, self), warns_of_step, *arguments, **keywords)
 
     @wraps(stock_train_on_batch)
     def train_on_batch(self: Any, *arguments: Any, **keywords: Any) -> Any:

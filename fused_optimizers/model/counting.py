@@ -12,7 +12,7 @@ from .. import compat
 from ..core.arguments import is_word, require
 from ..protocols import Model
 from ..warnings import AccumulationWarning
-from .doubts import WHOLE_BATCH, Doubts
+from .inexactness import WHOLE_BATCH, Inexactness
 from .loss_terms import Term, added_losses, rows_of
 
 Count = Callable[[Any, Any, Any, Any], Any] | Literal["sum"]
@@ -144,9 +144,11 @@ class Counter:
 class UnaskedCounter(Counter):
     """Counts for a model of which the user has declared nothing. It warns, and never raises."""
 
-    def __init__(self, model: Model, reductions: set[str], is_sum: bool, doubts: Doubts) -> None:
+    def __init__(
+        self, model: Model, reductions: set[str], is_sum: bool, inexactness: Inexactness
+    ) -> None:
         super().__init__(model, "sum" if is_sum else None, reductions, "weigh_batches(model")
-        self._doubts = doubts
+        self._inexactness = inexactness
         self._has_tried = False
 
     def weight(self, terms: list[Term], x: Any, y: Any, y_pred: Any, sample_weight: Any) -> Any:
@@ -158,7 +160,9 @@ class UnaskedCounter(Counter):
                 message = (
                     'The loss averages over the batch, and the optimizer has `reduction="sum"`.'
                 )
-            self._doubts.note(message if WHOLE_BATCH in message else f"{message} {WHOLE_BATCH}")
+            self._inexactness.note(
+                message if WHOLE_BATCH in message else f"{message} {WHOLE_BATCH}"
+            )
         if self.sums:
             return None
         return terms[0].count() if terms else rows_of(y_pred if x is None else x)
@@ -170,9 +174,9 @@ class UnaskedCounter(Counter):
         if not terms:
             super().warn_of_one_number(terms, x, y, y_pred)
         for term in terms:
-            if (term.is_elementwise or not self.sums) and not self._doubts.tests.loss_goes_by_row(
-                term
-            ):
+            if (
+                term.is_elementwise or not self.sums
+            ) and not self._inexactness.tests.loss_goes_by_row(term):
                 self._warn(
                     f"The loss '{term.loss.name}' is taken over the batch as a whole, so its "
                     "micro-batches do not add up to the large batch. If it only divides by "
@@ -181,7 +185,7 @@ class UnaskedCounter(Counter):
                 )
 
     def _warn(self, message: str) -> None:
-        self._doubts.note(message)
+        self._inexactness.note(message)
 
 
 def _leaves(structure: Any) -> list[Any]:

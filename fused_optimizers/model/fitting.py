@@ -21,14 +21,14 @@ from ..shadowing import wrapped
 from ..warnings import AccumulationWarning
 from . import members, update_logger
 from .callbacks import FlushAtEpochEnd
-from .doubts import OWN_OPTIMIZERS
+from .inexactness import OWN_OPTIMIZERS
 
 # By the model's `id`. As an attribute, a run would count among the model's own state.
 _running: dict[int, "Fitting"] = {}
 
 
 def fit(
-    model: Model, stock: Callable[..., Any], doubts_its_step: bool, /, *given: Any, **keywords: Any
+    model: Model, stock: Callable[..., Any], warns_of_step: bool, /, *given: Any, **keywords: Any
 ) -> Any:
     """Run `stock`, which is Keras's `fit` for this model, inside a `Fitting`."""
     if id(model) in _running:
@@ -45,7 +45,7 @@ def fit(
             arguments[place] = update_logger.surrounded(listed)
     if not (optimizers := optimizers_of(model)):
         return stock(*arguments, **keywords)
-    with Fitting(model, optimizers, listed, doubts_its_step) as run:
+    with Fitting(model, optimizers, listed, warns_of_step) as run:
         history = stock(*arguments, **keywords)
     run.report()
     return history
@@ -74,10 +74,14 @@ class Fitting(ExitStack):
     """Surrounds one `fit`, and acts between its steps and its callbacks."""
 
     def __init__(
-        self, model: Model, optimizers: list[Accumulating], callbacks: list[Any], doubts_step: bool
+        self,
+        model: Model,
+        optimizers: list[Accumulating],
+        callbacks: list[Any],
+        warns_of_step: bool,
     ) -> None:
         super().__init__()
-        self._doubts_step = doubts_step
+        self._warns_of_step = warns_of_step
         self._model, self._optimizers = model, optimizers
         self._flushers = [x for x in callbacks if isinstance(x, FlushAtEpochEnd)]
         self._flushed = [o for o in optimizers if o._window.has_buffer and not o.carry_over]
@@ -129,7 +133,7 @@ class Fitting(ExitStack):
 
     def _end_epoch(self, stock: Callable[..., Any], *arguments: Any) -> Any:
         if not self._is_evaluating:
-            if self._doubts_step and not self._has_trained:
+            if self._warns_of_step and not self._has_trained:
                 self._doubt_the_step()
             self._has_trained = True
             if self._data and self._data.has_ended():  # which a stream shows only now

@@ -3,7 +3,7 @@
 They are attributes of the instance, so they precede the methods of any subclass:
 
 - `train_step`, and under a split `test_step` and `predict_step` too, run the step weighed or split.
-- `make_train_function` and its two siblings compile those steps, and give a split its say.
+- `make_train_function` and its two siblings compile those steps, through the splitter, if any.
 - `_symbolic_build`, under a split, builds the loss and the metrics from a micro-batch's shapes.
 
 All other hooks last for one step, and end with a `with` block: see `shadowing`.
@@ -26,13 +26,13 @@ from ..optimizers.conversion import find_all
 from ..protocols import Model
 from . import fitting, loss_terms, members, overflow
 from .counting import Count, Counter, UnaskedCounter, check_count
-from .doubts import LOST_COUNT, OWN_STEP, Doubts
+from .inexactness import LOST_COUNT, OWN_STEP, Inexactness
 from .step import WeighedStep, has_logs, prepare_logs
 
 STEPS = ("train_step", "test_step", "predict_step")
 
 
-class Splitter(Protocol):
+class StepSplitter(Protocol):
     options: Any
 
     @property
@@ -63,8 +63,8 @@ class StepHooks:
         self.count: Count | None = None
         # Whether Keras's own step is weighed without that call. Only a config file turns it off.
         self.weighs_unasked = True
-        self.splitter: Splitter | None = None
-        self.doubts = Doubts(model)
+        self.splitter: StepSplitter | None = None
+        self.inexactness = Inexactness(model)
         # Whether a step has shown that the whole loss is terms from `add_loss` that Keras sums.
         self._added_losses_sum = False
         self._scaled: overflow.Scaled = []
@@ -76,7 +76,7 @@ class StepHooks:
         self._counter: tuple[tuple[Any, ...], Counter] | None = None
 
     def after_compile(self) -> None:
-        self.doubts, self._added_losses_sum = Doubts(self._model), False
+        self.inexactness, self._added_losses_sum = Inexactness(self._model), False
         if self.splitter or self.weighs or self._ours():
             self._tell_optimizers()
         else:
@@ -89,10 +89,10 @@ class StepHooks:
         for optimizer in self._ours():
             optimizer._warnings.is_counted = count is not None
 
-    def split_by(self, splitter: Splitter | None) -> None:
+    def split_by(self, splitter: StepSplitter | None) -> None:
         model, self.splitter, self._counter = self._model, splitter, None
         self._remove()
-        self.doubts = Doubts(model)
+        self.inexactness = Inexactness(model)
         self.own_steps = {name for name in STEPS if members.is_own(model, name)}
         for name in STEPS if splitter else STEPS[: self.weighs or bool(self._ours())]:
             self.steps[name], maker = getattr(model, name), f"make_{function_of(name)}"
@@ -164,7 +164,7 @@ class StepHooks:
             if name == "train_step":
                 self.prepare_logs()
                 if not (self._holds(name) or self.weighs or self.splitter) and self._can_weigh():
-                    self.doubts.note(OWN_STEP)  # it was assigned after `compile`
+                    self.inexactness.note(OWN_STEP)  # it was assigned after `compile`
             function = self.splitter.compiled(name, make) if self.splitter else make()
             if name == "train_step" and self._ours():
                 function = self._between_steps(function)
@@ -174,7 +174,7 @@ class StepHooks:
     def _between_steps(self, function: Callable[..., Any]) -> Callable[..., Any]:
         @backend.untraced
         def call(*arguments: Any) -> Any:
-            self.doubts.say()  # k may have risen since the step was traced
+            self.inexactness.say()  # k may have risen since the step was traced
             return fitting.after_step(self._model, function(*arguments))
 
         return call
@@ -201,7 +201,7 @@ class StepHooks:
         return bool(is_wanted) and self._can_weigh()
 
     def _tell_optimizers(self) -> None:
-        """Tell them what only their model knows."""
+        """Tell our optimizers whether the loss sums, and whether a loss scale may skip a step."""
         count = (self.splitter and self.splitter.options.count) or self.count
         is_declared = count == "sum" or self._added_losses_sum
         sums = is_declared or loss_terms.reductions_of(self._model) == {"sum"}
@@ -232,7 +232,7 @@ class StepHooks:
                 counter = Counter(model, count, reductions, "weigh_batches(model")
             else:
                 is_sum = all(optimizer._reduction == "sum" for optimizer in self._ours())
-                counter = UnaskedCounter(model, reductions, is_sum, self.doubts)
+                counter = UnaskedCounter(model, reductions, is_sum, self.inexactness)
             self._counter = key, counter
         return self._counter[1]
 
@@ -250,7 +250,7 @@ class StepHooks:
             return ExitStack()
         is_own, counter = "train_step" in self.own_steps, self.counter(count)
         as_sum = None if is_own else self._as_sum
-        step = WeighedStep(self._model, counter, windows, arguments, self.doubts, as_sum)
+        step = WeighedStep(self._model, counter, windows, arguments, self.inexactness, as_sum)
         return step.begin(is_own)
 
     @backend.untraced
@@ -258,24 +258,24 @@ class StepHooks:
         """Return a scope for a `train_step` that is not split."""
         with ExitStack() as stack:
             if self._can_weigh():
-                stack.enter_context(self.doubts.watching_layers())
+                stack.enter_context(self.inexactness.watching_layers())
             # On JAX, one who calls the step directly has listed its state without the logs'.
             if self.weighs or (self.is_weighing and has_logs(self._model)):
                 if not self.weighs and any(o._warnings.is_counted for o in self._ours()):
-                    self.doubts.note(LOST_COUNT)
+                    self.inexactness.note(LOST_COUNT)
                 stack.enter_context(self.weighing(arguments))
             elif self.weighs_unasked and self._can_weigh() and self._is_own():
-                stack.push(self._doubt_own_step)
+                stack.push(self._warn_of_own_step)
             return stack.pop_all()
 
     @backend.untraced
-    def _doubt_own_step(self, failure: Any, *_: Any) -> None:
-        """Note the doubt after the step, since one that passes `weight=` has vouched for itself."""
+    def _warn_of_own_step(self, failure: Any, *_: Any) -> None:
+        """Warn after the step, since one that passes `weight=` has vouched for itself."""
         if not (failure or any(o._warnings.was_given_weights for o in self._ours())):
-            self.doubts.note(OWN_STEP)
+            self.inexactness.note(OWN_STEP)
 
 
-def _for_building(splitter: Splitter, batch: Any) -> Any:
+def _for_building(splitter: StepSplitter, batch: Any) -> Any:
     """Return a micro-batch's shapes. On torch, Keras may run that many rows to build the model."""
 
     def cut(leaf: Any) -> Any:

@@ -18,7 +18,7 @@ from ..core.window import Window
 from ..protocols import Model, Tensor, Variable
 from ..shadowing import wrapped
 from .counting import CannotCombine, Counter, usable
-from .doubts import WHOLE_BATCH, Doubts
+from .inexactness import WHOLE_BATCH, Inexactness
 from .loss_terms import Term, added_losses, rows_of, watching
 
 # Stands for the weight of a batch without rows, by which the update can still divide.
@@ -155,11 +155,11 @@ class WeighedStep(Step):
         counter: Counter,
         windows: list[Window],
         arguments: tuple[Any, ...],
-        doubts: Doubts,
+        inexactness: Inexactness,
         as_sum: Callable[[], Counter] | None,
     ) -> None:
         super().__init__(model, counter, arguments)
-        self._windows, self._doubts, self._as_sum = windows, doubts, as_sum
+        self._windows, self._inexactness, self._as_sum = windows, inexactness, as_sum
 
     def _hook(self) -> None:
         super()._hook()
@@ -202,7 +202,7 @@ class WeighedStep(Step):
         else:
             disagree = any(by_row) or (regularizes and not compat.AVERAGES_ACTIVITY)
         if disagree:
-            self._doubts.note(
+            self._inexactness.note(
                 "One part of the loss sums over the batch's rows and another averages, so no "
                 "weight per micro-batch suits both. Make each term from `add_loss` or an activity "
                 f"regularizer divide as the main loss does. {WHOLE_BATCH}"

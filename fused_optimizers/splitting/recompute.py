@@ -20,7 +20,7 @@ from ..backends import autodiff, backend
 from ..backends.base.loop import has_rows, is_float
 from ..model import members
 from ..shadowing import setting
-from .check.judge import Judge
+from .check.checker import Checker
 from .check.verdict import label
 from .cut.forward import WholeForward
 from .cut.nodes import Nodes, Values, inputs_of, run_graph
@@ -137,9 +137,9 @@ def _stretches(layer: Any, has_blocks: Callable[[Any], bool]) -> list[Stretch]:
 class RecomputedBlocks(ExitStack):
     """Hooks the blocks for one step, so that each of their calls runs again for its gradient."""
 
-    def __init__(self, blocks: Sequence[Any], judge: Judge) -> None:
+    def __init__(self, blocks: Sequence[Any], checker: Checker) -> None:
         super().__init__()
-        self._blocks, self.judge = blocks, judge
+        self._blocks, self.checker = blocks, checker
         stretches = [x for x in blocks if isinstance(x, Stretch)]
         self._stretch_of = {id(node): x for x in stretches for node in x.nodes}
         self._owners = {id(x.owner): x.owner for x in stretches}
@@ -181,7 +181,7 @@ class RecomputedBlocks(ExitStack):
         call = setting(RECOMPUTES_BLOCKS, False)(stock)
         forward = WholeForward(callees, call, (arguments, keywords), in_call)
         has_inputs = any(map(has_rows, forward.inputs.values()))
-        if not has_inputs or (verdict := self.judge.of_block(forward)).cause:
+        if not has_inputs or (verdict := self.checker.of_block(forward)).cause:
             return stock(*arguments, **keywords)
         forward.read_directly(verdict)
         forward.around_replay = self.as_now()

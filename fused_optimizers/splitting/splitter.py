@@ -18,7 +18,7 @@ from ..model.hooks import StepHooks
 from ..optimizers.conversion import find_all
 from ..protocols import Model
 from ..shadowing import shadowed, wrapped
-from .check.judge import Judge
+from .check.checker import Checker
 from .check.outside import Settings
 from .cut.calls import CutCalls, Cutting
 from .one_pass import passes
@@ -48,7 +48,7 @@ class Splitter:
         serves_verify: bool = False,
     ) -> None:
         self._model, self._hooks, self._size, self.options = model, hooks, size, options
-        self._serves_verify, self._judge_type = serves_verify, Judge
+        self._serves_verify, self._checker_type = serves_verify, Checker
         # By step: the plan for each kind of batch, and the plan in use.
         self._plans: dict[str, dict[Any, SplitPlan]] = {}
         self._current: dict[str, SplitPlan] = {}
@@ -180,9 +180,9 @@ class Splitter:
     def _checked(self, draft: SplitPlan, batch: Any, execution: Execution) -> SplitPlan:
         model = self._model
         members.make_global_seeds(model)
-        judge = self._judge(draft, batch, batch, execution.state)
+        checker = self._checker(draft, batch, batch, execution.state)
         with Runner.readable(model, execution.state):
-            plan = choice.checked(model, draft, judge, batch, partial(self._counter, draft))
+            plan = choice.checked(model, draft, checker, batch, partial(self._counter, draft))
         return_freed_memory()  # no other thread would use again what the trials' threads have freed
         return plan
 
@@ -214,9 +214,9 @@ class Splitter:
             options = replace(options, count=self._hooks.count)
         return choice.by_types(self._model, name, name in self._hooks.own_steps, options, batch)
 
-    def _judge(self, plan: SplitPlan, batch: Any, real: Any, state: Any) -> Judge:
+    def _checker(self, plan: SplitPlan, batch: Any, real: Any, state: Any) -> Checker:
         passes, size = plan.options.batch_norm_passes, self._size_for(plan.name)
-        return self._judge_type(
+        return self._checker_type(
             self._model, plan.verdicts, passes, size, batch, real, state, self._known
         )
 
@@ -275,10 +275,10 @@ class Splitter:
         with ExitStack() as stack:
             if calls or plan.blocks:
                 real = None if Runner.is_eager() else self._attempt.batch
-                judge = self._judge(plan, batch, real, self._attempt.state)
-                blocks = stack.enter_context(RecomputedBlocks(plan.blocks, judge))
+                checker = self._checker(plan, batch, real, self._attempt.state)
+                blocks = stack.enter_context(RecomputedBlocks(plan.blocks, checker))
             if calls:
-                is_real = calls is CutCalls and self._judge_type is Judge
+                is_real = calls is CutCalls and self._checker_type is Checker
                 is_one_part = is_real and self._is_one_part(plan)
                 of_passes = plan.options.batch_norm_passes, self._attempt.before_passes
                 cutting = Cutting(size, plan.way, *of_passes, is_real and plan.trims, is_one_part)
@@ -294,7 +294,7 @@ class Splitter:
 
     def _require_trimming(self, plan: SplitPlan) -> None:
         """Cut calls show whether any of them can be trimmed only as the step runs."""
-        is_asked = plan.trims and not plan.one_pass and self._judge_type is Judge
+        is_asked = plan.trims and not plan.one_pass and self._checker_type is Checker
         if is_asked and not any(plan.verdicts.paddings.values()):
             raise padding.refusal(f"it takes {plan.way}, and {padding.UNMARKED}")
 

@@ -17,20 +17,20 @@ from ..backends import Runner, devices
 from ..core.arguments import check_steps
 from ..model import members, noise, rollback
 from ..model.counting import CannotCombine
-from ..model.doubts import WHOLE_BATCH, Doubts
 from ..model.hooks import hooks_of
+from ..model.inexactness import WHOLE_BATCH, Inexactness
 from ..optimizers.conversion import find_all
 from ..protocols import Model
 from ..shadowing import shadowed
 from ..splitting import batch_norm
-from ..splitting.check.judge import Judge, Verdicts
+from ..splitting.check.checker import Checker, Verdicts
 from ..splitting.check.verdict import Cause, Verdict
 from ..splitting.plan import choice
 from ..splitting.plan.plan import SplitOptions, listed
 from ..splitting.splitter import Splitter
 from ..warnings import AccumulationWarning
 from . import runs
-from .runs import Batch, Update
+from .runs import Batch, OptimizerCall
 from .sample import Sample, take_sample
 
 # Relative errors that rounding explains, by the least precise dtype that the model computes in.
@@ -167,7 +167,7 @@ class _Comparison:
             keras.tree.map_structure(lambda x, rows=rows: x if x is None else x[rows], sample.batch)
             for rows in sample.parts
         ]
-        self._doubts = Doubts(model)
+        self._inexactness = Inexactness(model)
         # For each update of the step, by the variable's place: what is left of the gradient.
         self._missing: list[dict[int, np.ndarray]] = []
         self._names: list[list[str]] = []
@@ -181,7 +181,7 @@ class _Comparison:
         with ExitStack() as stack:
             if self._hooks:
                 self._hooks.prepare_logs()
-                fresh = {"doubts": self._doubts, "_counter": None}
+                fresh = {"inexactness": self._inexactness, "_counter": None}
                 stack.enter_context(shadowed(self._hooks, splitter=self._splitter, **fresh))
             stack.enter_context(
                 warnings.catch_warnings(action="ignore", category=AccumulationWarning)
@@ -201,11 +201,11 @@ class _Comparison:
             return None
         members.make_global_seeds(model)
         batch, state = self._sample.batch, execution.state
-        judge = Judge(model, Verdicts(), 1, self._size, batch, batch, state)
+        checker = Checker(model, Verdicts(), 1, self._size, batch, batch, state)
         with Runner.readable(model, state):
             keywords = {"training": True} if compat.takes_training(model) else {}
             forward = choice.call_of(model, batch[0], keywords)
-            return judge.of_call(forward) if forward else None
+            return checker.of_call(forward) if forward else None
 
     # The runs
 
@@ -216,7 +216,7 @@ class _Comparison:
     def _run_whole(self) -> tuple[Any, np.ndarray]:
         """Keep the large batch's gradients. Return its logs, and the weights' norms after it."""
 
-        def keep(update: Update) -> None:
+        def keep(update: OptimizerCall) -> None:
             self._missing.append({place: np.array(x) for place, x in update.gradients})
             self._names.append(update.names)
 
@@ -236,7 +236,7 @@ class _Comparison:
             variable.assign(value)
         generators()
 
-        def compare(update: Update) -> None:
+        def compare(update: OptimizerCall) -> None:
             first = self._missing[min(len(distances), len(self._missing) - 1)]
             distances.append(_norm(x - first[i] for i, x in update.gradients if i in first))
 
@@ -244,7 +244,7 @@ class _Comparison:
         return _norm([distances])
 
     def _run_parts(
-        self, step: Callable[..., Any], receive: Callable[[int, int, Update], None]
+        self, step: Callable[..., Any], receive: Callable[[int, int, OptimizerCall], None]
     ) -> Any:
         """Run each micro-batch. `receive` gets its number, each update's number, and the update."""
         self._start()
@@ -270,12 +270,12 @@ class _Comparison:
         """Subtract the micro-batches' gradients from the large batch's, and return the logs."""
         shares, sums = np.ones((len(self._missing), len(self._batches))), set()
 
-        def weigh(part: int, number: int, update: Update) -> None:
+        def weigh(part: int, number: int, update: OptimizerCall) -> None:
             if number < len(shares):
                 shares[number, part] = update.weight if np.isfinite(update.weight) else 0
                 sums.update([number] * update.sums)
 
-        def subtract(part: int, number: int, update: Update) -> None:
+        def subtract(part: int, number: int, update: OptimizerCall) -> None:
             if number < len(shares) and (share := float(shares[number, part])):
                 for place, x in update.gradients:
                     rest = self._missing[number].setdefault(place, np.zeros_like(x))
@@ -315,8 +315,8 @@ class _Comparison:
             causes += self._state_causes(start, weights, own_weights)
         if is_off and not causes:
             causes.append(self._likely_cause())
-        if not (is_quiet or causes) and self._doubts.message:
-            causes.append(f"Noise hides whether the gradients agree. {self._doubts.message}")
+        if not (is_quiet or causes) and self._inexactness.message:
+            causes.append(f"Noise hides whether the gradients agree. {self._inexactness.message}")
         if is_quiet and not causes and len(self._batches) == 1:
             causes += self._log_causes(logs, own_logs)
         notes = [self._largest_differences()] * is_off + self._sample.notes
@@ -359,8 +359,8 @@ class _Comparison:
                 f"With `batch_norm_passes={passes}`, BatchNormalization only comes near the large "
                 'batch\'s. Give it more passes, or `"exact"`.'
             )
-        if self._doubts.message:
-            return self._doubts.message
+        if self._inexactness.message:
+            return self._inexactness.message
         if self._is_cut:
             return (
                 "The cause is not known. A cut call may mix rows in a way that a few do not show."

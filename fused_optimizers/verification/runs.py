@@ -24,7 +24,7 @@ Batch = tuple[Any, Any, Any]
 
 
 @dataclass
-class Update:
+class OptimizerCall:
     """Holds what the step gave an optimizer in one call."""
 
     # Each variable's gradient, made as it is asked for, with its place. float8 scales have none.
@@ -66,7 +66,7 @@ def build(model: Model, step: Callable[..., Any], batch: Batch, is_own: bool) ->
 
 
 def run(
-    model: Model, step: Callable[..., Any], batch: Batch, receive: Callable[[Update], None]
+    model: Model, step: Callable[..., Any], batch: Batch, receive: Callable[[OptimizerCall], None]
 ) -> Any:
     """Run the step, give its updates to `receive` and not to the optimizer, and return its logs."""
 
@@ -76,7 +76,7 @@ def run(
             (place, np.asarray(ops.convert_to_numpy(backend.dense(x)), wide_dtype(x)))
             for place, x in sorted(tensors.items())
         )
-        receive(Update(gradients, names, weight, sums))
+        receive(OptimizerCall(gradients, names, weight, sums))
 
     def update(optimizer: Any, gradients: list[Any], variables: Any, weight: Any = None) -> None:
         ours = find_all(optimizer)

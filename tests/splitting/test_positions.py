@@ -13,7 +13,7 @@ from helpers.language import (
     trunk,
 )
 from helpers.splitting import SETTINGS, compiled, traced_modes
-from helpers.support import BACKEND, FAST_MODE, in_halves, spread
+from helpers.support import BACKEND, FAST_MODE, assert_same_training, in_halves, spread
 from keras import layers, ops
 
 import fused_optimizers as fo
@@ -376,3 +376,21 @@ def test_a_head_that_reads_tensorflow_s_variable_itself():
         return keras.Model(tokens, Direct()(x))
 
     assert_exact(make, DATA, 4, FIVE)
+
+
+@on_torch
+def test_all_three_options_beside_8_bit_state():
+    """SGD's first update uses its gradient before that is packed, so it is the stock one."""
+    ours = fo.SGDAccumulated(1, **SETTINGS, state_bits=8)
+    models = []
+    for optimizer in (ours, keras.optimizers.SGD(**SETTINGS)):
+        keras.utils.set_random_seed(1)
+        tokens, x = trunk(depth=2)
+        wide = layers.Dense(WORDS)(layers.Dense(1024, "tanh")(x))
+        models.append(compiled(keras.Model(tokens, wide), optimizer, token_loss(), "eager"))
+    start = models[0].get_weights()
+    fo.split_batches(models[0], 2, recompute=True, positions=5, trim_padding=True)
+    for model in models:
+        model.train_on_batch(*DATA)
+    assert any("int8" in v.dtype for v in ours.variables)
+    assert_same_training(*(model.get_weights() for model in models), start)

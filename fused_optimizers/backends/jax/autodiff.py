@@ -43,7 +43,10 @@ class JaxAutodiff(Autodiff):
         return not is_traced(tensor)
 
     def observing(self, operations: Operations) -> AbstractContextManager[Any]:
-        """Note each running sum. A tensor from outside is a tracer, and fails the run anyway."""
+        """Note each running sum. A tensor from outside is a tracer, and fails the run anyway.
+
+        JAX has no hook for eager operations, so this wraps the function, for this thread alone.
+        """
 
         def cumsum(
             stock: Callable[..., Any], a: Any, axis: Any = None, *rest: Any, **named: Any

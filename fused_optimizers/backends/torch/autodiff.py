@@ -122,7 +122,8 @@ def _choose(choices: list[tuple[Callable[[Any], None], Any]]) -> None:
         choose(value)
 
 
-# The threads that are in a step with cut calls.
+# The threads that are in a step with cut calls. It is process-wide, since torch starts the thread
+# of a backward pass itself, and that inherits nothing.
 _stepping: list[int] = []
 
 

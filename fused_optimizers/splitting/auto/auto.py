@@ -19,7 +19,7 @@ from ...optimizers.conversion import find_all
 from ...protocols import Model
 from ...shadowing import shadowed
 from .. import batch_norm
-from ..check.judge import Trusting
+from ..check.checker import AssumingClean
 from ..cut.calls import SampledCalls
 from ..plan.plan import SplitOptions, SplitPlan
 from ..splitter import Splitter, rows_of
@@ -110,7 +110,7 @@ class AutoSplitter(Splitter):
     def _checked(self, draft: SplitPlan, batch: Any, execution: Execution) -> SplitPlan:
         """Search before the row check too, since that must not run if one row does not fit."""
         try:
-            with shadowed(self, _judge_type=Trusting):
+            with shadowed(self, _checker_type=AssumingClean):
                 self._search(draft, execution)
         except MemoryError:
             raise

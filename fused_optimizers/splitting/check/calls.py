@@ -112,20 +112,20 @@ def by_type(forward: Forward) -> Verdict | None:
 
 
 def verdict_on(forward: Forward, cut: tuple[str, ...], context: Context) -> Verdict:
-    """Judge a call whose inputs under these keys have rows. Calls of one kind share the work."""
+    """Check a call whose inputs under these keys have rows. Calls of one kind share the work."""
     if not forward.in_call:
-        return _Judging(forward, cut, context).verdict()
+        return _Check(forward, cut, context).verdict()
     parts = kinds.parts_of(forward.callees)
     # Of two equal layers, only the later may find a tensor that a third has left outside.
     found = tuple(id(x.thing) for x in outside.holders_for(forward.layers) if x.tensors())
     key = kinds.kind_of(parts), kinds.signature_of(forward), cut, context.rows, found
     if key not in context.known:
-        context.known[key] = _Judging(forward, cut, context).verdict(), parts
+        context.known[key] = _Check(forward, cut, context).verdict(), parts
     verdict, first = context.known[key]
     return verdict.moved(first, parts)
 
 
-class _Judging:
+class _Check:
     def __init__(self, forward: Forward, cut: tuple[str, ...], context: Context) -> None:
         self._trial, self._context = Trial(forward, cut, context), context
         self._comparison = Comparison(self._trial)
@@ -151,7 +151,7 @@ class _Judging:
             if any(x.cause is Cause.COMPILED for x in comparison.findings):
                 autodiff.forget_traces()  # or the member that keeps it would not show
             for key, call in together.calls.items():
-                self._judge_member(call, alone.calls.get(key))
+                self._check_member(call, alone.calls.get(key))
             if self._has_own_code or self._is_open:
                 comparison.compare()
         except CannotRun as error:
@@ -173,7 +173,7 @@ class _Judging:
             self._comparison.findings.insert(0, Finding(trial.forward.callee, Cause.COMPILED))
         return runs
 
-    def _judge_member(self, call: _Call, alone: _Call | None) -> None:
+    def _check_member(self, call: _Call, alone: _Call | None) -> None:
         comparison, part, inputs = self._comparison, call.part, call.forward.inputs
         if call.parent and call.parent.is_settled:
             call.is_settled = True

@@ -13,13 +13,13 @@ from ... import compat
 from ...backends import backend
 from ...backends.base.loop import has_rows
 from ...model import members
-from ...model.doubts import WHOLE_BATCH, RowTests
+from ...model.inexactness import WHOLE_BATCH, RowTests
 from ...model.loss_terms import Term
 from ...protocols import Model
 from ..cut import arrays
 from ..cut.forward import Forward
 from . import table
-from .judge import MOST_ROWS, Judge, Verdicts
+from .checker import MOST_ROWS, Checker, Verdicts
 from .trial import CannotRun, Context, Trial, differ, numbers, on_host
 from .verdict import Cause
 
@@ -130,6 +130,6 @@ def _mixing(model: Model, forward: Forward, sums: bool) -> str | None:
     forward.find_layers()
     if not any(map(has_rows, forward.inputs.values())) or not all(x.built for x in layers):
         return None
-    verdict = Judge(model, Verdicts(), 1, MOST_ROWS, forward.inputs).judge(forward)
+    verdict = Checker(model, Verdicts(), 1, MOST_ROWS, forward.inputs).check(forward)
     verdict = verdict.only(Cause.MIXES, *[Cause.NO_MEAN] * (not sums))
     return verdict.why if verdict.cause else None

@@ -20,7 +20,7 @@ from ...protocols import Model
 from ...shadowing import shadowed
 from .. import batch_norm
 from ..check.calls import by_type
-from ..check.judge import signature_of
+from ..check.checker import signature_of
 from ..check.verdict import Cause, Verdict, label, whole
 from ..recompute import RecomputedBlocks
 from ..trim_padding import checks, padding
@@ -54,7 +54,7 @@ class CutCalls(ExitStack):
     ) -> None:
         super().__init__()
         self._model, self._roots, self._cutting = model, roots, cutting
-        self.blocks, self.judge = blocks, blocks.judge
+        self.blocks, self.checker = blocks, blocks.checker
         self._is_inside, self._hooked = False, set[int]()
         blocks.as_now = lambda: partial(shadowed, self, _is_inside=self._is_inside)
 
@@ -91,8 +91,8 @@ class CutCalls(ExitStack):
         if given:
             forward = Forward([layer], partial(self.inside, stock), (arguments, keywords), True)
             if verdict := by_type(forward) or self._lone_batch_norm(forward):
-                self.judge.verdicts.of_calls.setdefault(signature_of(layer, None), verdict)
-            elif not (verdict := self.if_trimmed(self.judge.of_call(forward, Cause.AXIS))).cause:
+                self.checker.verdicts.of_calls.setdefault(signature_of(layer, None), verdict)
+            elif not (verdict := self.if_trimmed(self.checker.of_call(forward, Cause.AXIS))).cause:
                 forward.row_axes = dict(verdict.row_axes)
                 return self.cut(forward, verdict, self.padding(forward, verdict))
         self._hook([layer])  # `build` may have added layers
@@ -119,11 +119,11 @@ class CutCalls(ExitStack):
         """Find how to trim the call. It must pool its positions, since the step may read any."""
         if not self._cutting.trims:
             return None
-        known = self.judge.verdicts.paddings
+        known = self.checker.verdicts.paddings
         signature = *map(id, forward.callees), signature_of(forward.callee, forward.form)
         if signature not in known:
-            rows = self.judge.length_of(forward.inputs[verdict.cut[0]])
-            trial = self.judge.trial(forward, verdict.cut)
+            rows = self.checker.length_of(forward.inputs[verdict.cut[0]])
+            trial = self.checker.trial(forward, verdict.cut)
             try:
                 found = checks.of_call(trial, rows)
             except ValueError:  # whatever it reads, the first obstacle is that it does not pool
@@ -163,7 +163,7 @@ class CutCalls(ExitStack):
         try:
             return self._in_micro_batches(forward, verdict, rows, Recomputation(size, schedule))
         except Exception:
-            self.judge.verdicts.failed = label(forward.callee)
+            self.checker.verdicts.failed = label(forward.callee)
             raise
 
     def _in_micro_batches(
@@ -217,13 +217,13 @@ class GraphRun:
         self._waiting: list[_Stretch] = []
 
     def run(self, inputs: Any) -> Any:
-        of_graphs = self._calls.judge.verdicts.of_graphs
+        of_graphs = self._calls.checker.verdicts.of_graphs
         signature = signature_of(self._graph, arrays.unpack(inputs, "input")[0])
-        # While nodes are judged, a waiting node's outputs are one row that stands for all.
+        # While nodes are checked, a waiting node's outputs are one row that stands for all.
         self._values = self._nodes.values_of(inputs)
         known, verdicts = of_graphs.get(signature), []
         for place, node in enumerate(self._nodes.all):
-            verdict = known[place] if known else self._judge(node)
+            verdict = known[place] if known else self._verdict_on(node)
             verdicts.append(verdict)
             if verdict and not verdict.cause:
                 self._postpone(place, verdict)
@@ -242,15 +242,15 @@ class GraphRun:
         forward.names = [names.get(key, "") for key in keys]
         return forward
 
-    def _judge(self, node: Any) -> Verdict | None:
+    def _verdict_on(self, node: Any) -> Verdict | None:
         """Check one node, or return `None` if it gets no rows."""
-        judge, forward = self._calls.judge, self._forward([node])
+        checker, forward = self._calls.checker, self._forward([node])
         outputs = self._nodes.edges([node])[1]
-        if not any(has_rows(x) and judge.length_of(x) > 1 for x in forward.inputs.values()):
+        if not any(has_rows(x) and checker.length_of(x) > 1 for x in forward.inputs.values()):
             return None
         if verdict := by_type(forward):
             return verdict
-        verdict, samples = judge.of_node(forward)
+        verdict, samples = checker.of_node(forward)
         verdict = self._calls.if_trimmed(verdict)
         self._values.update(zip(outputs, () if verdict.cause else samples, strict=False))
         slots = zip(inputs_of(node), forward.form[0], strict=True)

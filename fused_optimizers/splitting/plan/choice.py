@@ -25,7 +25,7 @@ from ...protocols import Model
 from .. import recompute
 from ..check import table
 from ..check.calls import ShapeRun
-from ..check.judge import Judge
+from ..check.checker import Checker
 from ..check.trial import CannotRun
 from ..cut import arrays
 from ..cut.forward import Forward
@@ -113,7 +113,7 @@ def for_long_rows(model: Model, plan: SplitPlan, batch: Any) -> SplitPlan:
 
 
 def checked(
-    model: Model, plan: SplitPlan, judge: Judge, batch: Any, counter: Callable[[], Counter]
+    model: Model, plan: SplitPlan, checker: Checker, batch: Any, counter: Callable[[], Counter]
 ) -> SplitPlan:
     """Finish the plan: see whether one pass is right, and how to trim it."""
     if not plan.one_pass:
@@ -121,17 +121,17 @@ def checked(
     keywords = {"training": plan.trains} if compat.takes_training(model) else {}
     x = keras.utils.unpack_x_y_sample_weight(batch)[0]
     forward = call_of(plan.networks[0], x, keywords)
-    plan = replace(plan, of_model=judge.of_call(forward) if forward else None)
-    plan = _with_its_way(model, plan, judge, batch, keywords, counter)
+    plan = replace(plan, of_model=checker.of_call(forward) if forward else None)
+    plan = _with_its_way(model, plan, checker, batch, keywords, counter)
     if plan.one_pass and plan.trims:
-        return _trimmed(model, plan, judge, call_of(model, x, keywords), batch)
+        return _trimmed(model, plan, checker, call_of(model, x, keywords), batch)
     return plan
 
 
 def _with_its_way(
     model: Model,
     plan: SplitPlan,
-    judge: Judge,
+    checker: Checker,
     batch: Any,
     keywords: Any,
     counter: Callable[[], Counter],
@@ -149,7 +149,7 @@ def _with_its_way(
     if plan.name == "predict_step":
         return plan
     try:
-        terms, y_pred, against = _terms_of_the_loss(model, plan, judge, batch, keywords, counter)
+        terms, y_pred, against = _terms_of_the_loss(model, plan, checker, batch, keywords, counter)
     except CannotRun:  # with cut calls the loss runs as it does unsplit, and raises the same
         against = "the loss does not run on one row"
     if against:
@@ -166,7 +166,7 @@ def _with_its_way(
 def _terms_of_the_loss(
     model: Model,
     plan: SplitPlan,
-    judge: Judge,
+    checker: Checker,
     batch: Any,
     keywords: Any,
     counter: Callable[[], Counter],
@@ -195,7 +195,7 @@ def _terms_of_the_loss(
         trial.run(trial.one_row(trial.inputs(), 0))
 
     forward = Forward([model], step, (keras.utils.unpack_x_y_sample_weight(batch), {}))
-    trial = judge.trial(forward, [key for key, x in forward.inputs.items() if has_rows(x)])
+    trial = checker.trial(forward, [key for key, x in forward.inputs.items() if has_rows(x)])
     trial.first_that_runs(run)
     return terms, found[0], found[1]
 
@@ -209,7 +209,7 @@ def _blank(loss: Any, y_true: Any, y_pred: Any) -> Any:
 
 
 def _trimmed(
-    model: Model, plan: SplitPlan, judge: Judge, forward: Forward | None, batch: Any
+    model: Model, plan: SplitPlan, checker: Checker, forward: Forward | None, batch: Any
 ) -> SplitPlan:
     if plan.has_own_step or not forward:
         raise padding.refusal(
@@ -217,7 +217,7 @@ def _trimmed(
             "Leave out `count=` and `whole_batch_loss=False`, and its calls are trimmed."
         )
     batch = arrays.map_arrays(devices.gathered, batch)
-    found = checks.of_model(forward, batch, judge.context)
+    found = checks.of_model(forward, batch, checker.context)
     if found and found.outputs:
         with suppress(CannotServe):  # the outputs are then padded again, which takes longer
             if not plan.scores:

@@ -9,7 +9,7 @@ from ... import compat
 from ...model import members
 from ...model.counting import Count
 from ...optimizers.conversion import find_all
-from ..check.judge import Verdicts
+from ..check.checker import Verdicts
 from ..check.verdict import Cause, Verdict
 from ..positions.head import Head
 from ..positions.scores import ScaleLoss, Scores
@@ -48,7 +48,7 @@ class SplitPlan:
     # For one pass: the verdict on the model's call, and whether the metrics need all outputs.
     of_model: Verdict | None = None
     keeps_outputs: bool = False
-    # For cut calls. Each call is judged when the step, or its trace, first makes it.
+    # For cut calls. Each call is checked when the step, or its trace, first makes it.
     verdicts: Verdicts = field(default_factory=Verdicts)
     # What is recomputed; what stands in for the outputs; and for one pass, how it is trimmed.
     blocks: tuple[Any, ...] = ()

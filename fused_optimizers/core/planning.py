@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..core.arguments import is_positive, require
+from .arguments import is_positive, require
 
 
 @dataclass(frozen=True)

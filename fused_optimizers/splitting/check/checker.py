@@ -57,8 +57,8 @@ def signature_of(callee: Any, form: Any) -> tuple[Any, ...]:
     return id(callee), compat.training_in_context(), *leaves
 
 
-class Judge:
-    """Judges the calls that a step makes on one batch, and keeps the results in `verdicts`.
+class Checker:
+    """Checks the calls that a step makes on one batch, and keeps the results in `verdicts`.
 
     `batch` is what the step gets. `real` is that batch with values, and `state` is JAX's. `known`
     holds the verdicts by kind of call, which other steps share.
@@ -91,7 +91,7 @@ class Judge:
     def of_call(self, forward: Forward, *allowed: Cause) -> Verdict:
         signature = signature_of(forward.callee, forward.form)
         if signature not in self.verdicts.of_calls:
-            self.verdicts.of_calls[signature] = self.judge(forward).without(*allowed)
+            self.verdicts.of_calls[signature] = self.check(forward).without(*allowed)
         return self.verdicts.of_calls[signature]
 
     def of_block(self, forward: Forward) -> Verdict:
@@ -99,13 +99,13 @@ class Judge:
         signature = *map(id, forward.callees), signature_of(forward.callee, forward.form)
         if signature not in self.verdicts.of_blocks:
             # A block may run in a micro-batch, whose arrays are shorter than those they stand for.
-            verdict = self.judge(forward, lambda x: x.shape[0] or self.length_of(x))
+            verdict = self.check(forward, lambda x: x.shape[0] or self.length_of(x))
             self.verdicts.of_blocks[signature] = verdict.as_block()
         return self.verdicts.of_blocks[signature]
 
     def of_node(self, forward: Forward) -> tuple[Verdict, Sequence[Any]]:
         """Return the verdict, and for a clean node one row of each output, which stands for all."""
-        if (verdict := self.judge(forward)).cause:
+        if (verdict := self.check(forward)).cause:
             return verdict, ()
         try:
             outputs, tensors = shapes_of(self.trial(forward, verdict.cut), is_short=False)
@@ -118,7 +118,7 @@ class Judge:
     def trial(self, forward: Forward, cut: Sequence[str]) -> Trial:
         return Trial(forward, cut, self.context)
 
-    def judge(self, forward: Forward, length_of: Callable[[Any], int] | None = None) -> Verdict:
+    def check(self, forward: Forward, length_of: Callable[[Any], int] | None = None) -> Verdict:
         proposal = self._proposal(forward, length_of or self.length_of)
         if not self._build(forward, proposal):
             return whole(forward.callee, Cause.FAILS)
@@ -179,7 +179,7 @@ def _weights_of(forward: Forward) -> tuple[Any, ...]:
     return tuple({id(v): v for layer in forward.layers for v in layer.weights}.values())
 
 
-class Trusting(Judge):
+class AssumingClean(Checker):
     """Takes each call for clean, for "auto" to see whether a row fits before any is run."""
 
     def of_call(self, forward: Forward, *allowed: Cause) -> Verdict:

@@ -12,9 +12,9 @@ import keras
 import numpy as np
 
 from .. import compat
-from ..optimizers.adam import AdamAccumulated
 from ..protocols import Model
 from ..warnings import AccumulationWarning
+from .adam import AdamAccumulated
 
 
 def load_legacy_model(

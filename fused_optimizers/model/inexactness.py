@@ -45,7 +45,7 @@ class RowTests(Protocol):
         """Return a scope that checks the model's call and its metrics, as a step meets them."""
 
 
-class Doubts:
+class Inexactness:
     """Keeps the first cause that one compiled model has shown."""
 
     # Importing the package sets this, since the check imports this folder.
