@@ -134,7 +134,7 @@ class Fitting(ExitStack):
     def _end_epoch(self, stock: Callable[..., Any], *arguments: Any) -> Any:
         if not self._is_evaluating:
             if self._warns_of_step and not self._has_trained:
-                self._doubt_the_step()
+                self._warn_of_own_step()
             self._has_trained = True
             if self._data and self._data.has_ended():  # which a stream shows only now
                 self.end_data()
@@ -160,7 +160,7 @@ class Fitting(ExitStack):
             flushes[window, sure] = Runner.like_a_step(model, close, variables)
         flushes[window, sure]()
 
-    def _doubt_the_step(self) -> None:
+    def _warn_of_own_step(self) -> None:
         """Warn of an own step that updates through optimizers which `compile` has not seen."""
         if any(
             o._window.has_buffer and o.accumulation_steps > 1 and not o._warnings.was_given_weights

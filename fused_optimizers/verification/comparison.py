@@ -188,11 +188,11 @@ class _Comparison:
             )
             stack.enter_context(devices.full_precision())
             self._rewind = stack.enter_context(rollback.restoring(model))
-            self._verdict = self._judge_the_model()
+            self._verdict = self._check_the_model()
             stack.enter_context(noise.in_inference(noisy := noise.layers_of(model)))
             return self._compare(noisy)
 
-    def _judge_the_model(self) -> Verdict | None:
+    def _check_the_model(self) -> Verdict | None:
         """Run the row check of `split_batches`. Noise stays on, since it may shuffle rows."""
         model, execution = self._model, runs.execution_of(self._model, self._sample.batch)
         plan = self._splitter.prepare(_STEP, execution) if self._splitter else None

@@ -13,7 +13,7 @@ from helpers.language import (
     trunk,
 )
 from helpers.splitting import SETTINGS, compiled, traced_modes
-from helpers.support import BACKEND, FAST_MODE, assert_same_training, in_halves, spread
+from helpers.support import BACKEND, FAST_MODE, KERAS, assert_same_training, in_halves, spread
 from keras import layers, ops
 
 import fused_optimizers as fo
@@ -216,13 +216,16 @@ def ignoring():
 
 
 TEXT, ALL, PROMPTED = (WEIGHTS > 0).sum(), WEIGHTS.size, (TOKENS, TARGETS, ANSWERS)
+# The positions that a metric without sample weights counts. Before 3.12 it reads no mask.
+SEEN = TEXT if KERAS >= (3, 12) else ALL
 # The model, its data, its loss, its metrics, and the positions at which its head must run.
 NEEDS = {
     "weights": (plain, PROMPTED, token_loss, {}, (ANSWERS > 0).sum()),
-    "a mask": (masked, DATA[:2], token_loss, {"metrics": ["accuracy"]}, TEXT),
+    "weights and a mask": (masked, PROMPTED, token_loss, {}, (ANSWERS > 0).sum()),
+    "a mask": (masked, DATA[:2], token_loss, {}, TEXT),
     "ignore_class": (plain, DATA[:2], ignoring, {}, TEXT),
     "a weighted metric": (plain, DATA, token_loss, {"weighted_metrics": [MeanPerplexity]}, TEXT),
-    "a metric of the prompt": (masked, PROMPTED, token_loss, {"metrics": [is_right]}, TEXT),
+    "a metric of the prompt": (masked, PROMPTED, token_loss, {"metrics": ["accuracy"]}, SEEN),
     "a metric of the same text": (plain, DATA[:2], ignoring, {"metrics": [TokenPerplexity]}, TEXT),
     "a metric of all": (plain, DATA, token_loss, {"metrics": [MeanPerplexity]}, ALL),
     "one without weights": (plain, DATA, token_loss, {"weighted_metrics": [TokenPerplexity]}, ALL),
@@ -353,7 +356,10 @@ def test_a_head_of_torch_s_own():
         )
         return keras.Model(tokens, linear(x))
 
-    assert_exact(make, DATA, 4, FIVE, optimizer=fo.SGDAccumulated(1, **SETTINGS))
+    model, seen = assert_exact(make, DATA, 4, FIVE, optimizer=fo.SGDAccumulated(1, **SETTINGS)), []
+    model.layers[-1].module.register_forward_hook(lambda _, __, x: seen.append(x.shape[1]))
+    model.train_on_batch(*DATA)
+    assert sum(seen) == TEXT
 
 
 @pytest.mark.backends("tensorflow")

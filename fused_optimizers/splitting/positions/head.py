@@ -94,29 +94,36 @@ def without_mask(x: Tensor) -> Tensor:
     return x * 1
 
 
-def _selected(select: Callable[..., Any], length: Any) -> Tensor:
+def _selected(nodes: Nodes, node: Any, length: Any) -> Tensor:
     """Return the numbers of the positions that a slice takes from a row of this length."""
-    return select(ops.reshape(ops.arange(length, dtype="int32"), (1, -1, 1)))[0][0, :, 0]
+    places = ops.reshape(ops.arange(length, dtype="int32"), (1, -1, 1))
+    return nodes.as_function([node])(places, *[None] * len(node.input_tensors[1:]))[0][0, :, 0]
 
 
 def _only_selects(nodes: Nodes, node: Any) -> bool:
     """Tell whether a node does nothing but take some positions, as a slice or a cropping does."""
-    shapes = [tuple(x.shape) for x in (*node.input_tensors, *node.outputs)]
+    first, *others = node.input_tensors  # Keras may pass the mask as a second input
+    shapes = [tuple(x.shape) for x in (first, *node.outputs)]
     owns = (getattr(node.operation, name, None) for name in ("weights", "activity_regularizer"))
     if list(map(len, shapes)) != [3, 3] or shapes[0][2] != shapes[1][2] or any(owns):
         return False
-    select, length = nodes.as_function([node]), shapes[0][1] or _LONG
+    if not node.arguments.args or any(x.dtype != "bool" for x in others):
+        return False
+    length, passes_masks = shapes[0][1] or _LONG, getattr(node.operation, "supports_masking", False)
 
     def call(x: Tensor) -> tuple[Tensor, Tensor]:
-        compat.set_mask(x, ops.ones(x.shape[:2], "bool"))
-        return select(x)[0], ops.take(x, _selected(select, length), 1)
+        mask = x[..., 0] > 0
+        if passes_masks or compat.mask_of(first) is not None:
+            compat.set_mask(x, mask)
+        [made] = nodes.as_function([node])(x, *[mask] * len(others))
+        return made, ops.take(x, _selected(nodes, node, length), 1)
 
     def compare() -> bool:
         made = list(map(on_host, trial.run({"input 000": given}).tensors.values()))
         return len(made) == 2 and made[0].size > 0 and np.array_equal(made[0], made[1])
 
     given = numbers((2, length, 3)) * 1000
-    spec = ops.zeros((1, 1, 3), node.input_tensors[0].dtype)
+    spec = ops.zeros((1, 1, 3), first.dtype)
     trial = Trial(Forward([node.operation], call, ((spec,), {})), (), Context())
     trial.hook = lambda _, stock, arguments, keywords: stock(*arguments, **keywords)
     with suppress(CannotRun):
@@ -177,7 +184,7 @@ class Head:
         def run_graph(graph: Any, _: Any, **options: Any) -> Any:
             hidden = keras.tree.flatten(self.trunk.call(*arguments, **keywords))
             for node in self._slices:
-                places = _selected(Nodes(graph).as_function([node]), ops.shape(hidden[0])[1])
+                places = _selected(Nodes(graph), node, ops.shape(hidden[0])[1])
                 hidden = arrays.map_arrays(partial(ops.take, indices=places, axis=1), hidden)
             return self.as_outputs(finish(self._function(**options), hidden))
 
@@ -188,9 +195,7 @@ class Head:
         def applied(operation: Any) -> Any:
             if not any(operation is node.operation for node in self._slices):
                 return operation_fn(operation)
-            return lambda *given, **named: without_mask(
-                *arrays.unpack((given, named), "", False)[1].values()
-            )
+            return lambda first, *_, **__: without_mask(first)
 
         run = Nodes(self._graph, applied).as_function(self._nodes)
         return setting(RECOMPUTES_BLOCKS, False)(lambda *hidden: run(*hidden)[0])

@@ -57,22 +57,24 @@ class MetricByPosition:
 
     def __init__(self, metric: Any, batch: Sequence[Any], outputs: Tensor, ignored: Any) -> None:
         self.metric, self._is_weighted = metric, batch[1] is not None
-        # For each variable, whether it gains the rows' means; and the marks that the metric obeys.
-        self._are_means, self._obeys = [True] * len(metric.variables), {"weights", "mask"}
-        if _is_known(metric, outputs):
-            return
-        trial = Trial(Forward([metric], _gains, ((), {})), (), Context())
+        comparison = _Comparison(metric, batch[0], batch[1], outputs, ignored)
+
+        def run() -> tuple[list[bool] | None, set[str]]:
+            # Even of Keras's own, only a run tells whether it reads a mask. That varies by version.
+            are_means = [True, True] if _is_known(metric, outputs) else comparison.find_means()
+            return are_means, set(comparison.obeyed())
+
         try:
-            found = trial.first_that_runs(
-                _Comparison(metric, batch[0], batch[1], outputs, ignored).run
-            )
+            trial = Trial(Forward([metric], _gains, ((), {})), (), Context())
+            are_means, obeyed = trial.first_that_runs(run)
         except CannotRun as error:
             reason = f"the metric '{metric.name}' does not run on a few made-up positions"
             raise CannotServe(reason, _REMEDY) from error.__cause__
-        if found is None:
+        if are_means is None:
             reason = f"the metric '{metric.name}' does not add up over positions"
             raise CannotServe(reason, _REMEDY)
-        self._are_means, self._obeys = found
+        # For each variable, whether it gains the rows' means; and the marks that the metric obeys.
+        self._are_means, self._obeys = are_means, obeyed
 
     def needs(self, marks: Marks) -> Tensor | bool:
         """Tell which positions may change the metric."""
@@ -140,8 +142,8 @@ class _Comparison:
             self._weights = random.uniform(0.5, 1.5, (2, length, 1)[: len(weights.shape)])
             self._weights = self._weights[:, :1] if weights.shape[1:2] == (1,) else self._weights
 
-    def run(self) -> tuple[list[bool], set[str]] | None:
-        """Return what `MetricByPosition` keeps, or `None` if the metric does not add up."""
+    def find_means(self) -> list[bool] | None:
+        """Tell which variables gain the rows' means. `None`: the metric does not add up."""
         padded = self._padded(self._blanks), self._outputs, self._weights, None
         whole, twice = self._gains(padded), self._gains(padded, padded)
         if any(differ(2 * x, y, 1e-3) for x, y in zip(whole, twice, strict=True)):
@@ -156,7 +158,7 @@ class _Comparison:
         kinds = [each & shown for each in kinds]
         if not kinds or any(len(each) != 1 for each in kinds):
             return None
-        return [each.pop() for each in kinds], set(self._obeyed())
+        return [each.pop() for each in kinds]
 
     def _padded(self, blanks: Sequence[Any]) -> np.ndarray:
         targets = self._targets.copy()
@@ -173,7 +175,7 @@ class _Comparison:
             yield self._targets, self._outputs, weights, None
         yield self._targets, self._outputs, self._weights, self._is_text
 
-    def _obeyed(self) -> Iterator[str]:
+    def obeyed(self) -> Iterator[str]:
         """Name each mark under which no position changes the metric."""
         targets, outputs, weights = self._targets, self._outputs, self._weights
         cases: dict[str, Any] = {"mask": (targets, outputs, weights, np.zeros_like(self._is_text))}
