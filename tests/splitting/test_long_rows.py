@@ -326,7 +326,7 @@ def test_what_positions_cannot_serve_is_named(cause):
     model = make()
     model.compile("sgd", **{"loss": token_loss()} | options)
     fo.split_batches(model, 2, positions=5)
-    remedy = r"\. [A-Z].*\. Or leave it out"
+    remedy = r"\. [A-Z].*\. Or leave `positions` out"
     with pytest.raises(
         ValueError, match=f"`positions=5` cannot serve this model: .*{cause}.*{remedy}"
     ):

@@ -400,3 +400,18 @@ def test_all_three_options_beside_8_bit_state():
         model.train_on_batch(*DATA)
     assert any("int8" in v.dtype for v in ours.variables)
     assert_same_training(*(model.get_weights() for model in models), start)
+
+
+@pytest.mark.parametrize("whole", [None, True])
+def test_a_window_of_batches_with_uneven_answers(whole):
+    def trained(optimizer, batch_size, split):
+        keras.utils.set_random_seed(1)
+        model = compiled(masked(), optimizer, token_loss(), FAST_MODE)
+        start = model.get_weights()
+        if split:
+            fo.split_batches(model, 2, **FIVE, whole_batch_loss=whole)
+        model.fit(*PROMPTED[:2], batch_size, sample_weight=ANSWERS, shuffle=False, verbose=0)
+        return model.get_weights(), start
+
+    ours, _ = trained(fo.SGDAccumulated(2, 0.5), 3, True)
+    assert_same_training(ours, *trained(keras.optimizers.SGD(0.5), 6, False))

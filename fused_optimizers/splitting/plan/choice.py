@@ -102,10 +102,10 @@ def for_long_rows(model: Model, plan: SplitPlan, batch: Any) -> SplitPlan:
             )
         except CannotServe as reason:
             if not plan.options.is_chosen:
-                message = (
-                    f"`positions={positions}` cannot serve this model: {reason} Or leave it out."
-                )
-                raise ValueError(message) from reason.__cause__
+                raise ValueError(
+                    f"`positions={positions}` cannot serve this model: {reason} "
+                    "Or leave `positions` out."
+                ) from reason.__cause__
     if blocks and plan.trains:
         found = recompute.find(plan.networks) if blocks is True else blocks
         plan = replace(plan, blocks=tuple(found))

@@ -70,9 +70,8 @@ def in_parts(
         # JAX's own gradient of the loop would keep a transposed copy of a tied embedding.
         result = run.with_gradient(forward, values, rows)
         result = result._replace(rows={k: _before_its_gradient(x) for k, x in result.rows.items()})
-    return arrays.map_arrays(
-        partial(ops.reshape, newshape=shape), forward.finish(result)
-    ), result.sums
+    joined = arrays.map_arrays(partial(ops.reshape, newshape=shape), forward.finish(result))
+    return joined, result.sums
 
 
 class _WithSums(Forward):
@@ -94,7 +93,8 @@ def _needed_first(size: int, rows: Tensors) -> tuple[Tensor, list[Section]]:
     is_needed, total = ops.cast(rows["needed"], "int32"), Loop.rows_in(rows)
     order, count = ops.argsort(1 - is_needed), ops.maximum(ops.sum(is_needed), 1)
     if Runner.is_eager():
-        total = count = int(count)
+        number, left = divmod(int(count), size)
+        return order, [Section(number, size), Section(int(left > 0), left)]
     full = ops.minimum((count + size - 1) // size, total // size)
     left = total % size
     if not isinstance(total, int):

@@ -61,7 +61,8 @@ class Scores:
                     f"the model's own `{method}` may read all outputs at once",
                     "Give `compile` that loss or metric instead.",
                 )
-        if len(targets) != 1 or len(getattr(targets[0], "shape", ())) < 2 or len(predictions) != 1:
+        has_classes = [len(x.shape) for x in predictions] == [3]
+        if len(targets) != 1 or len(getattr(targets[0], "shape", ())) < 2 or not has_classes:
             raise CannotServe(
                 "it needs one output, and one array with a target for each position",
                 "Give `fit` targets of the shape (rows, positions).",
@@ -274,9 +275,8 @@ class _ScoredStep:
 
         def loss_of(sources: Tensors) -> tuple[Tensors, None]:
             outputs = head.as_outputs(self._stand_in((sources["values"], mask), None))
-            return {
-                "loss": ops.sum(compat.training_loss(self._scores.model, x, y, outputs, weights))
-            }, None
+            loss = compat.training_loss(self._scores.model, x, y, outputs, weights)
+            return {"loss": ops.sum(loss)}, None
 
         with shadowed(self, _values=None):
             one = {"loss": ops.ones((), keras.config.floatx())}
