@@ -35,7 +35,7 @@ SUITES = {
     "batch_norm": ("batch_norm", ("torch",)),
     "long_rows": ("long_rows", BACKENDS),
     "longest_row": ("long_rows", ("jax",)),
-    "experts": ("experts", BACKENDS),
+    "experts": ("experts", ("tensorflow", "jax")),
     "padding": ("padding", BACKENDS),
     "workers": ("workers", ("tensorflow",)),
     "adam_a": ("convergence", ("jax",)),
