@@ -10,7 +10,7 @@ import keras
 
 from ..backends import Runner, backend, devices
 from ..backends.base.loop import has_rows
-from ..backends.base.memory import return_freed_memory, returning_freed_memory
+from ..backends.base.memory import return_freed_memory, trimming_the_heap
 from ..backends.base.step import Execution
 from ..model import members, rollback
 from ..model.counting import Counter
@@ -105,7 +105,7 @@ class Splitter:
             known = set(functions)
             run = function(execution.state)
             compiles = not known >= functions.keys() and Runner.is_traced(model)
-            with returning_freed_memory() if compiles else nullcontext():
+            with trimming_the_heap() if compiles else nullcontext():
                 return execution.call(run)
 
         @backend.untraced

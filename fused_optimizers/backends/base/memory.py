@@ -79,8 +79,8 @@ def return_freed_memory() -> None:
 
 
 @contextmanager
-def returning_freed_memory(seconds: float = 0.25) -> Iterator[None]:
-    """Do so again and again. A step would otherwise run on top of what its compiler has freed."""
+def trimming_the_heap(seconds: float = 0.25) -> Iterator[None]:
+    """Return freed memory repeatedly, or a step would run on top of what its compiler freed."""
 
     def repeat() -> None:
         while not is_done.wait(seconds):
