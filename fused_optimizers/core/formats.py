@@ -13,8 +13,8 @@ import numpy as np
 from keras import ops
 
 from ..backends import backend
-from ..backends.base.loop import dtype_of, is_float
 from ..backends.base.slices import GROUP
+from ..backends.base.tensors import dtype_of, is_float
 from ..protocols import Operand, Tensor, Variable
 from .rules import stock_rules
 

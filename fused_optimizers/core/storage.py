@@ -14,8 +14,8 @@ from keras import ops
 
 from .. import compat
 from ..backends import backend
-from ..backends.base.loop import dtype_of
 from ..backends.base.slices import GROUP
+from ..backends.base.tensors import dtype_of
 from ..compat import is_overwritten, name_of
 from ..protocols import Operand, Optimizer, Tensor, Variable
 from ..shadowing import shadowed

@@ -12,7 +12,7 @@ from keras import ops
 
 from .. import compat
 from ..backends import backend
-from ..backends.base.loop import dtype_of, is_float
+from ..backends.base.tensors import dtype_of, is_float
 from ..protocols import Operand, Tensor, Variable
 from ..shadowing import shadowed
 from .formats import PLAIN, Format, Split

@@ -18,7 +18,7 @@ import keras
 
 from .. import compat
 from ..backends import Runner, backend, devices
-from ..backends.base.loop import map_rows
+from ..backends.base.tensors import map_rows
 from ..core.moments import FOR_WEIGHTS, with_buffer
 from ..core.window import Window
 from ..optimizers.accumulating import Accumulating

@@ -10,8 +10,8 @@ import keras
 import numpy as np
 
 from .. import compat
-from ..backends.base.loop import is_float
 from ..backends.base.slices import GROUP
+from ..backends.base.tensors import is_float
 from ..core.formats import codes_in_a_file
 from ..core.moments import with_buffer
 from ..core.rules import rule_of, stock_rules

@@ -24,7 +24,7 @@ from keras import ops
 from .. import compat
 from ..backends import Loop, autodiff, backend, devices
 from ..backends.base import loop as base
-from ..backends.base.loop import Tensors, dtype_of
+from ..backends.base.tensors import Tensors, dtype_of
 from ..model import members
 from ..protocols import Model, Tensor
 from ..shadowing import setting

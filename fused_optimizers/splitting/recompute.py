@@ -17,7 +17,7 @@ import keras
 
 from .. import compat
 from ..backends import autodiff, backend
-from ..backends.base.loop import has_rows, is_float
+from ..backends.base.tensors import has_rows, is_float
 from ..model import members
 from ..shadowing import setting
 from .check.checker import Checker

@@ -9,9 +9,9 @@ from typing import Any
 import keras
 
 from ..backends import Runner, backend, devices
-from ..backends.base.loop import has_rows
 from ..backends.base.memory import return_freed_memory, trimming_the_heap
 from ..backends.base.step import Execution
+from ..backends.base.tensors import has_rows
 from ..model import members, rollback
 from ..model.counting import Counter
 from ..model.hooks import StepHooks

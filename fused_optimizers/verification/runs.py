@@ -12,8 +12,8 @@ from keras import ops
 
 from .. import compat
 from ..backends import Runner, backend
-from ..backends.base.loop import Tensors, wide_dtype
 from ..backends.base.step import Execution, WithoutAssignments
+from ..backends.base.tensors import Tensors, wide_dtype
 from ..model import members
 from ..model.loss_terms import watching
 from ..optimizers.conversion import find_all

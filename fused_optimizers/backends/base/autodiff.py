@@ -9,7 +9,7 @@ from typing import Any
 from keras import ops
 
 from ...protocols import Tensor
-from .loop import Tensors, is_float
+from .tensors import Tensors, is_float
 
 # From the saved tensors and the gradients of the outputs that were used, those of the sources.
 Gradient = Callable[[Tensors, Tensors], Tensors]

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 
 from ...protocols import Model, Tensor, Variable
-from .loop import Tensors
+from .tensors import Tensors
 
 
 def first_devices(devices: list[Any], count: int | None) -> list[Any]:

@@ -19,8 +19,8 @@ from typing import Any
 import keras
 
 from ...protocols import Model, Variable
-from .loop import has_rows
 from .step import Execution
+from .tensors import has_rows
 
 
 class Stop(BaseException):

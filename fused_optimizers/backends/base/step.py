@@ -11,7 +11,8 @@ from keras import ops
 
 from ... import compat
 from ...protocols import Model, Tensor, Variable
-from .loop import Loop, LoopBody, LoopResult, Tensors
+from .loop import Loop, LoopBody, LoopResult
+from .tensors import Tensors
 
 # Gets a variable's place and a gradient for it, and tells whether it has taken that.
 Taker = Callable[[int, Tensor], bool]

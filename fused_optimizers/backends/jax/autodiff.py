@@ -16,7 +16,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 
 from ...shadowing import wrapped
 from ..base.autodiff import Autodiff, Gradient, Operations, Takers, never
-from ..base.loop import Tensors
+from ..base.tensors import Tensors
 from .loop import is_traced
 
 _TRACES = count()

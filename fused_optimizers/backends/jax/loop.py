@@ -15,7 +15,8 @@ from jax.sharding import PartitionSpec
 from ...protocols import Tensor
 from ...shadowing import wrapped
 from ..base import loop
-from ..base.loop import Contribution, LoopBody, LoopResult, Schedule, Section, Tensors, is_float
+from ..base.loop import Contribution, LoopBody, LoopResult, Schedule, Section
+from ..base.tensors import Tensors, is_float
 from .devices import ON_OWN_ROWS, devices
 
 # Steps between the seeds of devices, far from the small numbers that other layers have.

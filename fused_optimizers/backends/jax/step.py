@@ -12,8 +12,9 @@ from ... import compat
 from ...protocols import Model, Tensor, Variable
 from ...shadowing import shadowed
 from ..base import step
-from ..base.loop import Contribution, Loop, LoopBody, LoopResult, Tensors, Totals
+from ..base.loop import Contribution, Loop, LoopBody, LoopResult, Totals
 from ..base.step import Execution
+from ..base.tensors import Tensors
 from .convolutions import with_fast_convolutions
 from .optimizer import backend
 

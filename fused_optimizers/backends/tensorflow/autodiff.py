@@ -13,7 +13,7 @@ from tensorflow import Tensor
 from ... import compat
 from ...shadowing import setting
 from ..base.autodiff import Autodiff, Gradient, Operations, Takers, never
-from ..base.loop import Tensors
+from ..base.tensors import Tensors
 from .optimizer import backend
 
 # The operations that keep a generator of their own, which nothing can wind back.

@@ -12,17 +12,8 @@ from tensorflow import Tensor
 
 from ... import compat
 from ..base import loop
-from ..base.loop import (
-    Contribution,
-    LoopBody,
-    LoopResult,
-    Schedule,
-    Section,
-    Tensors,
-    finite_or_zero,
-    has_rows,
-    scaled,
-)
+from ..base.loop import Contribution, LoopBody, LoopResult, Schedule, Section, scaled
+from ..base.tensors import Tensors, finite_or_zero, has_rows
 from .optimizer import backend
 
 # Whether XLA gets each loop's body by itself, in a graph that it does not compile.

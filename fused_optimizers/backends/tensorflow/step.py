@@ -12,8 +12,8 @@ from ... import compat
 from ...protocols import Model, Variable
 from ...shadowing import setting
 from ..base import step
-from ..base.loop import Tensors
 from ..base.step import Execution
+from ..base.tensors import Tensors
 from .loop import COMPILES_BODIES
 from .optimizer import backend
 

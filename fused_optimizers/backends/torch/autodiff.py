@@ -19,7 +19,7 @@ from torch import Tensor
 from ... import compat
 from ...shadowing import shadowed, wrapped
 from ..base.autodiff import Autodiff, Gradient, Operations, Takers
-from ..base.loop import Tensors
+from ..base.tensors import Tensors
 from .devices import devices
 from .loop import add_in_place
 from .step import LEAST_SIZE_FOR_A_HOOK

@@ -13,7 +13,7 @@ from ... import compat
 from ...protocols import Model, Variable
 from ...shadowing import Shared
 from ..base.devices import Devices
-from ..base.loop import Tensors, wide_dtype
+from ..base.tensors import Tensors, wide_dtype
 from .optimizer import backend
 
 # They came with torch 2.9.

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from ..base import loop
-from ..base.loop import Contribution, Tensors, wide_dtype
+from ..base.loop import Contribution
+from ..base.tensors import Tensors, wide_dtype
 
 
 def add_in_place(sums: Tensors, terms: Tensors, scale: float) -> Tensors:

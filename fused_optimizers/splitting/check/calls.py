@@ -14,7 +14,7 @@ import keras
 
 from ... import compat
 from ...backends import autodiff
-from ...backends.base.loop import Tensors, has_rows, is_float
+from ...backends.base.tensors import Tensors, has_rows, is_float
 from ..cut import arrays
 from ..cut.forward import Forward
 from . import kinds, outside, table

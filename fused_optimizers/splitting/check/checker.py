@@ -9,7 +9,7 @@ import numpy as np
 
 from ... import compat
 from ...backends import Loop, Runner, autodiff
-from ...backends.base.loop import has_rows
+from ...backends.base.tensors import has_rows
 from ...model import rollback
 from ...protocols import Model
 from .. import batch_norm

@@ -11,7 +11,7 @@ import numpy as np
 
 from ... import compat
 from ...backends import backend
-from ...backends.base.loop import has_rows
+from ...backends.base.tensors import has_rows
 from ...model import members
 from ...model.inexactness import WHOLE_BATCH, RowTests
 from ...model.loss_terms import Term

@@ -10,7 +10,7 @@ from types import FrameType
 from typing import Any
 
 from ... import compat
-from ...backends.base.loop import is_float
+from ...backends.base.tensors import is_float
 from ...model.members import is_tensor
 from .outside import is_users_module
 from .verdict import Cause

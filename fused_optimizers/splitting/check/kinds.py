@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 from ... import compat
-from ...backends.base.loop import dtype_of
+from ...backends.base.tensors import dtype_of
 from ...model import members
 from ..cut import arrays
 from ..cut.forward import Forward

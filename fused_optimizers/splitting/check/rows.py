@@ -19,7 +19,7 @@ from keras import ops
 
 from ... import compat
 from ...backends import autodiff, devices
-from ...backends.base.loop import Tensors, dtype_of, has_rows, is_float
+from ...backends.base.tensors import Tensors, dtype_of, has_rows, is_float
 from ...model import members, rollback
 from ..cut import arrays
 from . import code

@@ -20,7 +20,7 @@ from keras import ops
 from ... import compat
 from ...backends import Loop, autodiff, devices
 from ...backends.base.autodiff import Operations
-from ...backends.base.loop import Tensors, dtype_of, is_float
+from ...backends.base.tensors import Tensors, dtype_of, is_float
 from ...model import rollback
 from ...protocols import Variable
 from ..cut import arrays

@@ -14,7 +14,7 @@ from keras import ops
 
 from ... import compat
 from ...backends import autodiff
-from ...backends.base.loop import Tensors
+from ...backends.base.tensors import Tensors
 from ...model.members import is_tensor as is_tensor
 from ...protocols import Tensor
 

@@ -14,7 +14,7 @@ from keras import ops
 
 from ... import compat
 from ...backends import Loop, autodiff, backend, devices
-from ...backends.base.loop import Tensors, has_rows
+from ...backends.base.tensors import Tensors, has_rows
 from ...model import members
 from ...protocols import Model
 from ...shadowing import shadowed

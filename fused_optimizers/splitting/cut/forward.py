@@ -15,7 +15,7 @@ from keras import ops
 
 from ... import compat
 from ...backends import Loop, autodiff, backend
-from ...backends.base.loop import Tensors, dtype_of, has_rows, is_float, widened
+from ...backends.base.tensors import Tensors, dtype_of, has_rows, is_float, widened
 from ...model import members, rollback
 from ...protocols import Tensor, Variable
 from ..check.verdict import Cause, Verdict, label

@@ -15,17 +15,8 @@ from keras import ops
 
 from ...backends import Loop, autodiff, backend
 from ...backends.base.autodiff import Gradient, Takers
-from ...backends.base.loop import (
-    Contribution,
-    LoopBody,
-    Schedule,
-    Tensors,
-    Totals,
-    dtype_of,
-    is_float,
-    widened,
-    zeros,
-)
+from ...backends.base.loop import Contribution, LoopBody, Schedule, Totals
+from ...backends.base.tensors import Tensors, dtype_of, is_float, widened, zeros
 from ...protocols import Tensor
 
 # False where the blocks of `recompute` must run as they do without it.

@@ -8,7 +8,7 @@ from keras import ops
 
 from ... import compat
 from ...backends import Runner, autodiff, backend
-from ...backends.base.loop import Tensors
+from ...backends.base.tensors import Tensors
 from ...core.buffer import BufferWindow
 from ...optimizers.accumulating import Accumulating
 from ...protocols import Variable

@@ -13,7 +13,8 @@ from ... import compat
 from ...backends import Runner, backend
 from ...backends.base import step as base
 from ...backends.base.autodiff import STREAMED
-from ...backends.base.loop import Contribution, Tensors, Totals, finite_or_zero, widened
+from ...backends.base.loop import Contribution, Totals
+from ...backends.base.tensors import Tensors, finite_or_zero, widened
 from ...compat import is_overwritten, name_of
 from ...core.checks import checked_gradients, checked_weight
 from ...model.counting import CannotCombine, Counter, usable

@@ -12,15 +12,8 @@ from keras import ops
 from ... import compat
 from ...backends import Loop, Runner, backend, devices
 from ...backends.base import step as base
-from ...backends.base.loop import (
-    Contribution,
-    LoopBody,
-    LoopResult,
-    Tensors,
-    Totals,
-    has_rows,
-    zeros,
-)
+from ...backends.base.loop import Contribution, LoopBody, LoopResult, Totals
+from ...backends.base.tensors import Tensors, has_rows, zeros
 from ...core.checks import is_tensor
 from ...core.statistics import Parts
 from ...core.window import IN_BUFFER

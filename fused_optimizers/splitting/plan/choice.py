@@ -16,8 +16,8 @@ import keras
 
 from ... import compat
 from ...backends import devices
-from ...backends.base.loop import has_rows
 from ...backends.base.memory import Stop
+from ...backends.base.tensors import has_rows
 from ...model import members
 from ...model.counting import CannotCombine, Counter
 from ...model.loss_terms import SUMS, Term, watching

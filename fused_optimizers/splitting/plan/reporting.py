@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import keras
 
 from ...backends import Loop, MemoryEstimator, Runner, devices
-from ...backends.base.loop import has_rows
+from ...backends.base.tensors import has_rows
 from ...model.hooks import STEPS
 from ...protocols import Model
 from ...warnings import AccumulationWarning

@@ -15,7 +15,7 @@ from keras import ops
 
 from ... import compat
 from ...backends import backend
-from ...backends.base.loop import dtype_of, is_float
+from ...backends.base.tensors import dtype_of, is_float
 from ...model import members
 from ...protocols import Model, Tensor
 from ...shadowing import setting

@@ -13,7 +13,7 @@ import numpy as np
 from keras import ops
 
 from ... import compat
-from ...backends.base.loop import Tensors, dtype_of, is_float, widened
+from ...backends.base.tensors import Tensors, dtype_of, is_float, widened
 from ...protocols import Tensor
 from ..check import table
 from ..check.trial import CannotRun, Context, Trial, differ, on_host

@@ -12,7 +12,8 @@ from keras import ops
 
 from ...backends import Loop, Runner, autodiff, backend
 from ...backends.base.autodiff import never
-from ...backends.base.loop import Section, Tensors, dtype_of, is_float
+from ...backends.base.loop import Section
+from ...backends.base.tensors import Tensors, dtype_of, is_float
 from ...protocols import Tensor
 from ..cut import arrays
 from ..cut.forward import Forward

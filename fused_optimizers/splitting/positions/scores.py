@@ -16,7 +16,7 @@ from keras import ops
 
 from ... import compat
 from ...backends import Runner, autodiff, backend, devices
-from ...backends.base.loop import Tensors, has_rows
+from ...backends.base.tensors import Tensors, has_rows
 from ...model import members
 from ...model.counting import Count
 from ...protocols import Model, Tensor

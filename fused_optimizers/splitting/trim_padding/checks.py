@@ -17,7 +17,7 @@ from keras import ops
 
 from ... import compat
 from ...backends import Runner, autodiff
-from ...backends.base.loop import Tensors, dtype_of, has_rows, is_float
+from ...backends.base.tensors import Tensors, dtype_of, has_rows, is_float
 from ...model import noise
 from ...protocols import Model
 from ...shadowing import setting

@@ -10,7 +10,8 @@ from keras import ops
 
 from ... import compat
 from ...backends import backend
-from ...backends.base.loop import Schedule, Tensors
+from ...backends.base.loop import Schedule
+from ...backends.base.tensors import Tensors
 from ...protocols import Model, Tensor
 from ...shadowing import setting, wrapped
 from ..cut import arrays

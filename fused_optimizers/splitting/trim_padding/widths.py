@@ -14,7 +14,8 @@ import numpy as np
 from keras import ops
 
 from ...backends import Runner
-from ...backends.base.loop import Section, dtype_of, is_float
+from ...backends.base.loop import Section
+from ...backends.base.tensors import dtype_of, is_float
 from ...protocols import Tensor
 from ...shadowing import setting
 
