@@ -4,6 +4,7 @@ Each framework's folder has the same files, and `base` has their interfaces and 
 
 - `optimizer`: the fold and the gate of a window.
 - `loop`: the loop over the micro-batches of one batch.
+- `sums`: the sum of their gradients.
 - `step`: how Keras calls a model's step, and how the step holds its state.
 - `autodiff`: what a cut call needs in order to have a gradient.
 - `memory`: what a step needs, for "auto".
@@ -11,6 +12,7 @@ Each framework's folder has the same files, and `base` has their interfaces and 
 """
 
 from importlib import import_module
+from typing import TYPE_CHECKING
 
 import keras
 
@@ -34,3 +36,7 @@ devices: Devices = import_module(f"{__name__}.{_name}.devices").devices
 Loop: type[BaseLoop] = import_module(f"{__name__}.{_name}.loop").Loop
 Runner: type[BaseRunner] = import_module(f"{__name__}.{_name}.step").Runner
 MemoryEstimator: type[BaseEstimator] = import_module(f"{__name__}.{_name}.memory").MemoryEstimator
+if TYPE_CHECKING:  # which accepts no variable as a base class
+    from .base.sums import Sum as Sum
+else:
+    Sum = import_module(f"{__name__}.{_name}.sums").Sum

@@ -21,7 +21,7 @@ CLIPPING = ("clipnorm", "clipvalue", "global_clipnorm")
 # What a micro-batch that its model has weighed adds to `seen`, where any other adds 1. So the
 # state tells the two kinds of window apart, also in a file of a release that weighed none.
 _WEIGHED_MARK = 2.0**-40
-# Stands for a gradient that an `InPlaceSum` has put into its buffer.
+# Stands for a gradient that a `BufferSum` has put into its buffer.
 IN_BUFFER: Any = object()
 # Guarded variables, each with its guard and its value from before a stage.
 Kept = list[tuple[Variable, Tensor, Tensor]]

@@ -115,7 +115,7 @@ class Step(ExitStack):
             loss = stock(*given, **keywords)
         if not count:
             self._weight = self._counter.weight(terms, *batch)
-        self._check_terms(terms, batch)
+        self._after_loss(terms, batch)
         self._batch, self._called_loss = batch, True
         self._has_weight = not self._is_lazy or isinstance(self._weight, int | float | None)
         return loss
@@ -123,8 +123,8 @@ class Step(ExitStack):
     def _before_loss(self) -> None:
         """Let a subclass look at what the forward pass has added to the loss."""
 
-    def _check_terms(self, terms: list[Term], batch: list[Any]) -> None:
-        """Let a subclass check the loss's terms against the weight."""
+    def _after_loss(self, terms: list[Term], batch: list[Any]) -> None:
+        """Let a subclass act once the loss's terms and the weight are known."""
 
     # The logged loss
 
@@ -214,7 +214,7 @@ class WeighedStep(Step):
         has_mask = any(term.basis() for term in self._terms)
         return not (has_count or has_mask) and devices.replicas(self._model) == 1
 
-    def _check_terms(self, terms: list[Term], batch: list[Any]) -> None:
+    def _after_loss(self, terms: list[Term], batch: list[Any]) -> None:
         self._counter.warn_of_one_number(terms, *batch[:3])
         is_traced = not (self._is_lazy or isinstance(self._weight, int | float))
         if is_traced and self._goes_by_shapes():

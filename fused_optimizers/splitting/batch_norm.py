@@ -22,7 +22,7 @@ import numpy as np
 from keras import ops
 
 from .. import compat
-from ..backends import Loop, autodiff, backend, devices
+from ..backends import Loop, Sum, autodiff, backend, devices
 from ..backends.base import loop as base
 from ..backends.base.tensors import Tensors, dtype_of
 from ..model import members
@@ -103,7 +103,7 @@ class _Pooled(Wrapper):
         """Return a mask for the running micro-batch's entry of a table."""
         return ops.equal(ops.arange(self.loop.count, dtype="int32"), values[_INDEX])[:, None, None]
 
-    def __call__(self, values: Tensors, rows: Tensors, sums: Tensors | None = None) -> Result:
+    def __call__(self, values: Tensors, rows: Tensors, total: Sum | None = None) -> Result:
         tables: Tensors = {}
         is_own = self.is_own(values)
 
@@ -191,7 +191,7 @@ class _Given(Wrapper):
     def saved(self, values: Tensors) -> Tensors:
         return self._forward.saved(values)
 
-    def __call__(self, values: Tensors, rows: Tensors, sums: Tensors | None = None) -> Result:
+    def __call__(self, values: Tensors, rows: Tensors, total: Sum | None = None) -> Result:
         shares, numbers = Tensors(), count()
 
         @backend.untraced
@@ -223,13 +223,13 @@ class _PooledVectorJacobianProduct(Wrapper):
         super().__init__(self.product)
         self._pooled, self._calls = pooled, calls
 
-    def __call__(self, values: Tensors, rows: Tensors, sums: Tensors | None = None) -> Result:
+    def __call__(self, values: Tensors, rows: Tensors, total: Sum | None = None) -> Result:
         is_own, added = self._pooled.is_own(values), {}
         for call in self._calls:
             others = ops.sum(ops.where(is_own, 0, values[_GRADIENTS.key(call)]), 0)
             added[self.product.cotangent_key(_SHARE.key(call))] = others
             added[_PROBE.key(call)] = ops.zeros_like(others)
-        result = self.product(values | added, rows, sums)
+        result = self.product(values | added, rows, total)
         for call in self._calls:
             entry = result.sums.pop(_PROBE.key(call), added[_PROBE.key(call)])
             table = _GRADIENTS.key(call)

@@ -24,7 +24,7 @@ from .check.checker import Checker
 from .check.verdict import label
 from .cut.forward import WholeForward
 from .cut.nodes import Nodes, Values, inputs_of, run_graph
-from .cut.recomputation import RECOMPUTES_BLOCKS, InOnePart
+from .cut.recomputation import RECOMPUTES_BLOCKS, InOnePart, MakeSum
 
 # More nodes than the branch of any usual residual block has.
 _LONGEST_BRANCH = 24
@@ -137,9 +137,9 @@ def _stretches(layer: Any, has_blocks: Callable[[Any], bool]) -> list[Stretch]:
 class RecomputedBlocks(ExitStack):
     """Hooks the blocks for one step, so that each of their calls runs again for its gradient."""
 
-    def __init__(self, blocks: Sequence[Any], checker: Checker) -> None:
+    def __init__(self, blocks: Sequence[Any], checker: Checker, make_sum: MakeSum) -> None:
         super().__init__()
-        self._blocks, self.checker = blocks, checker
+        self._blocks, self.checker, self._make_sum = blocks, checker, make_sum
         stretches = [x for x in blocks if isinstance(x, Stretch)]
         self._stretch_of = {id(node): x for x in stretches for node in x.nodes}
         self._owners = {id(x.owner): x.owner for x in stretches}
@@ -186,5 +186,5 @@ class RecomputedBlocks(ExitStack):
         forward.read_directly(verdict)
         forward.around_replay = self.as_now()
         inputs = {key: autodiff.as_rows(x) for key, x in forward.inputs.items()}
-        result = InOnePart().with_gradient(forward, forward.values(verdict.reads), inputs)
-        return forward.finish(result)
+        run = InOnePart(self._make_sum)
+        return forward.finish(run.with_gradient(forward, forward.values(verdict.reads), inputs))

@@ -8,7 +8,7 @@ from typing import Any
 
 import keras
 
-from ..backends import Runner, backend, devices
+from ..backends import Runner, Sum, backend, devices
 from ..backends.base.memory import return_freed_memory, trimming_the_heap
 from ..backends.base.step import Execution
 from ..backends.base.tensors import has_rows
@@ -21,11 +21,13 @@ from ..shadowing import shadowed, wrapped
 from .check.checker import Checker
 from .check.outside import Settings
 from .cut.calls import CutCalls, Cutting
+from .cut.recomputation import MakeSum
 from .one_pass import passes
 from .one_pass.micro_step import Attempt, BatchRecord
 from .plan import choice
 from .plan.plan import SplitOptions, SplitPlan
 from .plan.reporting import Reporter, explain
+from .positions.scores import Backward
 from .recompute import RecomputedBlocks
 from .trim_padding import padding
 
@@ -270,21 +272,22 @@ class Splitter:
         batch: Any,
         calls: type[CutCalls] | None = None,
         size: int = 0,
+        make_sum: MakeSum = Sum,
     ) -> Iterator[None]:
         """Put on the hooks that the plan needs, for a step on this batch. `state` is JAX's."""
         with ExitStack() as stack:
             if calls or plan.blocks:
                 real = None if Runner.is_eager() else self._attempt.batch
                 checker = self._checker(plan, batch, real, self._attempt.state)
-                blocks = stack.enter_context(RecomputedBlocks(plan.blocks, checker))
+                blocks = stack.enter_context(RecomputedBlocks(plan.blocks, checker, make_sum))
             if calls:
                 is_real = calls is CutCalls and self._checker_type is Checker
                 is_one_part = is_real and self._is_one_part(plan)
                 of_passes = plan.options.batch_norm_passes, self._attempt.before_passes
                 cutting = Cutting(size, plan.way, *of_passes, is_real and plan.trims, is_one_part)
                 stack.enter_context(calls(self._model, plan.networks, blocks, cutting))
-            scale_loss = partial(self._scale_loss, state) if plan.trains else None
-            stack.enter_context(plan.by_position(batch, scale_loss))
+            backward = Backward(partial(self._scale_loss, state), make_sum)
+            stack.enter_context(plan.by_position(batch, backward if plan.trains else None))
             yield
 
     def _scale_loss(self, state: Any, loss: Any) -> Any:

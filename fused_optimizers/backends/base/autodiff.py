@@ -9,15 +9,11 @@ from typing import Any
 from keras import ops
 
 from ...protocols import Tensor
+from .sums import Sum
 from .tensors import Tensors, is_float
 
 # From the saved tensors and the gradients of the outputs that were used, those of the sources.
 Gradient = Callable[[Tensors, Tensors], Tensors]
-# By a weight's key, a function that adds one term of its gradient straight to the step's sum.
-Takers = dict[Any, Callable[[Tensor], Any]]
-# By the `id` of a weight whose terms may be taken so, a function that gives its taker or `None`.
-# It is no context variable, since the backward pass may have its own thread.
-STREAMED: dict[int, Callable[[], Any]] = {}
 
 
 def never(tensor: Tensor) -> Tensor:
@@ -119,11 +115,6 @@ class Autodiff:
         """Return the framework's variable that `read` gave this tensor for, if it can tell."""
         return source
 
-    def takers(self, sources: Tensors) -> Takers:
-        """Ask, in the backward pass, which of these sources' gradients the step takes in terms."""
-        streamed = {key: STREAMED.get(id(self.weight_behind(x))) for key, x in sources.items()}
-        return {key: take for key, ask in streamed.items() if ask and (take := ask())}
-
     def as_rows(self, tensor: Tensor) -> Tensor:
         """Prepare an input that is cut. If it is a weight too, the two get a gradient each."""
         return tensor
@@ -145,14 +136,13 @@ class Autodiff:
         function: Callable[[Tensors], tuple[Tensors, Any]],
         sources: Tensors,
         cotangents: Tensors,
-        sums: Tensors | None = None,
-        takers: Takers | None = None,
+        total: Sum | None = None,
     ) -> tuple[Tensors, Any]:
         """Return the vector-Jacobian product for each source that has one, and the rest.
 
         `function(sources)` gives outputs under the keys of `cotangents`, and a rest. Without
-        `sums`, the products can be differentiated in turn. With it, the product for a weight may
-        be added to it in place, or be given to its taker, and is then left out of the result.
+        `total`, the products can be differentiated in turn. With it, the product for a weight may
+        be added to that at once, and is then left out of the result.
         """
         raise NotImplementedError
 

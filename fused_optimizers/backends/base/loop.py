@@ -9,7 +9,9 @@ import keras
 from keras import ops
 
 from ...protocols import Tensor
-from .tensors import Tensors, dtype_of, finite_or_zero, has_rows, map_rows, widened, zeros
+from ...shadowing import shadowed
+from .sums import Sum
+from .tensors import Tensors, dtype_of, finite_or_zero, has_rows, map_rows, zeros
 
 
 class Totals(NamedTuple):
@@ -66,34 +68,36 @@ class LoopBody:
     metrics: Set[Any] = frozenset()
     # Whether JAX will differentiate the loop itself.
     is_differentiated = False
-    # In a Python loop, the sums of the gradients so far. `run` may add to them in place.
-    sums: Tensors
+    # Gets each micro-batch's gradients.
+    sum: Sum
 
     def run(self, state: Tensors, micro_batch: Any) -> Contribution:
         raise NotImplementedError
-
-    def take(self, part: Contribution) -> Contribution:
-        """Remove from the part the gradients that this body sums by itself, and return the rest."""
-        return part
-
-    # What a traced loop starts from
-
-    def zero_gradients(self, like: Tensors) -> Tensors:
-        return {key: zeros(x.shape, x) for key, x in like.items()}
-
-    def zero_totals(self, like: Totals) -> Totals:
-        ranges, numbers = ({key: zeros(x.shape, x) for key, x in xs.items()} for xs in like[1:])
-        return Totals(self.zero_gradients(like.gradients), ranges, numbers)
 
     def first_value(self, key: Any, like: Any) -> Tensor:
         """Return the start value for a change to something that the state does not hold."""
         return ops.zeros(tuple(like.shape), like.dtype)
 
+    def first_totals(self, like: Totals) -> Totals:
+        """Return what a compiled loop starts from."""
+        ranges, numbers = ({key: zeros(x.shape, x) for key, x in xs.items()} for xs in like[1:])
+        return Totals(self.sum.start(like.gradients), ranges, numbers)
 
-def scaled(gradient: Tensor, scale: Any) -> Tensor:
-    gradient = widened(gradient)
-    is_one = isinstance(scale, float) and scale == 1
-    return gradient if is_one else gradient * ops.cast(scale, gradient.dtype)
+    def add(self, totals: Totals, part: Contribution) -> Totals:
+        def merged(combine: Callable[..., Tensor], held: Any, new: Any) -> Any:
+            return held | {k: combine(held[k], x) if k in held else x for k, x in new.items()}
+
+        ranges = {
+            i: finite_or_zero(ops.cast(x, "float32"), part.counts)
+            for i, x in part.values.ranges.items()
+        }
+        with shadowed(self.sum, held=(gradients := dict(totals.gradients))):
+            self.sum.add(part.values.gradients, part.scale, part.counts)
+        return Totals(
+            gradients,
+            merged(ops.maximum, totals.ranges, ranges),
+            merged(ops.add, totals.numbers, part.values.numbers),
+        )
 
 
 class Loop:
@@ -167,14 +171,15 @@ class Loop:
         totals, rows, changes, start = Totals({}, {}, {}), dict[Any, Any](), Tensors(), 0
         sections = sections or self._sections()
         for _, size, scope in (each for each in sections for _ in range(int(each.number))):
-            body.sums = totals.gradients
+            body.sum.held = totals.gradients
             with self._freeing_afterwards(), scope():
-                part = body.take(body.run(state | changes, self.micro_batch(start, size)))
-                totals, changes = self.add(totals, part), changes | part.changes
+                part = body.run(state | changes, self.micro_batch(start, size))
+                totals, changes = body.add(totals, part), changes | part.changes
                 rows = {key: self._append(rows.get(key), x, start) for key, x in part.rows.items()}
                 blank = {key: (x.shape[1:], dtype_of(x)) for key, x in part.rows.items()}
                 del part  # or its gradients would outlive the next micro-batch's
             start += size
+        body.sum.held = {}
         for key, (shape, dtype) in blank.items() if start < self.rows else ():
             rows[key] = self._append(
                 rows[key], ops.zeros((self.rows - start, *shape), dtype), start
@@ -202,27 +207,3 @@ class Loop:
     def over_devices(self, value: Tensor) -> Tensor:
         """Sum a value over this loop's devices, from inside `LoopBody.run`."""
         return value
-
-    # Sums
-
-    def add(self, totals: Totals, part: Contribution) -> Totals:
-        def merged(combine: Callable[..., Tensor], held: Any, new: Any) -> Any:
-            return held | {k: combine(held[k], x) if k in held else x for k, x in new.items()}
-
-        ranges = {
-            i: finite_or_zero(ops.cast(x, "float32"), part.counts)
-            for i, x in part.values.ranges.items()
-        }
-        return Totals(
-            totals.gradients | self.add_gradients(totals.gradients, part),
-            merged(ops.maximum, totals.ranges, ranges),
-            merged(ops.add, totals.numbers, part.values.numbers),
-        )
-
-    def add_gradients(self, sums: Tensors, part: Contribution) -> Tensors:
-        """Return the new sum for each of the part's gradients. `sums` may be overwritten."""
-        terms = {i: scaled(g, part.scale) for i, g in self.finite_gradients(part).items()}
-        return {i: sums[i] + term if i in sums else term for i, term in terms.items()}
-
-    def finite_gradients(self, part: Contribution) -> Tensors:
-        return {i: finite_or_zero(g, part.counts) for i, g in part.values.gradients.items()}

@@ -14,9 +14,6 @@ from ...protocols import Model, Tensor, Variable
 from .loop import Loop, LoopBody, LoopResult
 from .tensors import Tensors
 
-# Gets a variable's place and a gradient for it, and tells whether it has taken that.
-Taker = Callable[[int, Tensor], bool]
-
 
 @dataclass
 class Execution:
@@ -49,8 +46,6 @@ class WithoutAssignments(keras.StatelessScope):
 class Runner(ExitStack):
     """Runs `step` on micro-batches. Inside its block, variables act as in eager code."""
 
-    # Whether gradients can be added to the step's sum during the backward pass.
-    streams = False
     # Whether a value that is made while the loss is differentiated cannot be used outside that.
     hides_the_loss_in_grad = False
 
@@ -153,18 +148,6 @@ class Runner(ExitStack):
         """Inside `call`, hold a value meant for a `Mean` metric. The result reads it afterwards."""
         value = ops.stop_gradient(value)
         return lambda: value
-
-    @staticmethod
-    def needs_whole_gradient(weight: Any) -> bool:
-        """Tell whether the user's code is to see this weight's gradient, so no term may skip it."""
-        return False
-
-    def streaming(self, variables: Sequence[Variable], take: Taker) -> AbstractContextManager[Any]:
-        """Return a scope in which `take` is offered each gradient as soon as it exists.
-
-        One that it accepts is freed, and the step sees `None`. A graph needs no such help.
-        """
-        return nullcontext()
 
     # The batch
 

@@ -15,7 +15,8 @@ from jax.experimental import sparse
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from ...shadowing import wrapped
-from ..base.autodiff import Autodiff, Gradient, Operations, Takers, never
+from ..base.autodiff import Autodiff, Gradient, Operations, never
+from ..base.sums import Sum
 from ..base.tensors import Tensors
 from .loop import is_traced
 
@@ -72,8 +73,7 @@ class JaxAutodiff(Autodiff):
         function: Callable[[Tensors], tuple[Tensors, Any]],
         sources: Tensors,
         cotangents: Tensors,
-        sums: Tensors | None = None,
-        takers: Takers | None = None,
+        total: Sum | None = None,
     ) -> tuple[Tensors, Any]:
         def used_outputs(sources: Tensors) -> tuple[Tensors, Any]:
             outputs, rest = function(sources)

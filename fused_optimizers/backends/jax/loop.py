@@ -119,7 +119,7 @@ class Loop(loop.Loop):
             part = compiled(section.scope)(state | so_far.changes, micro_batch)
             write = partial(jax.lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
             rows = jax.tree.map(write, so_far.rows, part.rows)
-            return LoopResult(self.add(so_far.totals, part), rows, part.changes)
+            return LoopResult(body.add(so_far.totals, part), rows, part.changes)
 
         like = jax.eval_shape(
             compiled(sections[0].scope), state, self.micro_batch(0, sections[0].size)
@@ -129,7 +129,7 @@ class Loop(loop.Loop):
             for key, x in like.changes.items()
         }
         rows = {key: jnp.zeros((self.rows, *x.shape[1:]), x.dtype) for key, x in like.rows.items()}
-        so_far, first = LoopResult(body.zero_totals(like.values), rows, changes), 0
+        so_far, first = LoopResult(body.first_totals(like.values), rows, changes), 0
         for section in sections:
             so_far = jax.lax.fori_loop(0, section.number, partial(advance, section, first), so_far)
             first += section.number * section.size

@@ -12,7 +12,7 @@ from ... import compat
 from ...protocols import Model, Tensor, Variable
 from ...shadowing import shadowed
 from ..base import step
-from ..base.loop import Contribution, Loop, LoopBody, LoopResult, Totals
+from ..base.loop import Contribution, Loop, LoopBody, LoopResult
 from ..base.step import Execution
 from ..base.tensors import Tensors
 from .convolutions import with_fast_convolutions
@@ -31,7 +31,7 @@ class _PureBody(LoopBody):
         self, body: LoopBody, model: Model, variables: list[Variable], scope: Tensors
     ) -> None:
         self._job, self._ids, self._scope = body, list(map(id, variables)), scope
-        metrics = set(map(id, model.metrics_variables))
+        self.sum, metrics = body.sum, set(map(id, model.metrics_variables))
         seeds = set(map(id, model.variables)) - set(map(id, model.weights))
         self.metrics = {place for place, key in enumerate(self._ids) if key in metrics}
         self.seeds = {place for place, key in enumerate(self._ids) if key in seeds}
@@ -49,12 +49,6 @@ class _PureBody(LoopBody):
             self._scope.clear()
             self._scope.update(outer)
         return part._replace(changes={i: x for i, x in after.items() if x is not before[i]})
-
-    def take(self, part: Contribution) -> Contribution:
-        return self._job.take(part)
-
-    def zero_totals(self, like: Totals) -> Totals:
-        return self._job.zero_totals(like)
 
 
 class Runner(step.Runner):

@@ -12,7 +12,8 @@ from tensorflow import Tensor
 
 from ... import compat
 from ...shadowing import setting
-from ..base.autodiff import Autodiff, Gradient, Operations, Takers, never
+from ..base.autodiff import Autodiff, Gradient, Operations, never
+from ..base.sums import Sum
 from ..base.tensors import Tensors
 from .optimizer import backend
 
@@ -187,8 +188,7 @@ class TensorFlowAutodiff(Autodiff):
         function: Callable[[Tensors], tuple[Tensors, Any]],
         sources: Tensors,
         cotangents: Tensors,
-        sums: Tensors | None = None,
-        takers: Takers | None = None,
+        total: Sum | None = None,
     ) -> tuple[Tensors, Any]:
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(list(sources.values()))
@@ -202,13 +202,9 @@ class TensorFlowAutodiff(Autodiff):
             [cotangents[key] for key in used],
         )
         products = {key: g for key, g in zip(sources, found, strict=True) if g is not None}
-        if sums is None:
+        if total is None:
             return {key: tf.convert_to_tensor(g) for key, g in products.items()}, rest
-        products = {key: _without_transposing(g) for key, g in products.items()}
-        for key, take in (takers or {}).items():
-            if key in products:
-                take(products.pop(key))
-        return products, rest
+        return {key: _without_transposing(g) for key, g in products.items()}, rest
 
     def attach(
         self, outputs: Tensors, sources: Tensors, saved: Tensors, gradient: Gradient

@@ -12,8 +12,8 @@ from tensorflow import Tensor
 
 from ... import compat
 from ..base import loop
-from ..base.loop import Contribution, LoopBody, LoopResult, Schedule, Section, scaled
-from ..base.tensors import Tensors, finite_or_zero, has_rows
+from ..base.loop import Contribution, LoopBody, LoopResult, Schedule, Section
+from ..base.tensors import Tensors, has_rows
 from .optimizer import backend
 
 # Whether XLA gets each loop's body by itself, in a graph that it does not compile.
@@ -25,10 +25,6 @@ def _length(leaf: Any) -> Any:
     if leaf.shape[0] is not None:
         return leaf.shape[0]
     return leaf.nrows(tf.int32) if isinstance(leaf, tf.RaggedTensor) else tf.shape(leaf)[0]
-
-
-def _is_rows(gradient: Any) -> bool:
-    return isinstance(gradient, tf.IndexedSlices)
 
 
 @contextmanager
@@ -128,12 +124,12 @@ class Loop(loop.Loop):
 
         def advance(so_far: LoopResult, start: Any, of: Section, after: Any = None) -> LoopResult:
             micro_batch = self._after_the_loop(self.micro_batch(start, of.size), after)
-            part = body.take(compiled(of.scope)(given | so_far.changes, micro_batch))
+            part = compiled(of.scope)(given | so_far.changes, micro_batch)
             rows = {k: self._write(so_far.rows.get(k), x, start) for k, x in part.rows.items()}
             changes = {
                 k: tf.ensure_shape(part.changes[k], x.shape) for k, x in so_far.changes.items()
             }
-            return LoopResult(self.add(so_far.totals, part), rows, changes)
+            return LoopResult(body.add(so_far.totals, part), rows, changes)
 
         def repeat(so_far: LoopResult, first: Any, section: Section) -> tuple[Tensor, LoopResult]:
             start = (tf.constant(0), so_far)
@@ -149,7 +145,7 @@ class Loop(loop.Loop):
             key: given[key] if key in given else body.first_value(key, x)
             for key, x in like.changes.items()
         }
-        so_far = LoopResult(body.zero_totals(like.values), {}, changes)
+        so_far = LoopResult(body.first_totals(like.values), {}, changes)
         offset = _once_there_is(self.batch, 0)  # for a gradient, the batch holds the cotangents
         if backend.is_deferred():
             so_far.totals.gradients.update(_made_when_needed(so_far.totals.gradients, offset))
@@ -206,38 +202,6 @@ class Loop(loop.Loop):
             return (i < times) & ~is_done
 
         return tf.while_loop(goes_on, body, (0, value, False), parallel_iterations=1)[1]
-
-    # Sums
-
-    def add_gradients(self, sums: Tensors, part: Contribution) -> Tensors:
-        results: dict[Any, Tensor] = {}
-        for i, gradient in self.finite_gradients(part).items():
-            if not _is_rows(gradient):
-                term = scaled(gradient, part.scale)
-                results[i] = sums[i] + term if i in sums else term
-                continue
-            rows = scaled(gradient.values, part.scale)
-            table = sums[i] if i in sums else tf.zeros(gradient.dense_shape, rows.dtype)
-            results[i] = tf.tensor_scatter_nd_add(table, gradient.indices[:, None], rows)
-        return {
-            i: tf.ensure_shape(x, sums[i].shape) if i in sums else x for i, x in results.items()
-        }
-
-    def finite_gradients(self, part: Contribution) -> dict[Any, Tensor]:
-        gradients: dict[Any, Tensor] = part.values.gradients
-        if part.counts is None or not gradients:
-            return gradients
-        values = {i: g.values if _is_rows(g) else g for i, g in gradients.items()}
-
-        def cleaned() -> Tensors:
-            return {i: finite_or_zero(x, part.counts) for i, x in values.items()}
-
-        # Only XLA makes the selection for free. Elsewhere it takes three passes.
-        values = cleaned() if backend.is_atomic() else tf.cond(part.counts, lambda: values, cleaned)
-        return {
-            i: tf.IndexedSlices(values[i], g.indices, g.dense_shape) if _is_rows(g) else values[i]
-            for i, g in gradients.items()
-        }
 
 
 def _has_known_rows(x: Any) -> bool:

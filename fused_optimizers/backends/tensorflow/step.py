@@ -24,8 +24,6 @@ def is_first_replica() -> bool:
 
 
 class Runner(step.Runner):
-    streams = True
-
     @staticmethod
     def compile(model: Model, name: str, make: Callable[[], Any]) -> Any:
         """On a CPU, give XLA only the loops' bodies, since its convolutions are slow in a loop."""

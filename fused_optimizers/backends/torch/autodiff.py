@@ -18,11 +18,11 @@ from torch import Tensor
 
 from ... import compat
 from ...shadowing import shadowed, wrapped
-from ..base.autodiff import Autodiff, Gradient, Operations, Takers
+from ..base.autodiff import Autodiff, Gradient, Operations
+from ..base.sums import Sum
 from ..base.tensors import Tensors
 from .devices import devices
-from .loop import add_in_place
-from .step import LEAST_SIZE_FOR_A_HOOK
+from .sums import is_worth_a_hook
 
 _CHANGED = (
     "Under `split_batches`, a call is run again for its gradient, and its weights or inputs have "
@@ -213,8 +213,7 @@ class TorchAutodiff(Autodiff):
         function: Callable[[Tensors], tuple[dict[Any, Tensor], Any]],
         sources: dict[Any, Tensor],
         cotangents: Tensors,
-        sums: Tensors | None = None,
-        takers: Takers | None = None,
+        total: Sum | None = None,
     ) -> tuple[Tensors, Any]:
         sources = {
             k: x if x.requires_grad else x.detach().requires_grad_() for k, x in sources.items()
@@ -226,27 +225,23 @@ class TorchAutodiff(Autodiff):
             return {}, rest
         added = set()
 
-        def add(key: Any, sums: Tensors, gradient: Tensor | None) -> Tensor | None:
+        def add(key: Any, total: Sum, gradient: Tensor | None) -> Tensor | None:
             """Add a gradient to its sum and free it at once, which saves a copy of the weights."""
             if gradient is None or gradient.is_sparse:
                 return None
-            if takers and key in takers:
-                takers[key](gradient)
-            else:
-                sums.update(add_in_place(sums, {key: gradient}, 1.0))
+            total.add({key: gradient})
             added.add(key)
             return gradient.new_zeros(()).expand_as(gradient)
 
         with _without_hooks(sources.values()), ExitStack() as stack:
             for key, source in sources.items():
-                is_large = _is_weight(source) and source.numel() >= LEAST_SIZE_FOR_A_HOOK
-                if sums is not None and is_large:
-                    stack.callback(source.register_hook(partial(add, key, sums)).remove)
+                if total and _is_weight(source) and is_worth_a_hook(source):
+                    stack.callback(source.register_hook(partial(add, key, total)).remove)
             found = torch.autograd.grad(
                 [outputs[key] for key in used],
                 list(sources.values()),
                 [cotangents[key] for key in used],
-                create_graph=sums is None,
+                create_graph=total is None,
                 allow_unused=True,
             )
         pairs = zip(sources, found, strict=True)

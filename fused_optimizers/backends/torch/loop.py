@@ -1,4 +1,4 @@
-"""Micro-batches on torch: sums and rows are written in place."""
+"""Micro-batches on torch: rows are written in place."""
 
 import gc
 from collections.abc import Iterator
@@ -9,16 +9,6 @@ import torch
 from torch import Tensor
 
 from ..base import loop
-from ..base.loop import Contribution
-from ..base.tensors import Tensors, wide_dtype
-
-
-def add_in_place(sums: Tensors, terms: Tensors, scale: float) -> Tensors:
-    """Add each term to its sum. Returns the sums that begin with this term."""
-    if held := [i for i in terms if i in sums]:
-        torch._foreach_add_([sums[i] for i in held], [terms[i] for i in held], alpha=scale)
-    new: dict[Any, Any] = {i: x for i, x in terms.items() if i not in sums}
-    return {i: x.to(getattr(torch, wide_dtype(x))) * scale for i, x in new.items()}
 
 
 class Loop(loop.Loop):
@@ -47,12 +37,3 @@ class Loop(loop.Loop):
 
     def _joined(self, held: Any) -> Tensor:
         return held
-
-    def add_gradients(self, sums: Tensors, part: Contribution) -> Tensors:
-        return add_in_place(sums, self.finite_gradients(part), float(part.scale))
-
-    def finite_gradients(self, part: Contribution) -> Tensors:
-        gradients: dict[Any, Tensor] = part.values.gradients
-        if part.counts is None or part.counts:
-            return gradients
-        return {i: g.nan_to_num(0.0, 0.0, 0.0) for i, g in gradients.items()}

@@ -1,26 +1,18 @@
 """A model's step on torch, which `fit` may have wrapped in DistributedDataParallel."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ... import compat
-from ...protocols import Model, Variable
+from ...protocols import Model
 from ..base import step
 from ..base.loop import Loop
-from ..base.step import Taker
-
-# A hook takes as long as adding this many numbers. Smaller gradients are added in one call.
-LEAST_SIZE_FOR_A_HOOK = 1 << 16
 
 
 class Runner(step.Runner):
-    streams = True
-
     def __init__(
         self, model: Model, step: Callable[..., Any], arguments: tuple[Any, ...], loop: Loop
     ) -> None:
@@ -54,19 +46,3 @@ class Runner(step.Runner):
             self.model.zero_grad()
             self.clear_gradients(self.model)
         return result
-
-    @staticmethod
-    def needs_whole_gradient(weight: Tensor) -> bool:
-        return any(compat.gradient_hooks(weight))
-
-    def streaming(self, variables: Sequence[Variable], take: Taker) -> AbstractContextManager[Any]:
-        def offer(place: int, weight: Tensor) -> None:
-            if weight.grad is not None and take(place, weight.grad):
-                weight.grad = None
-
-        hooks = ExitStack()
-        for place, weight in enumerate(map(compat.stored_value, variables)):
-            if weight.requires_grad and weight.numel() >= LEAST_SIZE_FOR_A_HOOK:
-                hook = weight.register_post_accumulate_grad_hook(partial(offer, place))
-                hooks.callback(hook.remove)
-        return hooks

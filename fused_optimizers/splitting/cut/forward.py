@@ -14,7 +14,7 @@ import keras
 from keras import ops
 
 from ... import compat
-from ...backends import Loop, autodiff, backend
+from ...backends import Loop, Sum, autodiff, backend
 from ...backends.base.tensors import Tensors, dtype_of, has_rows, is_float, widened
 from ...model import members, rollback
 from ...protocols import Tensor, Variable
@@ -211,7 +211,7 @@ class Forward(Function):
 
     # As the function of a cut call
 
-    def __call__(self, values: Tensors, rows: Tensors, sums: Tensors | None = None) -> Result:
+    def __call__(self, values: Tensors, rows: Tensors, total: Sum | None = None) -> Result:
         with rollback.keeping_tensors(self.layers):
             tensors, losses, changes = self.run(values | rows)
         if state := self.state_among(map(self._assigned.__getitem__, changes)):
@@ -253,7 +253,7 @@ class WholeForward(Forward):
     def state_among(self, assigned: Iterable[Variable]) -> list[Variable]:
         return []
 
-    def __call__(self, values: Tensors, rows: Tensors, sums: Tensors | None = None) -> Result:
+    def __call__(self, values: Tensors, rows: Tensors, total: Sum | None = None) -> Result:
         with rollback.keeping_tensors(self.layers):
             tensors, losses, changes = self.run(values | rows)
         self._loss_dtypes = {key: dtype_of(loss) for key, loss in losses.items()}

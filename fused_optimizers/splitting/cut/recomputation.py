@@ -5,7 +5,7 @@ is the same operation on the function's vector-Jacobian product. So gradients of
 gradients of gradients, need no code of their own.
 """
 
-from collections.abc import Set
+from collections.abc import Callable, Set
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from functools import partial
@@ -13,14 +13,17 @@ from typing import Any, NamedTuple
 
 from keras import ops
 
-from ...backends import Loop, autodiff, backend
-from ...backends.base.autodiff import Gradient, Takers
+from ...backends import Loop, Sum, autodiff, backend
+from ...backends.base.autodiff import Gradient
 from ...backends.base.loop import Contribution, LoopBody, Schedule, Totals
-from ...backends.base.tensors import Tensors, dtype_of, is_float, widened, zeros
+from ...backends.base.tensors import Tensors, dtype_of, is_float, widened
 from ...protocols import Tensor
+from ...shadowing import shadowed
 
 # False where the blocks of `recompute` must run as they do without it.
 RECOMPUTES_BLOCKS = ContextVar("recomputes_blocks", default=True)
+# Makes the sum for the gradients of a function's values.
+MakeSum = Callable[[Tensors], Sum]
 
 
 class Result(NamedTuple):
@@ -35,8 +38,8 @@ class Function:
 
     layers: list[Any]
 
-    def __call__(self, values: Tensors, rows: Tensors, sums: Tensors | None = None) -> Result:
-        """Run it. `sums` is given if nothing will differentiate the result: see `products`."""
+    def __call__(self, values: Tensors, rows: Tensors, total: Sum | None = None) -> Result:
+        """Run it. `total` is given if nothing will differentiate the result: see `products`."""
         raise NotImplementedError
 
     @property
@@ -92,14 +95,13 @@ class VectorJacobianProduct(Wrapper):
         keeps_results: bool = False,
     ) -> None:
         super().__init__(function)
-        self._sources, self.outputs, self.takers = sources, outputs, Takers()
-        self._keeps_results = keeps_results
+        self._sources, self.outputs, self._keeps_results = sources, outputs, keeps_results
         self._order: int = function._order + 1 if isinstance(function, VectorJacobianProduct) else 1
 
     def cotangent_key(self, output: str) -> str:
         return f"cotangent {self._order} of {output}"
 
-    def __call__(self, values: Tensors, rows: Tensors, sums: Tensors | None = None) -> Result:
+    def __call__(self, values: Tensors, rows: Tensors, total: Sum | None = None) -> Result:
         tensors = values | rows
 
         def outputs(sources: Tensors) -> tuple[Tensors, Result]:
@@ -112,11 +114,10 @@ class VectorJacobianProduct(Wrapper):
             outputs,
             {key: tensors[key] for key in self._sources},
             {key: tensors[self.cotangent_key(key)] for key in self.outputs},
-            sums,
-            self.takers,
+            total,
         )
         by_row = {key: backend.dense(found.pop(key)) for key in rows if key in found}
-        found = found if sums is not None else _each(widened, found)
+        found = found if total else _each(widened, found)
         return Result(kept.rows | by_row, kept.sums | found, kept.changes)
 
 
@@ -125,43 +126,42 @@ def _each(function: Any, tensors: Tensors) -> Tensors:
 
 
 class _Pass(LoopBody):
-    def __init__(self, function: Function, values: Tensors, is_differentiated: bool) -> None:
-        self._function, self._values, self.is_differentiated = function, values, is_differentiated
-        self.seeds, self.sums = function.seeds, {}
+    def __init__(self, function: Function, total: Sum, is_differentiated: bool = False) -> None:
+        self._function, self.sum, self.is_differentiated = function, total, is_differentiated
+        self.seeds = function.seeds
 
     def run(self, state: Tensors, micro_batch: Tensors) -> Contribution:
         if self.is_differentiated:
             rows, sums, changes = self._function(state, micro_batch)
         else:
-            result = self._function(state, _each(autodiff.detached, micro_batch), self.sums)
+            result = self._function(state, _each(autodiff.detached, micro_batch), self.sum)
             rows, sums, changes = (_each(autodiff.constant, group) for group in result)
         return Contribution(Totals(sums, {}, {}), rows, changes)
-
-    def zero_gradients(self, like: Tensors) -> Tensors:
-        # A sparse gradient does not tell its shape.
-        return {key: zeros(self._values.get(key, x).shape, x) for key, x in like.items()}
 
     def first_value(self, key: Any, like: Any) -> Tensor:
         return self._function.first_value(key, like)
 
 
 class Recomputation:
-    def __init__(self, size: int, schedule: Schedule | None = None) -> None:
-        self.size, self._schedule = size, schedule
+    def __init__(
+        self, size: int, schedule: Schedule | None = None, make_sum: MakeSum = Sum
+    ) -> None:
+        self.size, self._schedule, self._make_sum = size, schedule, make_sum
 
     def __call__(self, function: Function, values: Tensors, rows: Tensors) -> Result:
         if self._schedule or not autodiff.differentiates_loops:
             return self.with_gradient(function, values, rows)
         # Through float32 copies, the gradients of 16-bit weights add up in float32.
         values = values | {key: widened(values[key]) for key in function.narrow_weights(values)}
-        totals, joined, changes = Loop(rows, self.size).scan(_Pass(function, values, True), values)
+        body = _Pass(function, Sum(values), is_differentiated=True)
+        totals, joined, changes = Loop(rows, self.size).scan(body, values)
         return Result(joined, totals.gradients, changes)
 
     def one_pass(self, function: Function, values: Tensors, rows: Tensors) -> Result:
         """Run the function over all micro-batches, without a gradient."""
-        values = _each(autodiff.detached, values)
+        body, values = _Pass(function, self._make_sum(values)), _each(autodiff.detached, values)
         loop = Loop(_each(autodiff.detached, rows), self.size, self._schedule)
-        totals, joined, changes = loop.scan(_Pass(function, values, False), values)
+        totals, joined, changes = loop.scan(body, values)
         return Result(joined, totals.gradients, changes)
 
     def forward(self, function: Function, values: Tensors, rows: Tensors) -> tuple[Result, Tensors]:
@@ -178,7 +178,6 @@ class Recomputation:
     ) -> Result:
         """Return the gradients of the sources, given those of some outputs."""
         product = VectorJacobianProduct(function, sources, [*cotangents.rows, *cotangents.sums])
-        product.takers = autodiff.takers({key: values[key] for key in sources if key in values})
         by_row, whole = (
             {product.cotangent_key(k): x for k, x in xs.items()} for xs in cotangents[:2]
         )
@@ -212,14 +211,17 @@ class Recomputation:
 class InOnePart(Recomputation):
     """Runs the function on all its rows at once. It saves only the activations in between."""
 
-    def __init__(self) -> None:
-        super().__init__(0)
+    def __init__(self, make_sum: MakeSum) -> None:
+        super().__init__(0, None, make_sum)
 
     def one_pass(self, function: Function, values: Tensors, rows: Tensors) -> Result:
+        body = _Pass(function, self._make_sum(values))
+
         def run(values: Tensors, rows: Tensors) -> Result:
-            body = _Pass(function, values, False)
-            part = body.run(_each(autodiff.detached, values), rows)
-            sums = _each(backend.dense, body.sums | part.values.gradients)
+            with shadowed(body.sum, held=(sums := Tensors())):
+                part = body.run(_each(autodiff.detached, values), rows)
+                body.sum.add(part.values.gradients)
+            sums = {key: ops.cast(x, dtype_of(values[key])) for key, x in sums.items()}
             return Result(part.rows, sums, part.changes)
 
         if not isinstance(function, VectorJacobianProduct):

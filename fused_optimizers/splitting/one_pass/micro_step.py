@@ -10,20 +10,20 @@ import keras
 from keras import ops
 
 from ... import compat
-from ...backends import Runner, backend
+from ...backends import Runner, Sum, autodiff, backend
 from ...backends.base import step as base
-from ...backends.base.autodiff import STREAMED
 from ...backends.base.loop import Contribution, Totals
 from ...backends.base.tensors import Tensors, finite_or_zero, widened
 from ...compat import is_overwritten, name_of
 from ...core.checks import checked_gradients, checked_weight
 from ...model.counting import CannotCombine, Counter, usable
+from ...model.loss_terms import Term
 from ...model.step import Step, regularizers_times
 from ...protocols import Model, Tensor, Variable
 from ...shadowing import wrapped
 from ..cut import arrays
 from ..plan.plan import SplitPlan
-from .in_place_sum import InPlaceSum
+from .sums import BatchSum, EarlySum
 
 # What a micro-batch without weight counts. It vanishes beside any other, and a batch of nothing
 # else keeps its regularizers, as it does unsplit.
@@ -61,8 +61,8 @@ class BatchRecord:
     # Whether `weigh_batches` is in force too, and whether the optimizer must be left as it is.
     is_weighed: bool
     spares_buffers: bool
-    # Gives the scope in which a micro-batch runs.
-    around: Callable[[Any], AbstractContextManager[Any]]
+    # Gives the scope in which a micro-batch runs, from that and from `make_sum=`.
+    around: Callable[..., AbstractContextManager[Any]]
     # The form of the outputs, if they are kept for the metrics.
     outputs: Any = None
     # The batch's rows on all replicas, and the running micro-batch's share of them.
@@ -75,11 +75,6 @@ class BatchRecord:
     # The structure of the step's logs, and for each leaf that is a metric's result, how to get it.
     logs: Any = None
     results: dict[int, tuple[Callable[[], Any], str | None]] = field(default_factory=dict)
-    variables: list[Variable] = field(default_factory=list)
-    # Gradients are summed in multiples of this: the first micro-batch's factor, if that is a
-    # constant. For all that are like it, a compiler is then left with a plain addition.
-    unit: float = 1.0
-    has_unit: bool = False
 
     def name_for(self, tracker: Any, repeat: int = 0) -> str:
         names = (name for name, known in self.trackers.items() if known is tracker)
@@ -107,7 +102,8 @@ class MicroStep(Step):
         self._results: dict[int, tuple[Any, Callable[[], Any], str | None]] = {}
 
     def run(self) -> Contribution:
-        with self._record.around(self._arguments[-1]), self.begin(self._is_own):
+        around = self._record.around(self._arguments[-1], make_sum=self._make_sum)
+        with around, self.begin(self._is_own):
             self._read_logs(self._runner.call(self._arguments))
             weighed = {name: read() for name, read in self._weighed.items()}
             weight, scale, counts = self._weighing
@@ -116,6 +112,9 @@ class MicroStep(Step):
             value = finite_or_zero(widened(value), counts)
             numbers[name] = value * ops.cast(scale, value.dtype)
         return self._part({name: widened(x) for name, x in numbers.items()})
+
+    def _make_sum(self, values: Tensors) -> Sum:
+        return Sum(values)
 
     def _part(self, numbers: dict[str, Tensor]) -> Contribution:
         return Contribution(Totals({}, {}, numbers), self._outputs, {}, *self._weighing[1:])
@@ -199,24 +198,34 @@ class MicroStep(Step):
 
 
 class TrainingMicroStep(MicroStep):
-    """Runs `train_step` on one micro-batch."""
+    """Runs `train_step` on one micro-batch.
+
+    If it `tracks`, its numbers hold what `track_statistics` needs.
+    """
 
     training = True
     _gradients: list[Tensor | None] | None = None
     # Whether the loss has been multiplied by `_loss_factor`.
     _is_scaled = False
 
-    # The sum that takes each gradient during the backward pass, if one does.
-    early_sum: InPlaceSum | None = None
-    # Whether the part's numbers must hold what `track_statistics` needs.
-    tracks = False
-
     def __init__(
-        self, runner: base.Runner, record: BatchRecord, micro_batch: Any, optimizer: Any
+        self,
+        runner: base.Runner,
+        record: BatchRecord,
+        micro_batch: Any,
+        total: BatchSum,
+        tracks: bool,
     ) -> None:
         super().__init__(runner, record, micro_batch)
-        self._optimizer = optimizer
+        self._sum, self._optimizer, self._tracks = total, total.optimizer, tracks
         self._squares: dict[int, Tensor] = {}
+        # By place, the weights whose gradients are added during the backward pass.
+        variables = enumerate(total.variables if total.adds_early else ())
+        self._early = {i: compat.stored_value(v) for i, v in variables if not is_overwritten(v)}
+        # Some must have all their terms first: for `track_statistics`, or for the user's hooks.
+        self._places = {
+            id(x): i for i, x in self._early.items() if not (tracks or Sum.is_watched(x))
+        }
 
     def _hook(self) -> None:
         super()._hook()
@@ -227,46 +236,29 @@ class TrainingMicroStep(MicroStep):
         is_dynamic = isinstance(self._optimizer, keras.optimizers.LossScaleOptimizer)
         if is_dynamic or self._optimizer.loss_scale_factor:
             self.enter_context(wrapped(self._optimizer, "scale_loss", self._scale_loss))
-        if self.early_sum:
-            variables = self._record.variables
-            for place, weight in enumerate(map(compat.stored_value, variables)):
-                if not self._runner.needs_whole_gradient(weight):
-                    STREAMED[id(weight)] = partial(self._taker_of_terms, place)
-                    self.callback(STREAMED.pop, id(weight))
-            self.enter_context(self._runner.streaming(variables, self._take_early))
+
+    # Gradients that are added before the step ends. One that is taken before the loss exists is
+    # the model's own, and not the step's.
+
+    def _after_loss(self, terms: list[Term], batch: list[Any]) -> None:
+        early = EarlySum({}, {i: i for i in self._early}, lambda x: self._add(self._factor, x))
+        self.enter_context(early.adding_in_backward(self._early))
 
     @backend.untraced
-    def _taker_of_terms(self, place: int) -> Callable[[Tensor], None] | None:
-        """Return a function that adds one term of a recomputed call's gradient to the sum.
-
-        A gradient that is taken before the loss exists is the model's own, and not the step's. And
-        `track_statistics` needs the terms' sum.
-        """
-        if self._called_loss and not self.tracks:
-            return partial(self._add_early, place, *self._early_factor)
-        return None
+    def _make_sum(self, values: Tensors) -> Sum:
+        """Return the sum for a recomputed call, whose terms go straight to the batch's sum."""
+        if not (self._called_loss and self._places):
+            return Sum(values)
+        weights = {key: id(autodiff.weight_behind(x)) for key, x in values.items()}
+        places = {key: self._places[x] for key, x in weights.items() if x in self._places}
+        return EarlySum(values, places, partial(self._add, self._factor)) if places else Sum(values)
 
     @backend.untraced
-    def _take_early(self, place: int, gradient: Tensor) -> bool:
-        if is_overwritten(self._record.variables[place]) or not self._has_weight:
-            return False
-        self._add_early(place, *self._early_factor, gradient)
-        return True
-
-    def _add_early(self, place: int, scale: Any, counts: Any, gradient: Tensor) -> None:
-        gradients = {place: backend.gradient(gradient, self._record.variables[place])}
+    def _add(self, factor: tuple[Any, Any], gradients: Tensors) -> None:
+        variables = self._sum.variables
+        gradients = {i: backend.gradient(x, variables[i]) for i, x in gradients.items()}
         self._measure(gradients)
-        assert self.early_sum
-        part = Contribution(Totals(gradients, {}, {}), {}, {}, scale, counts)
-        self.early_sum.add_early(self._runner.loop.finite_gradients(part), scale)
-
-    @cached_property
-    def _early_factor(self) -> tuple[Any, Any]:
-        """Return `_factor` without the unit. An eager step reads it from the device only once."""
-        scale, counts = self._factor
-        if Runner.is_eager():
-            scale, counts = float(scale), None if counts is None or counts else False
-        return scale * self._record.unit, counts
+        self._sum.add(gradients, *factor)
 
     @cached_property
     def _loss_factor(self) -> Any:
@@ -293,10 +285,10 @@ class TrainingMicroStep(MicroStep):
         given = trainable_variables
         variables = list(compat.model_variables(self._optimizer) if given is None else given)
         self._gradients = checked_gradients(list(grads), variables)
-        known = self._record.variables
+        known = self._sum.variables
         if known and list(map(id, known)) != list(map(id, variables)):
             raise refusal("its `train_step` updates other variables at each call.")
-        self._record.variables = variables
+        self._sum.set_variables(variables)
         if weight is not None:
             self._weight, self._has_weight = weight, True
         if self._is_own:
@@ -320,9 +312,7 @@ class TrainingMicroStep(MicroStep):
         totals = Totals({}, {}, numbers)
         for i, gradient in enumerate(self._gradients or ()):
             if gradient is not None:
-                kind = (
-                    totals.ranges if is_overwritten(self._record.variables[i]) else totals.gradients
-                )
+                kind = totals.ranges if is_overwritten(self._sum.variables[i]) else totals.gradients
                 kind[i] = gradient
         self._gradients = None
         self._measure(totals.gradients)
@@ -331,7 +321,7 @@ class TrainingMicroStep(MicroStep):
         return Contribution(totals, self._outputs, {}, *self._factor)
 
     def _measure(self, gradients: dict[int, Tensor]) -> None:
-        if self.tracks and gradients:
+        if self._tracks and gradients:
             squares = ops.unstack(backend.squares(list(gradients.values())))
             self._squares.update(zip(gradients, squares, strict=True))
 
@@ -340,10 +330,8 @@ class TrainingMicroStep(MicroStep):
         (scale, _), zero = self._factor, ops.zeros(())
         rows = self._runner.loop.rows_in(self._arguments[-1])
         weight = _float32(rows if self._counter.sums else self._weighing[0])
-        factor = ops.divide_no_nan(ops.square(_float32(scale) * self._record.unit), weight)
-        squares = ops.stack(
-            [self._squares.get(i, zero) for i in range(len(self._record.variables))]
-        )
+        factor = ops.divide_no_nan(ops.square(_float32(scale) * self._sum.unit), weight)
+        squares = ops.stack([self._squares.get(i, zero) for i in range(len(self._sum.variables))])
         return {
             "squares": ops.where(weight > 0, squares * factor, 0.0),
             "parts": _float32(weight > 0),
@@ -356,10 +344,10 @@ class TrainingMicroStep(MicroStep):
         _, scale, counts = self._weighing
         if self._is_scaled:
             scale = _float32(scale) / _float32(self._loss_factor)
-        if not self._record.has_unit:
-            self._record.has_unit = True
-            self._record.unit = max(scale, 1.0) if isinstance(scale, float) else 1.0
-        return scale / self._record.unit, counts
+        scale = self._sum.in_units(scale)
+        if Runner.is_eager():  # so that it is read from the device only once
+            return float(scale), None if counts is None or counts else False
+        return scale, counts
 
 
 @contextmanager

@@ -10,10 +10,10 @@ import numpy as np
 from keras import ops
 
 from ... import compat
-from ...backends import Loop, Runner, backend, devices
+from ...backends import Loop, Runner, Sum, backend, devices
 from ...backends.base import step as base
 from ...backends.base.loop import Contribution, LoopBody, LoopResult, Totals
-from ...backends.base.tensors import Tensors, has_rows, zeros
+from ...backends.base.tensors import Tensors, has_rows
 from ...core.checks import is_tensor
 from ...core.statistics import Parts
 from ...core.window import IN_BUFFER
@@ -28,9 +28,8 @@ from ..cut import arrays
 from ..cut.forward import has_changed
 from ..plan.plan import SplitPlan
 from ..trim_padding import padding
-from . import in_place_sum
-from .in_place_sum import InPlaceSum
 from .micro_step import BatchRecord, MicroStep, TrainingMicroStep, refusal
+from .sums import BatchSum, BufferSum
 
 _LARGEST_HALF = float(np.finfo("float16").max)
 
@@ -82,7 +81,7 @@ class EvaluationPass(LoopBody):
     def __init__(self, runner: base.Runner, record: BatchRecord) -> None:
         self._model, self._runner, self._record = runner.model, runner, record
         self._sums, self._replicas = record.counter.sums, devices.replicas(runner.model)
-        self._loss_divisor = devices.loss_divisor(runner.model)
+        self.sum, self._loss_divisor = Sum(), devices.loss_divisor(runner.model)
         record.all_rows = runner.loop.rows
         if self._replicas > 1:
             record.all_rows = self._rows_of_all_replicas()
@@ -189,54 +188,31 @@ class TrainingPass(EvaluationPass):
         self._in_window = WindowStep(self._windows) if self._windows else None
         if self._in_window and self._sums:
             record.regularizers = self._in_window.share_of_regularizers() * self._loss_divisor
-        self._sum: InPlaceSum | None = None
         is_alone = self._replicas == 1 and runner.loop.devices == 1 and not record.spares_buffers
-        if is_alone and in_place_sum.is_possible(self._optimizer, self._sums):
-            self._sum = InPlaceSum(self._optimizer, lambda: record.variables)
-        # A step of the model's own may look at its gradients first. `recompute` and `positions`
-        # have built the model, so its weights are known before the optimizer's build.
-        is_built = self._optimizer.built or record.plan.blocks or record.plan.head
-        self._streams = runner.streams and is_built and not record.plan.has_own_step
+        has_buffers = is_alone and BufferSum.is_possible(self._optimizer, self._sums)
+        self.sum: BatchSum = (BufferSum if has_buffers else BatchSum)(self._optimizer)
 
     def run(self, state: Tensors, micro_batch: Any) -> Contribution:
-        runner, record = self._runner, self._record
-        step = TrainingMicroStep(runner, record, micro_batch, self._optimizer)
-        step.tracks = any(window.statistics for window in self._windows)
-        step.early_sum = self._sum if self._streams else None
-        return step.run()
-
-    def zero_gradients(self, like: Tensors) -> Tensors:
-        record = self._record
-        if self._sum:
-            return self._sum.start(list(like), record.unit)
-        return {place: zeros(record.variables[place].shape, g) for place, g in like.items()}
-
-    def take(self, part: Contribution) -> Contribution:
-        if not self._sum or self._sum.is_carried or not part.values.gradients:
-            return part
-        self._sum.add(self._runner.loop.finite_gradients(part), part.scale * self._record.unit)
-        return part._replace(values=part.values._replace(gradients={}))
+        tracks = any(window.statistics for window in self._windows)
+        return TrainingMicroStep(self._runner, self._record, micro_batch, self.sum, tracks).run()
 
     def _scan(self) -> LoopResult:
-        if self._sum is None:
-            return super()._scan()
-        with self._sum:
-            if self._streams:  # here, and not in the loop's trace or the backward pass's thread
-                self._record.variables = self._model.trainable_weights
-                self._sum.open()
-            outcome = super()._scan()
-            self._sum.finish(outcome.totals.gradients, self._record.unit)
-        return outcome
+        # A step of the model's own may look at its gradients first. `recompute` and `positions`
+        # have built the model, so its weights are known before the optimizer's build.
+        plan = self._record.plan
+        is_built = self._optimizer.built or plan.blocks or plan.head
+        early = self._model.trainable_weights if is_built and not plan.has_own_step else []
+        return self.sum.collect(super()._scan, early)
 
     def _close(self, totals: Totals) -> Any:
-        if self._record.variables:
+        if self.sum.variables:
             self._update(totals)
         return super()._close(totals)
 
     def _update(self, totals: Totals) -> None:
-        variables = self._record.variables
-        if self._sum:
-            gradients = dict.fromkeys(self._sum.places, IN_BUFFER) | totals.ranges
+        variables = self.sum.variables
+        if isinstance(self.sum, BufferSum):
+            gradients = dict.fromkeys(self.sum.places, IN_BUFFER) | totals.ranges
         else:
             gradients = self._mean_gradients(totals)
         if isinstance(self._optimizer, keras.optimizers.LossScaleOptimizer):
@@ -260,7 +236,7 @@ class TrainingPass(EvaluationPass):
         scale = self._optimizer.scale_loss(ops.ones((), "float32"))
         factor = (1 if self._sums else self._loss_divisor) / scale
         basis = weight if self._sums else None
-        return Parts(self._record.variables, squares * factor * factor, count, weight, basis)
+        return Parts(self.sum.variables, squares * factor * factor, count, weight, basis)
 
     def _window_weight(self, totals: Totals) -> Any:
         if self._sums or self._windows[0].optimizer.reduction == "sum":
@@ -270,12 +246,10 @@ class TrainingPass(EvaluationPass):
 
     def _mean_gradients(self, totals: Totals) -> Tensors:
         """Return this replica's part of the batch's gradients."""
-        divisor = (
-            self._divisor(totals) / self._record.unit / (1 if self._sums else self._loss_divisor)
-        )
+        divisor = self._divisor(totals) / self.sum.unit / (1 if self._sums else self._loss_divisor)
         means = backend.divide(list(totals.gradients.values()), divisor, in_place=True)
         gradients = dict(zip(totals.gradients, means, strict=True)) | totals.ranges
-        return devices.exchanged(self._model, gradients, self._record.variables)
+        return devices.exchanged(self._model, gradients, self.sum.variables)
 
     def _overflowing_as_unsplit(self, gradients: dict[int, Tensor], kept: set[int]) -> Any:
         """Put infinity where a float16 sum would overflow, so the loss scale moves as unsplit."""
@@ -288,7 +262,7 @@ class TrainingPass(EvaluationPass):
         return gradients | {
             i: ops.where(ops.abs(gradient) > _LARGEST_HALF, np.inf, gradient)
             for i, gradient in gradients.items()
-            if id(self._record.variables[i]) in halves and i not in kept
+            if id(self.sum.variables[i]) in halves and i not in kept
         }
 
     def _log(self, tracker: Any, is_loss: bool, value: Tensor, rows: Any, totals: Totals) -> None:
@@ -312,7 +286,7 @@ def predict(model: Model, step: Callable[..., Any], arguments: tuple[Any, ...], 
 
 class _Prediction(LoopBody):
     def __init__(self, runner: base.Runner) -> None:
-        self._runner = runner
+        self._runner, self.sum = runner, Sum()
 
     def run(self, state: Tensors, micro_batch: Any) -> Contribution:
         with self._runner.alone():

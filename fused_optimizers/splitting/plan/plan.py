@@ -12,7 +12,7 @@ from ...optimizers.conversion import find_all
 from ..check.checker import Verdicts
 from ..check.verdict import Cause, Verdict
 from ..positions.head import Head
-from ..positions.scores import ScaleLoss, Scores
+from ..positions.scores import Backward, Scores
 from ..recompute import Stretch, name_of
 from ..trim_padding.padding import Padding, trimming
 
@@ -65,11 +65,11 @@ class SplitPlan:
         return (self.head.trunk, *self.roots[1:]) if self.head else self.roots
 
     @contextmanager
-    def by_position(self, batch: Any, scale_loss: ScaleLoss | None = None) -> Iterator[None]:
+    def by_position(self, batch: Any, backward: Backward | None = None) -> Iterator[None]:
         """Make `positions` and `trim_padding` act, for one step on this batch."""
         with ExitStack() as stack:
             if self.scores:
-                stack.enter_context(self.scores.in_place_of_outputs(batch, self.trains, scale_loss))
+                stack.enter_context(self.scores.in_place_of_outputs(batch, self.trains, backward))
             if self.padding:
                 stack.enter_context(trimming(self.roots[0], self.padding))
             yield

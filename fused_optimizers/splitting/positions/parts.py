@@ -10,14 +10,21 @@ from typing import Any, NamedTuple
 
 from keras import ops
 
-from ...backends import Loop, Runner, autodiff, backend
+from ...backends import Loop, Runner, Sum, autodiff, backend
 from ...backends.base.autodiff import never
 from ...backends.base.loop import Section
 from ...backends.base.tensors import Tensors, dtype_of, is_float
 from ...protocols import Tensor
 from ..cut import arrays
 from ..cut.forward import Forward
-from ..cut.recomputation import Function, Recomputation, Result, VectorJacobianProduct, attached
+from ..cut.recomputation import (
+    Function,
+    MakeSum,
+    Recomputation,
+    Result,
+    VectorJacobianProduct,
+    attached,
+)
 
 # The key of a function's first result, which is the loss's values.
 _LOSS = "output 000"
@@ -49,6 +56,7 @@ def in_parts(
     batch: Any,
     size: int,
     foresight: Foresight | None,
+    make_sum: MakeSum,
 ) -> tuple[Any, Tensors]:
     """Join `function(hidden, batch)` over all positions. Those that are not needed get zeros.
 
@@ -59,10 +67,8 @@ def in_parts(
     flat = arrays.map_arrays(lambda x: ops.reshape(x, (-1, *x.shape[2:])), (hidden, batch))
     forward = _WithSums(operations, function, flat)
     values = forward.values(v for layer in forward.layers for v in layer.weights)
-    rows, run = forward.inputs, Recomputation(size)
-    if foresight:
-        rows = rows | {"needed": ops.ravel(foresight.is_needed)}
-        run = Recomputation(size, partial(_needed_first, size))
+    rows = forward.inputs | ({"needed": ops.ravel(foresight.is_needed)} if foresight else {})
+    run = Recomputation(size, partial(_needed_first, size) if foresight else None, make_sum)
     if foresight and foresight.cotangents is not None:
         wanted = [key for slot in arrays.slots_in(forward.form[0][0]) for key in slot.keys]
         wanted += [key for key in values if forward.variables[key].trainable]
@@ -83,7 +89,7 @@ class _WithSums(Forward):
 
         super().__init__(operations, partial(in_one_row, by_position, 0), (flat, {}))
 
-    def __call__(self, values: Tensors, rows: Tensors, sums: Tensors | None = None) -> Result:
+    def __call__(self, values: Tensors, rows: Tensors, total: Sum | None = None) -> Result:
         result = super().__call__(values, rows)
         result.rows[_LOSS] = _before_its_gradient(result.rows[_LOSS])
         return result._replace(sums=vars(self).pop("_sums"))
@@ -126,7 +132,6 @@ def _with_gradient_at_once(
     tensors, others = values | rows, Tensors()
     sources = autodiff.sources({key: tensors[key] for key in wanted})
     product = VectorJacobianProduct(function, list(sources), [_LOSS], keeps_results=True)
-    product.takers = autodiff.takers({key: x for key, x in sources.items() if key in values})
     expected = {product.cotangent_key(_LOSS): ops.ravel(cotangents)}
     with autodiff.watching(function.layers, others):
         both = run.one_pass(product if sources else function, values, rows | expected)

@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from copy import copy
 from functools import partial, reduce
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import keras
 import numpy as np
 from keras import ops
 
 from ... import compat
-from ...backends import Runner, autodiff, backend, devices
+from ...backends import Runner, Sum, autodiff, backend, devices
 from ...backends.base.tensors import Tensors, has_rows
 from ...model import members
 from ...model.counting import Count
@@ -25,15 +25,22 @@ from ..check import table
 from ..check.trial import Context, Trial
 from ..cut import arrays
 from ..cut.forward import Forward
+from ..cut.recomputation import MakeSum
 from ..trim_padding import widths
 from . import metrics
 from .head import CannotServe, Head, require_by_position, without_mask
 from .metrics import Marks, MetricByPosition
 from .parts import Foresight, in_parts
 
-# Multiplies by what the step multiplies its loss with, before it takes the gradient.
-ScaleLoss = Callable[[Tensor], Tensor]
 _BY_POSITION = "Make it return one value for each position, from that position's outputs alone."
+
+
+class Backward(NamedTuple):
+    """Holds what the head needs of a step that will take the loss's gradient."""
+
+    # Multiplies by what the step multiplies its loss with.
+    scale_loss: Callable[[Tensor], Tensor]
+    make_sum: MakeSum
 
 
 def _with_mask(tensor: Tensor, mask: Tensor | None) -> Tensor:
@@ -159,13 +166,10 @@ class Scores:
 
     @contextmanager
     def in_place_of_outputs(
-        self, batch: Any, trains: bool, scale_loss: ScaleLoss | None
+        self, batch: Any, trains: bool, backward: Backward | None
     ) -> Iterator[None]:
-        """Make the model's call return a stand-in, for one step on this batch.
-
-        `scale_loss` is given if the step will take the loss's gradient.
-        """
-        step = _ScoredStep(self, batch, trains, scale_loss)
+        """Make the model's call return a stand-in, for one step on this batch."""
+        step = _ScoredStep(self, batch, trains, backward)
         with ExitStack() as stack:
             stack.enter_context(autodiff.around_the_step())
             stack.enter_context(compat.wrap_call(self.model, step.call))
@@ -186,10 +190,8 @@ class _ScoredStep:
     The metrics are updated in the loss's call too, since nothing else leaves `jax.grad`.
     """
 
-    def __init__(
-        self, scores: Scores, batch: Any, trains: bool, scale_loss: ScaleLoss | None
-    ) -> None:
-        self._scores, self._scale_loss = scores, scale_loss
+    def __init__(self, scores: Scores, batch: Any, trains: bool, backward: Backward | None) -> None:
+        self._scores, self._backward = scores, backward
         self._batch = tuple(keras.utils.unpack_x_y_sample_weight(batch))
         self._y, self._weights = map(_one, self._batch[1:])
         # Keras's metrics get no mask when they train on JAX, where it stays behind in `jax.grad`.
@@ -229,6 +231,7 @@ class _ScoredStep:
             self._part(hidden[0]),
             head.size,
             foresight,
+            self._backward.make_sum if self._backward else Sum,
         )
         return self._stand_in((values, masks[0] if masks else mask), gains)
 
@@ -280,7 +283,7 @@ class _ScoredStep:
 
         with shadowed(self, _values=None):
             one = {"loss": ops.ones((), keras.config.floatx())}
-            found, _ = autodiff.products(loss_of, {"values": blank}, one, {})
+            found, _ = autodiff.products(loss_of, {"values": blank}, one, Sum())
         cotangents = autodiff.constant(backend.dense(found["values"]))
         if weights is not None:
             weights = ops.broadcast_to(ops.reshape(self._weights, (full[0], -1)) != 0, full)
@@ -288,7 +291,9 @@ class _ScoredStep:
         marks = Marks(*(x if x is None else x[:, : shape[1]] for x in marks))
         needs = (metric.needs(marks) for metric in self._scores.metrics)
         is_needed = reduce(ops.logical_or, needs, ops.not_equal(cotangents, 0))
-        return Foresight(is_needed, self._scale_loss and self._scale_loss(cotangents))
+        return Foresight(
+            is_needed, self._backward.scale_loss(cotangents) if self._backward else None
+        )
 
 
 def _one(structure: Any) -> Any:
