@@ -1,7 +1,7 @@
-"""Replace attributes of one object for the length of a `with` block."""
+"""Replace attributes of one object: for the length of a `with` block, or until further notice."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import partial
@@ -117,3 +117,61 @@ def wrapped(
             del own[name]
 
     return intercepted(partial(getattr, target, name), put, wrapper, caller)
+
+
+# An object, the name of its method, and the wrapper that gets that method as its first argument.
+Wanted = tuple[Any, str, Callable[..., Any]]
+
+
+class _Hook:
+    def __init__(self, target: Any, name: str, wrapper: Callable[..., Any]) -> None:
+        self._own, self._name, self._wrapper, self._is_on = vars(target), name, wrapper, True
+        self._replaced, self.stock = self._own.get(name), getattr(target, name)
+        self.put()
+
+    def put(self) -> None:
+        def hook(*arguments: Any, **keywords: Any) -> Any:
+            if not self._is_on:  # it lives on in a user's wrapper
+                return self.stock(*arguments, **keywords)
+            return self._wrapper(self.stock, *arguments, **keywords)
+
+        self._own[self._name] = self._function = hook
+
+    def is_outermost(self) -> bool:
+        return self._own.get(self._name) is self._function
+
+    def remove(self) -> None:
+        self._is_on = False
+        if self.is_outermost():
+            del self._own[self._name]
+            self._own.update({} if self._replaced is None else {self._name: self._replaced})
+
+
+class Installer:
+    """Holds lasting hooks. It leaves in place what someone has since put around one of them."""
+
+    def __init__(self) -> None:
+        self._hooks: dict[tuple[int, str], _Hook] = {}
+
+    def install(self, wanted: Iterable[Wanted]) -> None:
+        """Put on each of these hooks that is not on yet, and take all others off."""
+        old, self._hooks = self._hooks, {}
+        for target, name, wrapper in wanted:
+            key = id(target), name
+            self._hooks[key] = old.pop(key, None) or _Hook(target, name, wrapper)
+        for hook in old.values():
+            hook.remove()
+
+    def stock(self, target: Any, name: str) -> Any:
+        """Return the method as it is without the hook."""
+        hook = self._hooks.get((id(target), name))
+        return hook.stock if hook else getattr(target, name)
+
+    def is_outermost(self, target: Any, name: str) -> bool:
+        hook = self._hooks.get((id(target), name))
+        return bool(hook and hook.is_outermost())
+
+    def renew(self, target: Any, name: str) -> None:
+        """Make the hook a new function, if nothing has been put around it."""
+        if self.is_outermost(target, name):
+            self._hooks[id(target), name].put()

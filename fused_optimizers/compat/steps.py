@@ -14,6 +14,7 @@ from .layers import all_layers
 from .variables import is_purged
 from .versions import VERSION
 
+BUILD = "_symbolic_build"
 _data_adapter = lazy("keras.src.trainers.data_adapters:get_data_adapter")
 
 
@@ -111,30 +112,27 @@ def next_execution(model: Any, iterator: Iterator[Any]) -> tuple[list[Any], list
     return items, keras.tree.map_structure(lambda x: x if x is None else x[0], items)
 
 
-def building_from(model: Any, cut: Callable[[Any], Any]) -> dict[str, Any]:
-    """Return the attributes with which `fit` builds the model's state from `cut(batch)`."""
-    build = model._symbolic_build
+def build_from(
+    model: Any, cut: Callable[[Any], Any], build: Any, iterator: Any = None, data_batch: Any = None
+) -> None:
+    """Wrap the method named `BUILD`, so that `fit` builds the model's state from `cut(batch)`."""
+    if not all(layer.built for layer in all_layers(model)):  # `build` may read the batch's size
+        build(iterator, data_batch)
+        return
+    taken = [data_batch]
 
-    def extended(iterator: Any = None, data_batch: Any = None) -> None:
-        if not all(layer.built for layer in all_layers(model)):  # `build` may read the batch's size
-            build(iterator, data_batch)
-            return
-        taken = [data_batch]
+    def cut_batch(batch: Any) -> Any:
+        taken.append(batch)
+        return cut(batch)
 
-        def cut_batch(batch: Any) -> Any:
-            taken.append(batch)
-            return cut(batch)
+    def steps() -> Iterator[Any]:
+        for *numbers, batches in iterator:
+            yield *numbers, map(cut_batch, batches)
 
-        def steps() -> Iterator[Any]:
-            for *numbers, batches in iterator:
-                yield *numbers, map(cut_batch, batches)
-
-        try:
-            build(None if iterator is None else steps(), cut(data_batch))
-        except Exception:  # a model may refuse so few rows in any way; a real fault comes again
-            build(None, taken[-1])
-
-    return {"_symbolic_build": extended}
+    try:
+        build(None if iterator is None else steps(), cut(data_batch))
+    except Exception:  # a model may refuse so few rows in any way; a real fault comes again
+        build(None, taken[-1])
 
 
 def arrays_as_batch(x: Any, y: Any, sample_weight: Any, rows: int) -> Any:

@@ -1,6 +1,5 @@
 """What importing the package adds to Keras, which does not tell an optimizer its model."""
 
-import weakref
 from functools import partial, wraps
 from typing import Any
 
@@ -8,14 +7,9 @@ import keras
 
 from .. import compat
 from ..optimizers.conversion import find_all
-from ..saving import lora
-from ..saving.model_loading import guard_loading, keep_lora_factors
 from . import fitting, members
-from .hooks import StepHooks, hooks_of
+from .hooks import ModelHooks, hooks_of
 from .inexactness import Inexactness, RowTests
-
-# The model's attribute that refers, weakly, to the optimizer for which it was hooked.
-_HOOKED_FOR = "_hooked_for_optimizer"
 
 
 def install(tests: RowTests) -> None:
@@ -32,9 +26,10 @@ def install(tests: RowTests) -> None:
     @wraps(stock_fit)
     def fit(self: Any, *arguments: Any, **keywords: Any) -> Any:
         _follow_assignment(self)
-        # A GAN gets its optimizers after Keras's `compile` has returned, so it has no hooks.
-        warns_of_step = not hooks_of(self) and members.is_own(self, "train_step")
-        return fitting.fit(self, partial(stock_fit, self), warns_of_step, *arguments, **keywords)
+        hooks, stock = hooks_of(self), partial(stock_fit, self)
+        if hooks and hooks.fitting:  # a callback has called it
+            return stock(*arguments, **keywords)
+        return fitting.fit(self, hooks, stock, *arguments, **keywords)
 
     @wraps(stock_train_on_batch)
     def train_on_batch(self: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -48,29 +43,19 @@ def install(tests: RowTests) -> None:
 
 
 def _attach(model: Any) -> None:
-    is_ours = bool(find_all(model.optimizer))
-    if is_ours:
-        guard_loading(model)
-        vars(model)[_HOOKED_FOR] = weakref.ref(model.optimizer)
-    else:
-        vars(model).pop(_HOOKED_FOR, None)
-    if is_ours or members.is_own(model, "train_step"):
-        keep_lora_factors(model, fitting.optimizers_of)
-    if is_ours:  # the weights may have been loaded before
-        lora.restart_zeros(lora.adapters_of(model), find_all(model.optimizer))
-    if hooks := hooks_of(model):
-        hooks.after_compile()
-    elif is_ours and not compat.uses_nnx():
-        StepHooks(model).split_by(None)
+    hooks = hooks_of(model)
+    if hooks or find_all(model.optimizer) or members.is_own(model, "train_step"):
+        (hooks or ModelHooks(model)).after_compile()
 
 
 def _follow_assignment(model: Any) -> None:
     """Treat an assignment to `model.optimizer` as a new `compile`, if either optimizer is ours."""
-    optimizer, hooked = getattr(model, "optimizer", None), vars(model).get(_HOOKED_FOR)
-    is_new = hooked() is not optimizer if hooked else find_all(optimizer)
-    if is_new and model.compiled:
+    hooks, optimizer = hooks_of(model), getattr(model, "optimizer", None)
+    is_new = (optimizer if find_all(optimizer) else None) is not (hooks and hooks.optimizer)
+    if model.compiled and (is_new or not hooks):  # it may have been compiled before the import
         _attach(model)
-        model.train_function = None  # its trace holds the other optimizer
+        if is_new:
+            model.train_function = None  # its trace holds the other optimizer
 
 
 def _steps_inside(wrapper: Any) -> Any:

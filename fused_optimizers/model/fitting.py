@@ -17,22 +17,17 @@ from ..optimizers.accumulating import Accumulating
 from ..optimizers.conversion import find_all
 from ..protocols import Model
 from ..saving import lora
-from ..shadowing import wrapped
+from ..shadowing import shadowed, wrapped
 from ..warnings import AccumulationWarning
 from . import members, update_logger
 from .callbacks import FlushAtEpochEnd
 from .inexactness import OWN_OPTIMIZERS
 
-# By the model's `id`. As an attribute, a run would count among the model's own state.
-_running: dict[int, "Fitting"] = {}
-
 
 def fit(
-    model: Model, stock: Callable[..., Any], warns_of_step: bool, /, *given: Any, **keywords: Any
+    model: Model, hooks: Any, stock: Callable[..., Any], /, *given: Any, **keywords: Any
 ) -> Any:
     """Run `stock`, which is Keras's `fit` for this model, inside a `Fitting`."""
-    if id(model) in _running:
-        return stock(*given, **keywords)
     arguments, names = list(given), list(inspect.signature(stock).parameters)[: len(given)]
     place = names.index("callbacks") if "callbacks" in names else None
     callbacks = keywords.get("callbacks") if place is None else arguments[place]
@@ -43,31 +38,21 @@ def fit(
             keywords["callbacks"] = update_logger.surrounded(listed)
         else:
             arguments[place] = update_logger.surrounded(listed)
-    if not (optimizers := optimizers_of(model)):
+    if not (hooks and (optimizers := accumulating_in(model))):
         return stock(*arguments, **keywords)
-    with Fitting(model, optimizers, listed, warns_of_step) as run:
+    # A GAN gets its optimizers after Keras's `compile` has returned, so its step has no hook.
+    warns_of_step = not hooks.hooked_steps and hooks.has_own("train_step")
+    with Fitting(model, optimizers, listed, warns_of_step) as run, shadowed(hooks, fitting=run):
         history = stock(*arguments, **keywords)
     run.report()
     return history
 
 
-def optimizers_of(model: Model) -> list[Accumulating]:
+def accumulating_in(model: Model) -> list[Accumulating]:
     """List the accumulating optimizers through which the model's step may update."""
     is_stock = type(model).train_step is keras.Model.train_step
     held = [model.optimizer] if is_stock else members.optimizers_of(model)
     return [ours for optimizer in held for ours in find_all(optimizer)]
-
-
-def after_step(model: Model, result: Any) -> Any:
-    """Return the compiled step's result, after a flush if that step took the last batch."""
-    run = _running.get(id(model))
-    if not (run and run.took_the_last_batch()):
-        return result
-    logs = Runner.logs_of(model, result)
-    compat.note_synced(model)  # or a failure here would bring back the arrays that the step used up
-    run.end_data()
-    state = Runner.state_of(model)
-    return logs if state is None else (logs, state)
 
 
 class Fitting(ExitStack):
@@ -92,8 +77,6 @@ class Fitting(ExitStack):
         self._short: list[tuple[int, int]] = []
         # Each optimizer's count of updates when the data began.
         self._updates = {id(o): int(o.iterations.numpy()) for o in self._flushed}
-        _running[id(model)] = self
-        self.callback(_running.pop, id(model))
         self.push(self._note_an_interruption)
         try:
             self.enter_context(wrapped(model, "reset_metrics", self._begin_epoch))
@@ -137,7 +120,7 @@ class Fitting(ExitStack):
                 self._warn_of_own_step()
             self._has_trained = True
             if self._data and self._data.has_ended():  # which a stream shows only now
-                self.end_data()
+                self._end_data()
             for callback in self._flushers:
                 callback._flush()
             self._warn_of_a_short_epoch()
@@ -168,10 +151,18 @@ class Fitting(ExitStack):
         ):
             warnings.warn(OWN_OPTIMIZERS, AccumulationWarning, stacklevel=2)
 
-    def took_the_last_batch(self) -> bool:
-        return bool(self._flushed and self._data and self._data.is_at_the_last_batch())
+    def after_step(self, result: Any) -> Any:
+        """Return the compiled step's result, after a flush if that step took the last batch."""
+        if not (self._flushed and self._data and self._data.is_at_the_last_batch()):
+            return result
+        logs = Runner.logs_of(self._model, result)
+        # Without this, a failure here would bring back the arrays that the step has used up.
+        compat.note_synced(self._model)
+        self._end_data()
+        state = Runner.state_of(self._model)
+        return logs if state is None else (logs, state)
 
-    def end_data(self) -> None:
+    def _end_data(self) -> None:
         """Apply the open windows, as the large batch's last, short batch is applied."""
         for optimizer in self._flushed:
             if pending := int(optimizer.pending_steps):

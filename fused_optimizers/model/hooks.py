@@ -5,11 +5,12 @@ They are attributes of the instance, so they precede the methods of any subclass
 - `train_step`, and under a split `test_step` and `predict_step` too, run the step weighed or split.
 - `make_train_function` and its two siblings compile those steps, through the splitter, if any.
 - `_symbolic_build`, under a split, builds the loss and the metrics from a micro-batch's shapes.
+- `set_state_tree`, `save_own_variables` and `load_own_variables` keep state that Keras would lose.
 
 All other hooks last for one step, and end with a `with` block: see `shadowing`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import Any, Protocol
@@ -18,18 +19,21 @@ import keras
 
 from .. import compat
 from ..backends import Runner, backend, devices
-from ..backends.base.tensors import map_rows
+from ..backends.base.tensors import dtype_of, map_rows
 from ..core.moments import FOR_WEIGHTS, with_buffer
 from ..core.window import Window
 from ..optimizers.accumulating import Accumulating
 from ..optimizers.conversion import find_all
 from ..protocols import Model
-from . import fitting, loss_terms, members, overflow
+from ..saving import lora, model_loading
+from ..shadowing import Installer, Wanted
+from . import fitting, loss_terms, overflow
 from .counting import Count, Counter, UnaskedCounter, check_count
 from .inexactness import LOST_COUNT, OWN_STEP, Inexactness
 from .step import WeighedStep, has_logs, prepare_logs
 
 STEPS = ("train_step", "test_step", "predict_step")
+_ATTRIBUTE = "_fused_optimizers_hooks"
 
 
 class StepSplitter(Protocol):
@@ -46,18 +50,15 @@ def function_of(step: str) -> str:
     return step.replace("step", "function")
 
 
-def hooks_of(model: Model) -> "StepHooks | None":
-    return getattr(vars(model).get("make_train_function"), "hooks", None)
+def hooks_of(model: Model) -> "ModelHooks | None":
+    return vars(model).get(_ATTRIBUTE)
 
 
-class StepHooks:
-    """Holds a model's hooks, while it has our optimizer, `weigh_batches` or `split_batches`."""
+class ModelHooks:
+    """Decides which lasting hooks a model has. It stays on the model as long as there are any."""
 
     def __init__(self, model: Model) -> None:
-        if compat.uses_nnx():
-            raise ValueError("`weigh_batches` and `split_batches` do not support Keras's NNX mode.")
-        compat.require_hooks()
-        self._model = model
+        self._model, self._installer = model, Installer()
         # Whether `weigh_batches` was called, and with which function.
         self.weighs = False
         self.count: Count | None = None
@@ -65,24 +66,23 @@ class StepHooks:
         self.weighs_unasked = True
         self.splitter: StepSplitter | None = None
         self.inexactness = Inexactness(model)
+        # The model's optimizer as of the latest `compile`, if it is or wraps one of ours.
+        self.optimizer: Any = None
+        # The `fit` that is running.
+        self.fitting: fitting.Fitting | None = None
         # Whether a step has shown that the whole loss is terms from `add_loss` that Keras sums.
         self._added_losses_sum = False
         self._scaled: overflow.Scaled = []
-        # The steps as they are without the hooks, and those of them that are not Keras's.
-        self.steps: dict[str, Callable[..., Any]] = {}
-        self.own_steps: set[str] = set()
-        # By name: each hook, and the instance's attribute that it has replaced, if any.
-        self._hooks: dict[str, tuple[Any, Any]] = {}
-        self._counter: tuple[tuple[Any, ...], Counter] | None = None
+        self._counter: Counter | None = None
 
     def after_compile(self) -> None:
-        self.inexactness, self._added_losses_sum = Inexactness(self._model), False
-        if self.splitter or self.weighs or self._ours():
-            self._tell_optimizers()
-        else:
-            self.split_by(None)
+        self._added_losses_sum = False
+        self._install()
+        if ours := self._ours():  # the weights may have been loaded before
+            lora.restart_zeros(lora.adapters_of(self._model), ours)
 
     def weigh_by(self, count: Count | None) -> None:
+        _refuse_nnx()
         self.weighs, self.count = True, count
         self.split_by(self.splitter)
         self.windows()
@@ -90,58 +90,72 @@ class StepHooks:
             optimizer._warnings.is_counted = count is not None
 
     def split_by(self, splitter: StepSplitter | None) -> None:
-        model, self.splitter, self._counter = self._model, splitter, None
-        self._remove()
-        self.inexactness = Inexactness(model)
-        self.own_steps = {name for name in STEPS if members.is_own(model, name)}
-        for name in STEPS if splitter else STEPS[: self.weighs or bool(self._ours())]:
-            self.steps[name], maker = getattr(model, name), f"make_{function_of(name)}"
-            self._hook_step(name)
-            self._put(maker, partial(self._make_function, name, getattr(model, maker)))
-            vars(vars(model)[maker])["hooks"] = self
-        self._tell_optimizers()
         if splitter:
-            for name, hook in compat.building_from(model, partial(_for_building, splitter)).items():
-                self._put(name, hook)
+            _refuse_nnx()
+        self.splitter = splitter
+        self._installer.install(())  # so that ours come around any wrappers of the user's
+        self._install()
         for name in STEPS:  # what was traced before
-            setattr(model, function_of(name), None)
+            setattr(self._model, function_of(name), None)
 
-    def _put(self, name: str, hook: Any) -> None:
-        own = vars(self._model)
-        replaced = self._hooks[name][1] if self._holds(name) else own.get(name)
-        self._hooks[name], own[name] = (hook, replaced), hook
+    def _install(self) -> None:
+        model, wanted = self._model, list(self._wanted())
+        self._installer.install(wanted)
+        vars(model)[_ATTRIBUTE] = self
+        if not wanted:
+            del vars(model)[_ATTRIBUTE]
+        self.inexactness, self._counter = Inexactness(model), None
+        self.optimizer = model.optimizer if self._ours() else None
+        self._tell_optimizers()
 
-    def _holds(self, name: str) -> bool:
-        return name in self._hooks and vars(self._model).get(name) is self._hooks[name][0]
+    def _wanted(self) -> Iterator[Wanted]:
+        model = self._model
+        for name in self.hooked_steps:
+            compat.require_hooks()
+            yield model, name, partial(self._step, name)
+            yield model, f"make_{function_of(name)}", partial(self._make_function, name)
+        if self.splitter:
+            yield model, compat.BUILD, partial(compat.build_from, model, self._for_building)
+        if self._ours():
+            yield from model_loading.guards(model)
+        if self._ours() or self.has_own("train_step"):  # a GAN gets its optimizers later
+            yield from model_loading.lora_hooks(model, partial(fitting.accumulating_in, model))
 
-    def _remove(self) -> None:
-        """Take the hooks off, but not one that someone has since replaced by their own."""
-        own = vars(self._model)
-        for name in list(filter(self._holds, self._hooks)):
-            del own[name]
-            if (replaced := self._hooks[name][1]) is not None:
-                own[name] = replaced
-        self._hooks = {}
+    @property
+    def hooked_steps(self) -> tuple[str, ...]:
+        weighs = self.weighs or (self._ours() and not compat.uses_nnx())
+        return STEPS if self.splitter else STEPS[: bool(weighs)]
 
-    def _hook_step(self, name: str) -> None:
-        stock, hooks = self.steps[name], self._hooks
+    def stock(self, name: str) -> Callable[..., Any]:
+        """Return a step as it is without the hooks."""
+        return self._installer.stock(self._model, name)
 
+    def has_own(self, name: str) -> bool:
+        """Tell whether that step is not Keras's."""
+        return getattr(self.stock(name), "__func__", None) is not getattr(keras.Model, name)
+
+    def _step(self, name: str, stock: Callable[..., Any], *arguments: Any) -> Any:
         def run(*arguments: Any) -> Any:
-            if name == "train_step" and name not in self.own_steps:
+            if name == "train_step" and not self.has_own(name):
                 Runner.clear_gradients(self._model)
             if self.splitter:
                 return self.splitter.run(name, stock, arguments)
             with self._unsplit(arguments):
                 return stock(*arguments)
 
-        def step(*arguments: Any) -> Any:
-            if hooks is not self._hooks:  # it was taken off, and lives on in a user's wrapper
-                return stock(*arguments)
-            if name == "train_step" and self._scaled:
-                return overflow.run(self._model, self._scaled, run, arguments)
-            return run(*arguments)
+        if name == "train_step" and self._scaled:
+            return overflow.run(self._model, self._scaled, run, arguments)
+        return run(*arguments)
 
-        self._put(name, step)
+    def _for_building(self, batch: Any) -> Any:
+        """Return a micro-batch's shapes. On torch, Keras may run that many rows to build."""
+        size = (self.splitter and self.splitter.size) or 2
+
+        def cut(leaf: Any) -> Any:
+            rows, *rest = leaf.shape
+            return keras.KerasTensor((rows and min(rows, size), *rest), dtype_of(leaf))
+
+        return map_rows(cut, batch)
 
     def _make_function(self, name: str, stock: Callable[..., Any], force: bool = False) -> Any:
         model, attribute = self._model, function_of(name)
@@ -154,8 +168,9 @@ class StepHooks:
             return made
 
         def make() -> Any:
-            if self._holds(name):
-                self._hook_step(name)  # JAX keeps a function's traces for as long as that lives
+            self._installer.renew(
+                model, name
+            )  # JAX keeps a function's traces for as long as that lives
             return Runner.compile(model, name, compile_step) if self.splitter else compile_step()
 
         if name == "train_step":
@@ -163,7 +178,8 @@ class StepHooks:
         if force or getattr(model, attribute, None) is None:
             if name == "train_step":
                 self.prepare_logs()
-                if not (self._holds(name) or self.weighs or self.splitter) and self._can_weigh():
+                is_declared = self.weighs or self.splitter
+                if self._is_replaced() and not is_declared and self._can_weigh():
                     self.inexactness.note(OWN_STEP)  # it was assigned after `compile`
             function = self.splitter.compiled(name, make) if self.splitter else make()
             if name == "train_step" and self._ours():
@@ -175,7 +191,8 @@ class StepHooks:
         @backend.untraced
         def call(*arguments: Any) -> Any:
             self.inexactness.say()  # k may have risen since the step was traced
-            return fitting.after_step(self._model, function(*arguments))
+            result = function(*arguments)
+            return self.fitting.after_step(result) if self.fitting else result
 
         return call
 
@@ -188,9 +205,12 @@ class StepHooks:
         ours = self._ours()
         return bool(ours) and all(optimizer._window.has_buffer for optimizer in ours)
 
+    def _is_replaced(self) -> bool:
+        return not self._installer.is_outermost(self._model, "train_step")
+
     def _is_own(self) -> bool:
         """Tell whether the user's code decides what the optimizer gets."""
-        is_replaced = "train_step" in self.own_steps or not self._holds("train_step")
+        is_replaced = self.has_own("train_step") or self._is_replaced()
         stock = getattr(keras.Model, "compute_loss_and_updates", None)
         return is_replaced or getattr(type(self._model), "compute_loss_and_updates", None) != stock
 
@@ -203,8 +223,7 @@ class StepHooks:
     def _tell_optimizers(self) -> None:
         """Tell our optimizers whether the loss sums, and whether a loss scale may skip a step."""
         count = (self.splitter and self.splitter.options.count) or self.count
-        is_declared = count == "sum" or self._added_losses_sum
-        sums = is_declared or loss_terms.reductions_of(self._model) == {"sum"}
+        sums = self._added_losses_sum or loss_terms.reductions_of(self._model, count) == {"sum"}
         for optimizer in self._ours():
             optimizer._loss_sums = sums and self.is_weighing
             if statistics := optimizer._window.statistics:
@@ -224,17 +243,15 @@ class StepHooks:
 
     def counter(self, count: Count | None = None) -> Counter:
         """Return the counter that weighs a whole step, for the latest `compile`."""
-        model, count = self._model, count or self.count
-        key = (model.optimizer, compat.loss_trackers(model)[0], count)
-        if not self._counter or any(a is not b for a, b in zip(key, self._counter[0], strict=True)):
-            reductions = {optimizer.reduction for optimizer in self._ours()}
+        if not self._counter:
+            model, reductions = self._model, {optimizer.reduction for optimizer in self._ours()}
             if self.weighs or self.splitter:
-                counter = Counter(model, count, reductions, "weigh_batches(model")
+                count = count or self.count
+                self._counter = Counter(model, count, reductions, "weigh_batches(model")
             else:
                 is_sum = all(optimizer._reduction == "sum" for optimizer in self._ours())
-                counter = UnaskedCounter(model, reductions, is_sum, self.inexactness)
-            self._counter = key, counter
-        return self._counter[1]
+                self._counter = UnaskedCounter(model, reductions, is_sum, self.inexactness)
+        return self._counter
 
     def _as_sum(self) -> Counter:
         self._added_losses_sum, self._counter = True, None
@@ -248,7 +265,7 @@ class StepHooks:
         """Return a scope for a `train_step` that is one micro-batch of the optimizer's window."""
         if not (windows := self.windows()):
             return ExitStack()
-        is_own, counter = "train_step" in self.own_steps, self.counter(count)
+        is_own, counter = self.has_own("train_step"), self.counter(count)
         as_sum = None if is_own else self._as_sum
         step = WeighedStep(self._model, counter, windows, arguments, self.inexactness, as_sum)
         return step.begin(is_own)
@@ -275,15 +292,9 @@ class StepHooks:
             self.inexactness.note(OWN_STEP)
 
 
-def _for_building(splitter: StepSplitter, batch: Any) -> Any:
-    """Return a micro-batch's shapes. On torch, Keras may run that many rows to build the model."""
-
-    def cut(leaf: Any) -> Any:
-        rows, *rest = leaf.shape
-        dtype = keras.backend.standardize_dtype(leaf.dtype)
-        return keras.KerasTensor((rows and min(rows, splitter.size or 2), *rest), dtype)
-
-    return map_rows(cut, batch)
+def _refuse_nnx() -> None:
+    if compat.uses_nnx():
+        raise ValueError("`weigh_batches` and `split_batches` do not support Keras's NNX mode.")
 
 
 def weigh_batches(model: Model, count: Count | None = None) -> None:
@@ -313,4 +324,4 @@ def weigh_batches(model: Model, count: Count | None = None) -> None:
             f"Received: a model whose optimizer is {type(optimizer).__name__}"
         )
     check_count(count)
-    (hooks_of(model) or StepHooks(model)).weigh_by(count)
+    (hooks_of(model) or ModelHooks(model)).weigh_by(count)

@@ -134,9 +134,11 @@ def watching(
     return compat.watching_losses(model, watch)
 
 
-def reductions_of(model: Model) -> set[str]:
-    """Return "sum" and "mean", as far as the losses that the model was compiled with do that."""
-    losses = [loss for loss in keras.tree.flatten(model.loss) if loss is not None]
+def reductions_of(model: Model, count: Any) -> set[str]:
+    """Return "sum" and "mean", as far as `count` says so or the compiled losses do that."""
+    if count == "sum":
+        return {"sum"}
+    losses = [x for x in keras.tree.flatten(getattr(model, "loss", None)) if x is not None]
     return {"sum" if getattr(x, "reduction", "") in SUMS else "mean" for x in losses}
 
 

@@ -1,7 +1,7 @@
 """Hook a model's saving and loading, where Keras would lose state or assign it without asking."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -12,42 +12,37 @@ from .. import compat
 from ..core.rules import Mixin
 from ..core.storage import SCALES
 from ..protocols import Model, Optimizer
+from ..shadowing import Wanted
 from ..warnings import AccumulationWarning
 from . import lora
 from .header import Header
 from .stock import without
 
 
-def guard_loading(model: Model) -> None:
-    """Hook this model and the wrappers around its optimizer. Call it after each `compile`."""
-    _hook(model, "set_state_tree", _set_state_tree)
+def guards(model: Model) -> Iterator[Wanted]:
+    """List the hooks for a model with one of our optimizers, and for the wrappers around that."""
+    yield model, "set_state_tree", partial(_set_state_tree, model)
     for optimizer in compat.inner_optimizers(model.optimizer):
         if isinstance(optimizer, compat.WRAPPERS):
-            _hook(optimizer, "load_own_variables", _load_wrapper)
+            yield optimizer, "load_own_variables", partial(_load_wrapper, optimizer)
 
 
-def keep_lora_factors(model: Model, optimizers_of: Callable[[Model], list[Any]]) -> None:
-    """Hook the model's own entry of a file, which Keras writes and reads before any other."""
-    _hook(model, "save_own_variables", _begin_saving, optimizers_of)
-    _hook(model, "load_own_variables", _begin_loading, optimizers_of)
+def lora_hooks(model: Model, optimizers: Callable[[], list[Any]]) -> Iterator[Wanted]:
+    """List the hooks on the model's own entry of a file, which Keras handles before any other."""
+    yield model, "save_own_variables", partial(_begin_saving, model, optimizers)
+    yield model, "load_own_variables", partial(_begin_loading, model, optimizers)
 
 
-def _begin_saving(model: Model, stock: Callable[[Any], None], find: Any, store: Any) -> None:
-    for optimizer in find(model)[:1]:
+def _begin_saving(model: Model, find: Any, stock: Callable[[Any], None], store: Any) -> None:
+    for optimizer in find()[:1]:
         optimizer._state.factors = lora.factors_of(model)
     stock(store)
 
 
-def _begin_loading(model: Model, stock: Callable[[Any], None], find: Any, store: Any) -> None:
-    if optimizers := find(model):
+def _begin_loading(model: Model, find: Any, stock: Callable[[Any], None], store: Any) -> None:
+    if optimizers := find():
         lora.Loading(model, optimizers)
     stock(store)
-
-
-def _hook(target: Any, name: str, hook: Callable[..., None], *given: Any) -> None:
-    stock = getattr(target, name)
-    if getattr(stock, "func", None) is not hook:
-        vars(target)[name] = partial(hook, target, stock, *given)
 
 
 def _ours(optimizer: Optimizer) -> list[Any]:

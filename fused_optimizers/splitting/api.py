@@ -9,7 +9,7 @@ import keras
 from ..core.arguments import is_positive, is_word, require
 from ..model import members
 from ..model.counting import Count, check_count
-from ..model.hooks import StepHooks, hooks_of
+from ..model.hooks import ModelHooks, hooks_of
 from ..protocols import Model
 from .auto.auto import AutoSplitter
 from .plan.plan import SplitOptions
@@ -132,7 +132,7 @@ def split_batches(
         if hooks := hooks_of(model):
             hooks.split_by(None)
         return Split(None)
-    hooks = hooks_of(model) or StepHooks(model)
+    hooks = hooks_of(model) or ModelHooks(model)
     positions = positions and int(positions)
     options = SplitOptions(count, whole_batch_loss, passes, blocks, positions, trim_padding)
     splitter: Splitter = (

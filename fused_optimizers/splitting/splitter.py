@@ -14,7 +14,7 @@ from ..backends.base.step import Execution
 from ..backends.base.tensors import has_rows
 from ..model import members, rollback
 from ..model.counting import Counter
-from ..model.hooks import StepHooks
+from ..model.hooks import ModelHooks
 from ..optimizers.conversion import find_all
 from ..protocols import Model
 from ..shadowing import shadowed, wrapped
@@ -44,7 +44,7 @@ class Splitter:
     def __init__(
         self,
         model: Model,
-        hooks: StepHooks,
+        hooks: ModelHooks,
         size: int | None,
         options: SplitOptions,
         serves_verify: bool = False,
@@ -214,7 +214,7 @@ class Splitter:
         options = self._options_for(name)
         if self._hooks.weighs and not options.count:
             options = replace(options, count=self._hooks.count)
-        return choice.by_types(self._model, name, name in self._hooks.own_steps, options, batch)
+        return choice.by_types(self._model, name, self._hooks.has_own(name), options, batch)
 
     def _checker(self, plan: SplitPlan, batch: Any, real: Any, state: Any) -> Checker:
         passes, size = plan.options.batch_norm_passes, self._size_for(plan.name)

@@ -14,7 +14,7 @@ from ...backends import Loop, Runner, backend, devices
 from ...backends.base.memory import StepSetting
 from ...backends.base.step import Execution
 from ...model import members, rollback
-from ...model.hooks import StepHooks
+from ...model.hooks import ModelHooks
 from ...optimizers.conversion import find_all
 from ...protocols import Model
 from ...shadowing import shadowed
@@ -32,7 +32,7 @@ class AutoSplitter(Splitter):
     is_auto = True
 
     def __init__(
-        self, model: Model, hooks: StepHooks, memory_limit: int | None, options: SplitOptions
+        self, model: Model, hooks: ModelHooks, memory_limit: int | None, options: SplitOptions
     ) -> None:
         super().__init__(model, hooks, None, options)
         self._sizer = Sizer(model, memory_limit)
@@ -155,7 +155,7 @@ class AutoSplitter(Splitter):
     # What the search runs
 
     def _setting(self, plan: SplitPlan) -> StepSetting:
-        step = self._hooks.steps[plan.name]
+        step = self._hooks.stock(plan.name)
         return StepSetting(
             self._model,
             list(plan.optimizers),

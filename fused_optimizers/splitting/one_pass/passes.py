@@ -51,7 +51,7 @@ def optimizer_of(model: Model, plan: SplitPlan) -> Any:
 def counter_for(model: Model, plan: SplitPlan, is_weighed: bool, call: str) -> Counter:
     ours = find_all(optimizer_of(model, plan) if plan.trains else model.optimizer)
     count = plan.options.count
-    reductions = {"sum"} if count == "sum" else loss_terms.reductions_of(model)
+    reductions = loss_terms.reductions_of(model, count)
     # A window of several batches must combine them as the batch does its micro-batches.
     spanning = [o for o in ours if plan.trains and (is_weighed or o._state.chosen_steps > 1)]
     if spanning or not reductions:
