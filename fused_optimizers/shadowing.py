@@ -158,7 +158,7 @@ class Installer:
         old, self._hooks = self._hooks, {}
         for target, name, wrapper in wanted:
             key = id(target), name
-            self._hooks[key] = old.pop(key, None) or _Hook(target, name, wrapper)
+            self._hooks[key] = old.pop(key) if key in old else _Hook(target, name, wrapper)
         for hook in old.values():
             hook.remove()
 

@@ -186,3 +186,7 @@ def draws_noise(layer: Any) -> bool:
 
 def takes_training(layer: Any) -> bool:
     return bool(layer._call_has_training_arg)
+
+
+def training_keywords(layer: Any, training: bool | None) -> dict[str, Any]:
+    return {"training": training} if takes_training(layer) else {}

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import keras
@@ -27,6 +27,17 @@ class CannotCombine(ValueError):
 def check_count(count: Any) -> None:
     rule = '`count` must be a function of (x, y, y_pred, sample_weight), or "sum".'
     require(count is None or callable(count) or is_word(count, "sum"), rule, count=count)
+
+
+def divisor(count: Count | None, term: Term | None, batch: Sequence[Any]) -> Any:
+    """Return the number that a loss divides its sum by, or `None` if it divides by nothing.
+
+    That is what the user has declared; or else what Keras does for this term; or else the rows.
+    `batch` holds x, y, y_pred and the sample weights.
+    """
+    if count is not None:
+        return count(*batch) if callable(count) else None
+    return term.count() if term else rows_of(batch[2] if batch[0] is None else batch[0])
 
 
 def usable(weight: Any) -> tuple[Any, Any]:
@@ -56,14 +67,14 @@ class Counter:
         self._proportions: list[float] | None = None
         self._has_warned = self.has_seen_added_losses = False
 
-    def weight(self, terms: list[Term], x: Any, y: Any, y_pred: Any, sample_weight: Any) -> Any:
-        """Return the weight, or `None` for a sum. Raises if no single weight is right."""
-        if self.count is not None:
-            return self.count(x, y, y_pred, sample_weight)
-        self._check_single_weight(terms, y_pred)
-        if self.sums:
-            return None
-        return terms[-1].count() if terms else rows_of(y_pred if x is None else x)
+    def divisor(self, term: Term | None, batch: Sequence[Any]) -> Any:
+        return divisor(self.count or ("sum" if self.sums else None), term, batch)
+
+    def weight(self, terms: list[Term], batch: Sequence[Any]) -> Any:
+        """Return the divisor that all terms share. Raises if no single weight is right."""
+        if not self.count:
+            self._check_single_weight(terms, batch[2])
+        return self.divisor(terms[-1] if terms else None, batch)
 
     def warn_of_one_number(self, terms: list[Term], x: Any, y: Any, y_pred: Any) -> None:
         """Warn of a loss that returns one number. It is weighed by rows, which may be wrong."""
@@ -151,9 +162,9 @@ class UnaskedCounter(Counter):
         self._inexactness = inexactness
         self._has_tried = False
 
-    def weight(self, terms: list[Term], x: Any, y: Any, y_pred: Any, sample_weight: Any) -> Any:
+    def weight(self, terms: list[Term], batch: Sequence[Any]) -> Any:
         try:
-            return super().weight(terms, x, y, y_pred, sample_weight)
+            return super().weight(terms, batch)
         except CannotCombine as error:
             message = str(error)
             if self.sums and not any(term.is_summed for term in terms):
@@ -163,9 +174,7 @@ class UnaskedCounter(Counter):
             self._inexactness.note(
                 message if WHOLE_BATCH in message else f"{message} {WHOLE_BATCH}"
             )
-        if self.sums:
-            return None
-        return terms[0].count() if terms else rows_of(y_pred if x is None else x)
+        return self.divisor(terms[0] if terms else None, batch)
 
     def warn_of_one_number(self, terms: list[Term], x: Any, y: Any, y_pred: Any) -> None:
         if self._has_tried:

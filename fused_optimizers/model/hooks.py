@@ -130,6 +130,7 @@ class ModelHooks:
         """Return a step as it is without the hooks."""
         return self._installer.stock(self._model, name)
 
+    @backend.untraced
     def has_own(self, name: str) -> bool:
         """Tell whether that step is not Keras's."""
         return getattr(self.stock(name), "__func__", None) is not getattr(keras.Model, name)
@@ -168,9 +169,8 @@ class ModelHooks:
             return made
 
         def make() -> Any:
-            self._installer.renew(
-                model, name
-            )  # JAX keeps a function's traces for as long as that lives
+            # JAX keeps a function's traces for as long as that lives.
+            self._installer.renew(model, name)
             return Runner.compile(model, name, compile_step) if self.splitter else compile_step()
 
         if name == "train_step":

@@ -83,7 +83,8 @@ class Step(ExitStack):
             Runner.run_loss_ahead(self._model, (self._arguments[0], (x, y, sample_weight)))
         elif not self._has_weight and self._counter.count:
             x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(self._arguments[-1])
-            self._weight, self._has_weight = self._counter.count(x, y, None, sample_weight), True
+            self._weight = self._counter.divisor(None, (x, y, None, sample_weight))
+            self._has_weight = True
         if not self._has_weight:
             raise CannotCombine(
                 "A micro-batch's weight is found in `compute_loss`, which this model's "
@@ -107,14 +108,14 @@ class Step(ExitStack):
 
         def report(term: Term) -> None:  # each output's tracker is updated next
             terms.append(term)
-            self._weight = self._weight if count or self._counter.sums else term.count()
+            self._weight = self._weight if count else self._counter.divisor(term, batch)
             self._weigh_logs()
 
-        self._weight, self._has_weight = count and count(*batch), True
+        self._weight, self._has_weight = count and self._counter.divisor(None, batch), True
         with watching(self._model, report):
             loss = stock(*given, **keywords)
         if not count:
-            self._weight = self._counter.weight(terms, *batch)
+            self._weight = self._counter.weight(terms, batch)
         self._after_loss(terms, batch)
         self._batch, self._called_loss = batch, True
         self._has_weight = not self._is_lazy or isinstance(self._weight, int | float | None)

@@ -24,7 +24,7 @@ from ..protocols import Model
 from ..shadowing import shadowed
 from ..splitting import batch_norm
 from ..splitting.check.checker import Checker, Verdicts
-from ..splitting.check.verdict import Cause, Verdict
+from ..splitting.check.verdict import Verdict
 from ..splitting.plan import choice
 from ..splitting.plan.plan import SplitOptions, listed
 from ..splitting.splitter import Splitter
@@ -201,9 +201,7 @@ class _Comparison:
         batch, state = self._sample.batch, execution.state
         checker = Checker(model, Verdicts(), 1, self._size, batch, batch, state)
         with Runner.readable(model, state):
-            keywords = {"training": True} if compat.takes_training(model) else {}
-            forward = choice.call_of(model, batch[0], keywords)
-            return checker.of_call(forward) if forward else None
+            return choice.verdict_on_model(model, checker, batch, trains=True)
 
     # The runs
 
@@ -332,8 +330,8 @@ class _Comparison:
 
     def _sure_causes(self) -> list[str]:
         """List the causes that hold even if this sample, or its noise, hides their effect."""
-        verdict = self._verdict
-        if verdict and verdict.cause in (Cause.MIXES, Cause.STATE, Cause.OTHER_STATE):
+        verdict = self._verdict and self._verdict.in_micro_batches()
+        if verdict and verdict.cause:
             return [f"{verdict.why}, and it gets one micro-batch at a time. {_REMEDY}"]
         if verdict and verdict.batch_norms:
             return [

@@ -304,11 +304,11 @@ def test_a_loss(name):
         * (has_axis and "Cross" not in name.title() and "entropy" not in name),
     ]:
         loss = kind(**options)
-        if not table.is_loss_by_row(loss):
+        if not table.is_listed_loss(loss):
             assert name == "Circle"
             continue
         pair = [integers(2) % 2 + 1, SEQUENCES] if name == "CTC" else [targets_for(name), floats(3)]
-        assert meets_along(loss.call, pair, 0) == table.reduces(loss, pair[1])
+        assert meets_along(loss.call, pair, 0) != table.goes_by_row(loss, pair[1])
 
 
 @pytest.mark.parametrize(
@@ -328,5 +328,4 @@ def test_a_metric(name):
             for rows in parts:
                 metric.update_state(*(ops.convert_to_tensor(x[rows]) for x in (y, y_pred)))
             results.append(trial.on_host(metric.result()))
-        assert table.is_metric_by_row(metric)
-        assert np.allclose(*results, 1e-4) != table.reduces(metric, y_pred)
+        assert table.goes_by_row(metric, y_pred) is np.allclose(*results, 1e-4)

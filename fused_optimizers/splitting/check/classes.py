@@ -72,22 +72,19 @@ def _metric(metric: Any, parts: list[slice], y_true: Any, y_pred: Any) -> Any:
     return metric.result()
 
 
-def metric_adds_up(metric: Any, y_true: Any, y_pred: Any) -> bool | None:
-    """Tell whether updates on a batch's halves give the metric the batch's result."""
-    function = table.unwrapped(metric)
-    if table.is_metric_by_row(function) and not isinstance(function, keras.losses.Loss):
-        return not table.reduces(metric, y_pred)
-    return _halves_agree(metric, partial(_metric, metric), y_true, y_pred)
+def _goes_by_row(loss_or_metric: Any, y_true: Any, y_pred: Any) -> bool | None:
+    """Tell whether the table says so, or a batch's halves give the batch's result."""
+    if known := table.goes_by_row(loss_or_metric, y_pred):
+        return True
+    compute = partial(_loss if isinstance(loss_or_metric, keras.Loss) else _metric, loss_or_metric)
+    agree = _halves_agree(loss_or_metric, compute, y_true, y_pred)
+    return known if agree is None else agree
 
 
 class Tests(RowTests):
     def loss_goes_by_row(self, term: Term) -> bool:
-        if term.values is None:
-            return False
-        if table.is_loss_by_row(term.loss) and term.is_elementwise:
-            return not table.reduces(term.loss, term.y_pred)
-        agrees = _halves_agree(term.loss, partial(_loss, term.loss), term.y_true, term.y_pred)
-        return term.is_elementwise if agrees is None else agrees
+        found = term.values is not None and _goes_by_row(term.loss, term.y_true, term.y_pred)
+        return term.is_elementwise if found is None else found
 
     def watching(self, model: Model, sums: bool, note: Callable[[str], None]) -> ExitStack:
         tried: set[int] = set()
@@ -110,7 +107,7 @@ class Tests(RowTests):
         ) -> Any:
             if not (id(metric) in tried or compat.is_symbolic()):
                 tried.add(id(metric))
-                if metric_adds_up(metric, y_true, y_pred) is False:
+                if _goes_by_row(metric, y_true, y_pred) is False:
                     note(
                         f"The metric '{metric.name}' mixes rows, so its log is not the large "
                         f"batch's. {WHOLE_BATCH}"

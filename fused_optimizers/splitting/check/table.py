@@ -308,18 +308,11 @@ def hides_padding(part: Any, arguments: dict[str, Any]) -> Any:
 # Losses and metrics
 
 
-def is_loss_by_row(loss: Any) -> bool:
-    """Tell whether a loss of Keras's gives a row its value from that row, if its `axis` allows."""
+def is_listed_loss(loss: Any) -> bool:
     loss = keras.losses.get(loss) if isinstance(loss, str) else loss
     function = getattr(loss, "fn", loss)
     is_stock = compat.is_of_keras(loss) and compat.is_of_keras(function)
     return is_stock and getattr(function, "__name__", "") in _LOSSES.split()
-
-
-def is_metric_by_row(metric: Any) -> bool:
-    """Tell whether a metric of Keras's, or its function, adds up over rows if its `axis` allows."""
-    name = getattr(metric, "__name__", type(metric).__name__)
-    return is_loss_by_row(metric) or (compat.is_of_keras(metric) and name in _METRICS.split())
 
 
 def unwrapped(metric: Any) -> Any:
@@ -328,15 +321,17 @@ def unwrapped(metric: Any) -> Any:
     return compat.metric_function(metric).func if is_wrapper else metric
 
 
-def reduces(loss_or_metric: Any, y_pred: Any, axis: int = 0) -> bool:
-    """Tell whether the `axis` of one of Keras's losses or metrics is this one."""
-    own = compat.axis_of(loss_or_metric)
+def goes_by_row(loss_or_metric: Any, y_pred: Any, and_by_position: bool = False) -> bool | None:
+    """Tell whether a loss or a metric takes each row by itself. `None`: only a trial can tell."""
+    inner = unwrapped(loss_or_metric)
+    name = getattr(inner, "__name__", type(inner).__name__)
+    is_listed = is_listed_loss(inner) or (compat.is_of_keras(inner) and name in _METRICS.split())
+    # A metric that holds a loss gets one number from it, for all rows.
+    if not is_listed or (isinstance(inner, keras.Loss) and inner is not loss_or_metric):
+        return None
+    axes = keras.tree.flatten(compat.axis_of(loss_or_metric))
+    is_ctc = getattr(inner, "fn", inner) is keras.losses.ctc  # which reduces the positions
     ranks = [max(len(x.shape), 1) for x in keras.tree.flatten(y_pred) if x is not None]
-    return own is None or any(a % rank == axis for a in keras.tree.flatten(own) for rank in ranks)
-
-
-def reduces_only_classes(loss_or_metric: Any, y_pred: Any) -> bool:
-    """Tell whether one that goes by row also goes by position. CTC reduces the positions."""
-    is_ctc = isinstance(loss_or_metric, keras.losses.CTC) or "ctc" in loss_or_metric.name
-    is_other = any(reduces(loss_or_metric, y_pred, axis) for axis in (0, 1))
-    return len(y_pred.shape) == 3 and not (is_other or is_ctc)
+    if None in axes or (and_by_position and (ranks != [3] or is_ctc)):
+        return False
+    return all(axis % rank > and_by_position for axis in axes for rank in ranks)

@@ -95,6 +95,10 @@ class Verdict:
     def without(self, *causes: Cause) -> Self:
         return self.only(*(cause for cause in Cause if cause not in causes))
 
+    def in_micro_batches(self) -> Self:
+        """Keep the findings that change the result if the call gets one micro-batch at a time."""
+        return self.only(Cause.MIXES, Cause.STATE, Cause.OTHER_STATE, Cause.STATISTICS)
+
     def as_block(self) -> Self:
         """Keep the findings that rule out a second run."""
         return self.without(*_ALLOWED_IN_A_BLOCK)

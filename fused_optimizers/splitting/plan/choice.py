@@ -27,6 +27,7 @@ from ..check import table
 from ..check.calls import ShapeRun
 from ..check.checker import Checker
 from ..check.trial import CannotRun
+from ..check.verdict import Verdict
 from ..cut import arrays
 from ..cut.forward import Forward
 from ..positions.head import CannotServe, Head
@@ -74,7 +75,7 @@ def _against_the_step(model: Model, name: str, has_own_step: bool, batch: Any) -
     if model.activity_regularizer is not None:
         return "the model itself has an activity regularizer"
     for loss in keras.tree.flatten(model.loss):
-        if loss is not None and not table.is_loss_by_row(loss):
+        if loss is not None and not table.is_listed_loss(loss):
             name = getattr(loss, "name", None) or getattr(loss, "__name__", loss)
             return f"the loss '{name}' may depend on the whole batch"
     return None
@@ -118,13 +119,10 @@ def checked(
     """Finish the plan: see whether one pass is right, and how to trim it."""
     if not plan.one_pass:
         return plan
-    keywords = {"training": plan.trains} if compat.takes_training(model) else {}
-    x = keras.utils.unpack_x_y_sample_weight(batch)[0]
-    forward = call_of(plan.networks[0], x, keywords)
-    plan = replace(plan, of_model=checker.of_call(forward) if forward else None)
-    plan = _with_its_way(model, plan, checker, batch, keywords, counter)
+    plan = replace(plan, of_model=verdict_on_model(plan.networks[0], checker, batch, plan.trains))
+    plan = _with_its_way(model, plan, checker, batch, counter)
     if plan.one_pass and plan.trims:
-        return _trimmed(model, plan, checker, call_of(model, x, keywords), batch)
+        return _trimmed(model, plan, checker, _call_of(model, batch, plan.trains), batch)
     return plan
 
 
@@ -133,7 +131,6 @@ def _with_its_way(
     plan: SplitPlan,
     checker: Checker,
     batch: Any,
-    keywords: Any,
     counter: Callable[[], Counter],
 ) -> SplitPlan:
     verdict, passes = plan.of_model, plan.options.batch_norm_passes
@@ -149,13 +146,13 @@ def _with_its_way(
     if plan.name == "predict_step":
         return plan
     try:
-        terms, y_pred, against = _terms_of_the_loss(model, plan, checker, batch, keywords, counter)
+        terms, y_pred, against = _terms_of_the_loss(model, plan, checker, batch, counter)
     except CannotRun:  # with cut calls the loss runs as it does unsplit, and raises the same
         against = "the loss does not run on one row"
     if against:
         return replace(plan, one_pass=False, reason=against)
     for term in terms:
-        if not term.is_elementwise or table.reduces(term.loss, term.y_pred):
+        if not (term.is_elementwise and table.goes_by_row(term.loss, term.y_pred)):
             reason = f"the loss '{term.loss.name}' reduces over the batch's rows"
             return replace(plan, one_pass=False, reason=reason)
     return replace(
@@ -168,7 +165,6 @@ def _terms_of_the_loss(
     plan: SplitPlan,
     checker: Checker,
     batch: Any,
-    keywords: Any,
     counter: Callable[[], Counter],
 ) -> tuple[list[Term], Any, str | None]:
     """Find the shapes and masks of the loss's terms and of the outputs, without computing them.
@@ -181,11 +177,11 @@ def _terms_of_the_loss(
         terms.clear()
         with ExitStack() as stack:
             stack.enter_context(plan.by_position((x, y, sample_weight)))
-            y_pred = model(x, **keywords)
+            y_pred = model(x, **compat.training_keywords(model, plan.trains))
             stack.enter_context(watching(model, terms.append, None if plan.scores else _blank))
             compat.training_loss(model, x, y, y_pred, sample_weight)
         try:
-            copy(counter()).weight(terms, x, y, y_pred, sample_weight)  # these shapes are made up
+            copy(counter()).weight(terms, (x, y, y_pred, sample_weight))  # of made-up shapes
             found[:] = y_pred, None
         except CannotCombine as error:
             found[:] = y_pred, error.reason
@@ -238,9 +234,14 @@ def _trimmed(
     return replace(plan, padding=found)
 
 
-def call_of(model: Model, x: Any, keywords: Any) -> Forward | None:
+def verdict_on_model(model: Model, checker: Checker, batch: Any, trains: bool) -> Verdict | None:
+    forward = _call_of(model, batch, trains)
+    return checker.of_call(forward) if forward else None
+
+
+def _call_of(model: Model, batch: Any, trains: bool) -> Forward | None:
     """Catch the call of the model that Keras's step makes. Returns `None` if that fails."""
-    found = []
+    found, x = [], keras.utils.unpack_x_y_sample_weight(batch)[0]
 
     def call(stock: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         if compat.is_symbolic():
@@ -250,7 +251,7 @@ def call_of(model: Model, x: Any, keywords: Any) -> Forward | None:
 
     with compat.wrap_call(model, call):
         try:
-            model(x, **keywords)
+            model(x, **compat.training_keywords(model, trains))
         except Stop:
             return found[0]
         except Exception:  # the step will raise the same, unless it never makes this call
@@ -265,14 +266,12 @@ def _do_metrics_add_up(model: Model, y_pred: Any, terms: list[Term]) -> bool:
         if isinstance(metric, str) and metric.lower() in ("accuracy", "acc"):
             return True
         inner = table.unwrapped(metric := keras.metrics.get(metric))
-        if table.reduces(metric, y_pred) or not table.is_metric_by_row(inner):
-            return False
-        if not isinstance(inner, keras.losses.Loss):
-            return True
+        if not isinstance(inner, keras.Loss):
+            return bool(table.goes_by_row(metric, y_pred))
         # It gives one number, which one pass weighs as it does the main loss.
         is_mean = inner.reduction not in SUMS and compat.ignored_class(inner) is None
         is_by_rows = not (is_weighted or any(term.basis() for term in terms))
-        return is_mean and is_by_rows and not table.reduces(inner, y_pred)
+        return is_mean and is_by_rows and bool(table.goes_by_row(inner, y_pred))
 
     metrics = compat.metrics_as_given(model)
     return not members.is_own(model, "compute_metrics") and all(starmap(adds_up, metrics))

@@ -137,8 +137,7 @@ class SplitPlan:
         verdict, remedy = self.of_model, "Leave out `count=` and `whole_batch_loss=False`"
         if not (self.one_pass and verdict):
             return None
-        inexact = verdict.only(Cause.MIXES, Cause.STATE, Cause.OTHER_STATE, Cause.STATISTICS)
-        if inexact.cause:
+        if (inexact := verdict.in_micro_batches()).cause:
             return (
                 f"In one pass, training is not the large batch's, since {inexact.why}. {remedy}, "
                 "and it sees the whole batch."

@@ -100,11 +100,8 @@ class MetricByPosition:
 
 def _is_known(metric: Any, outputs: Tensor) -> bool:
     """Tell whether it is Keras's mean of one of Keras's functions of a position's classes."""
-    if type(metric).update_state is not keras.metrics.MeanMetricWrapper.update_state:
-        return False
-    function = compat.metric_function(metric).func
-    is_listed = table.is_metric_by_row(function) and not isinstance(function, keras.Loss)
-    return is_listed and table.reduces_only_classes(metric, outputs) and len(metric.variables) == 2
+    is_mean = type(metric).update_state is keras.metrics.MeanMetricWrapper.update_state
+    return is_mean and bool(table.goes_by_row(metric, outputs, and_by_position=True))
 
 
 class _Comparison:

@@ -17,7 +17,7 @@ from keras import ops
 from ... import compat
 from ...backends import Runner, Sum, autodiff, backend, devices
 from ...backends.base.tensors import Tensors, has_rows
-from ...model import members
+from ...model import counting, members
 from ...model.counting import Count
 from ...protocols import Model, Tensor
 from ...shadowing import shadowed, wrapped
@@ -88,9 +88,6 @@ class Scores:
         self.ignored = compat.ignored_class(self.loss) if has_mask else None
         # Whether the loss masks positions by a rule that only a run of it shows.
         self.has_own_mask = has_mask and self.ignored is None
-        is_known = table.is_loss_by_row(self.loss) and table.reduces_only_classes(
-            self.loss, sample[1]
-        )
         if head and not has_rows(values):
             self.count = count
             self._require_sum_over_positions(*sample)
@@ -99,7 +96,7 @@ class Scores:
                 f"the loss '{self.loss.name}' gives {tuple(values.shape)} values for 4 positions",
                 _BY_POSITION,
             )
-        elif not is_known:
+        elif not table.goes_by_row(self.loss, sample[1], and_by_position=True):
             require_by_position(self.loss, self._loss_values, sample, _BY_POSITION)
         if callable(count) and count(*_for_count(*sample)) != count(*_for_count(sample[0], None)):
             raise CannotServe(
@@ -122,8 +119,8 @@ class Scores:
         return type(self.loss).call(self.loss, *pair)
 
     def divisor(self, batch: Any, outputs: Tensor) -> Tensor:
-        count = self.count(*_for_count(batch, outputs)) if callable(self.count) else 1
-        return ops.cast(count, self.loss.dtype)
+        count = counting.divisor(self.count or "sum", None, _for_count(batch, outputs))
+        return ops.cast(1 if count is None else count, self.loss.dtype)
 
     def _shares(self, batch: Any, outputs: Tensor) -> Tensor:
         """Spread the sum behind a loss that is one number evenly over the positions."""

@@ -335,7 +335,7 @@ def of_step(
     blanks = dict.fromkeys([*(x for x in ignored if x is not None), 0, -100, -1] * bool(targets))
     negative = [x for key in targets if (x := on_host(tensors[key]).min()) < 0]
     keys, differing = (*padding.inputs, *targets, *weights), ["loss"]
-    keywords = {"training": call.form[1].get("training")} if compat.takes_training(model) else {}
+    keywords = compat.training_keywords(model, call.form[1].get("training"))
     for blank in (None, *negative[:1], *blanks):
         more = () if blank is None else tuple(Source(key, blank) for key in targets)
         if not (candidate := replace(in_step, sources=sources + more)).sources:
