@@ -15,7 +15,7 @@ from .errors import ConfigError, WriteError
 from .output import MODEL, PLOT, History, Output, cause_of
 from .preparation import Prepared
 from .resuming import Checkpointer
-from .signals import Stop
+from .signals import StopRequest
 from .summary import bytes_in, describe
 
 _UNCHECKED = (
@@ -43,7 +43,9 @@ def _resolved(prepared: Prepared, folder: Path) -> tuple[dict[str, Any], dict[st
     return config, settings
 
 
-def train(prepared: Prepared, folder: Path, output: Output, resume: bool, stop: Stop) -> None:
+def train(
+    prepared: Prepared, folder: Path, output: Output, resume: bool, stop: StopRequest
+) -> None:
     report = preflight.run(prepared, output.folder)
     output.require_space(bytes_in([*prepared.model.variables, *prepared.optimizer.variables]))
     checkpointer = Checkpointer(prepared, output, stop, *_resolved(prepared, folder))

@@ -13,7 +13,7 @@ from .. import __version__
 from . import devices, reading, schema, sources
 from .errors import ConfigError, WriteError
 from .output import Output
-from .signals import Stop
+from .signals import StopRequest
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -41,7 +41,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _run(arguments: argparse.Namespace, stop: Stop, held: ExitStack) -> None:
+def _run(arguments: argparse.Namespace, stop: StopRequest, held: ExitStack) -> None:
     content = reading.read(arguments.config)
     for setting in arguments.set:
         reading.override(content, setting)
@@ -80,7 +80,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if arguments.command == "schema":
         print(json.dumps(schema.Run.model_json_schema(), indent=2))
         return 0
-    stop = Stop()
+    stop = StopRequest()
     try:
         with ExitStack() as held, warnings.catch_warnings():
             warnings.showwarning = _one_line

@@ -20,7 +20,7 @@ from .errors import ConfigError, blaming
 from .output import History, Output
 from .position import Position, checksum
 from .preparation import Prepared
-from .signals import Stop
+from .signals import StopRequest
 
 # Settings that leave the steps already made as they are.
 _MAY_CHANGE = (
@@ -76,7 +76,7 @@ class Checkpointer(keras.callbacks.Callback):
         self,
         prepared: Prepared,
         output: Output,
-        stop: Stop,
+        stop: StopRequest,
         config: dict[str, Any],
         settings: dict[str, Any],
     ) -> None:

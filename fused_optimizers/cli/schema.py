@@ -62,7 +62,7 @@ Text = Annotated[str, Field(min_length=1)]
 AnyCase = BeforeValidator(_name)
 
 
-class Section(pydantic.BaseModel):
+class Keys(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(extra="forbid", use_attribute_docstrings=True)
 
     @pydantic.model_validator(mode="before")
@@ -87,7 +87,7 @@ class _KeyFault(ValueError):
         self.key = key
 
 
-class Object(Section):
+class Object(Keys):
     """A Keras object, as `keras.saving.serialize_keras_object` writes it."""
 
     class_name: Text
@@ -104,7 +104,7 @@ class Object(Section):
         return {} if value is None else value
 
 
-class Call(Section):
+class Call(Keys):
     """A function or class with its arguments. Relative paths start at this file's folder."""
 
     function: Text
@@ -171,7 +171,7 @@ PerOutput = Annotated[
 ]
 
 
-class Compile(Section):
+class Compile(Keys):
     """The arguments of `model.compile`."""
 
     optimizer: Named
@@ -185,7 +185,7 @@ class Compile(Section):
     steps_per_execution: Count = 1
 
 
-class Fit(Section):
+class Fit(Keys):
     """The arguments of `model.fit`, and how its batches form windows."""
 
     batch_size: Count
@@ -248,7 +248,7 @@ class Fit(Section):
         return self
 
 
-class Distribute(Section):
+class Distribute(Keys):
     """Data parallelism on one machine."""
 
     strategy: Annotated[Literal["mirrored", "data_parallel"], AnyCase]
@@ -267,7 +267,7 @@ _CHOICES = {
 }
 
 
-class Run(Section):
+class Run(Keys):
     """A training run of fused-optimizers. Paths are relative to this file."""
 
     model: Source
@@ -293,7 +293,7 @@ def calls_in(value: Any, key: str = "") -> Iterator[tuple[str, Call]]:
         children = {f"arguments.{name}": item for name, item in call.arguments.items()}
     elif isinstance(value, Object):
         children = {f"config.{n}": v for n, v in value.config.items() if matching(n, IN_OBJECTS)}
-    elif isinstance(value, Section | dict | list):
+    elif isinstance(value, Keys | dict | list):
         children = dict(enumerate(value) if isinstance(value, list) else value)
     for name, child in children.items():
         yield from calls_in(child, f"{key}.{name}".lstrip("."))
@@ -306,7 +306,7 @@ def coerced(key: str, value: Any, kind: Any, wanted: str) -> Any:
         raise ConfigError(key, f"should be {wanted}; found {value!r}.") from None
 
 
-Valid = TypeVar("Valid", bound=Section)
+Valid = TypeVar("Valid", bound=Keys)
 
 
 def validate(data: dict[str, Any], section: type[Valid], at: str = "") -> Valid:

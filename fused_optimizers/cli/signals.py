@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from types import FrameType
 
 
-class Stop:
+class StopRequest:
     def __init__(self) -> None:
         self._process = os.getpid()
         self._can_wait = False

@@ -16,7 +16,7 @@ from .window import IN_BUFFER, Window
 _LARGEST_WEIGHT = float(np.finfo("float32").max)
 
 
-def is_tensor(gradient: Tensor | None) -> bool:
+def is_given(gradient: Tensor | None) -> bool:
     return gradient is not None and gradient is not IN_BUFFER
 
 
@@ -30,11 +30,11 @@ def checked_gradients(
             f"Received: {len(gradients)} gradients for {len(variables)} variables"
         )
     tensors = [
-        backend.gradient(gradient, variable) if is_tensor(gradient) else gradient
+        backend.gradient(gradient, variable) if is_given(gradient) else gradient
         for gradient, variable in zip(gradients, variables, strict=True)
     ]
     for gradient, variable in zip(tensors, variables, strict=True):
-        if is_tensor(gradient) and not _has_shape(gradient, tuple(variable.shape)):
+        if is_given(gradient) and not _has_shape(gradient, tuple(variable.shape)):
             raise ValueError(
                 f"{source} must give each variable a gradient of its own shape, and "
                 f"'{name_of(variable)}' has shape {tuple(variable.shape)}. "

@@ -68,7 +68,7 @@ def _gap(value: Tensor, dtype: str) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Split(Format):
+class WithResidual(Format):
     """Stores a 16-bit weight, and an integer residual that holds the next bits.
 
     The residual counts parts of the gap to the next weight, so it stays within the rounding of any
@@ -110,7 +110,7 @@ class Split(Format):
 
     def residual_for(self, weight: Tensor, other: Tensor) -> Tensor:
         """Convert a residual of another dtype, or a float that is added to the weight."""
-        bits = None if is_float(other) else Split(self.dtype, dtype_of(other)).bits
+        bits = None if is_float(other) else WithResidual(self.dtype, dtype_of(other)).bits
         weight, other = (ops.cast(x, "float32") for x in (weight, other))
         share = other * 2.0**-bits if bits else other / _gap(weight + other, self.dtype)
         half = 2.0 ** (self.bits - 1)

@@ -20,7 +20,7 @@ from ..compat import is_overwritten, name_of
 from ..protocols import Operand, Optimizer, Tensor, Variable
 from ..shadowing import shadowed
 from . import formats
-from .formats import PLAIN, Codes, Format, Mirrored, Split
+from .formats import PLAIN, Codes, Format, Mirrored, WithResidual
 from .views import Residual, StandIn, Stored, View, weight_for
 
 # Smaller variables keep float32 state. They hold few of a model's weights.
@@ -49,7 +49,7 @@ def format_of(optimizer: Any, weight: Variable, name: str | None, bits: int) -> 
         if name:
             return Mirrored(dtype_of(weight))
         residual = "int32" if backend.is_split_over_ranks(weight) else "int16"
-        return Split(dtype_of(weight), "int8" if _has_codes(weight, bits) else residual)
+        return WithResidual(dtype_of(weight), "int8" if _has_codes(weight, bits) else residual)
     return formats.codes_for(optimizer, name) if _has_codes(weight, bits) else PLAIN
 
 
@@ -91,7 +91,7 @@ class Storage:
                 f"weight '{name_of(weight)}'"
             )
         stored = Stored(self, format_of(self._optimizer, weight, None, self._bits), [weight])
-        if isinstance(stored.format, Split):
+        if isinstance(stored.format, WithResidual):
             residual = _zeros_like(weight, stored.format.residual, "residual")
             compat.set_path(residual, name_of(weight))
             stored.variables.append(_as(Residual, residual, stored))

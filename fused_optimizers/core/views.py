@@ -15,10 +15,10 @@ from ..backends import backend
 from ..backends.base.tensors import dtype_of, is_float
 from ..protocols import Operand, Tensor, Variable
 from ..shadowing import shadowed
-from .formats import PLAIN, Format, Split
+from .formats import PLAIN, Format, WithResidual
 
 
-class Owner(Protocol):
+class Store(Protocol):
     """Lists what the views need of their `Storage`."""
 
     is_open: bool
@@ -31,7 +31,7 @@ class Owner(Protocol):
 class Stored:
     """Holds one float32 array in the variables of its format."""
 
-    def __init__(self, storage: Owner, format: Format, variables: list[Variable]) -> None:
+    def __init__(self, storage: Store, format: Format, variables: list[Variable]) -> None:
         self.storage, self.format, self.variables = storage, format, variables
         self.shape = tuple(variables[0].shape)
         # The unpacked value, for as long as it counts in place of the stored one.
@@ -120,7 +120,7 @@ class Residual(keras.Variable):
 
     def assign(self, value: Any) -> Any:
         dtype = dtype_of(value) if hasattr(value, "dtype") else self.dtype
-        if dtype != self.dtype and isinstance(format := self.stored.format, Split):
+        if dtype != self.dtype and isinstance(format := self.stored.format, WithResidual):
             value = format.residual_for(self.stored.read()[0], backend.tensor_of(value))
         return super().assign(value)
 

@@ -186,5 +186,5 @@ def state_of(layers: Sequence[Any]) -> list[Variable]:
     return [v for layer in layers for v in compat.own_weights(layer)[1] if "int8" not in v.dtype]
 
 
-def size_of(variables: Sequence[Variable]) -> int:
+def count_numbers(variables: Sequence[Variable]) -> int:
     return sum(math.prod(variable.shape) for variable in variables)

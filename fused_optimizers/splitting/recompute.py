@@ -38,7 +38,7 @@ class Stretch:
     nodes: Sequence[Any]
 
 
-def name_of(block: Any) -> str:
+def block_label(block: Any) -> str:
     if not isinstance(block, Stretch):
         return label(block)
     return f"'{block.nodes[0].operation.name}' to '{block.nodes[-1].operation.name}'"

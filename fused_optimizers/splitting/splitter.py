@@ -23,7 +23,7 @@ from .check.outside import Settings
 from .cut.calls import CutCalls, Cutting
 from .cut.recomputation import MakeSum
 from .one_pass import passes
-from .one_pass.micro_step import Attempt, BatchRecord
+from .one_pass.micro_step import BatchRecord, RunningBatch
 from .plan import choice
 from .plan.plan import SplitOptions, SplitPlan
 from .plan.reporting import Reporter, explain
@@ -32,7 +32,7 @@ from .recompute import RecomputedBlocks
 from .trim_padding import padding
 
 
-def rows_of(batch: Any) -> int:
+def batch_size_of(batch: Any) -> int:
     return next((x.shape[0] for x in keras.tree.flatten(batch) if has_rows(x)), 0)
 
 
@@ -54,7 +54,7 @@ class Splitter:
         # By step: the plan for each kind of batch, and the plan in use.
         self._plans: dict[str, dict[Any, SplitPlan]] = {}
         self._current: dict[str, SplitPlan] = {}
-        self._attempt = Attempt()
+        self._running = RunningBatch()
         # The verdicts by kind of call; and for eager steps, the values on which they rest.
         self._known: dict[Any, Any] = {}
         self._settings: Settings | None = None
@@ -124,8 +124,8 @@ class Splitter:
 
     def _is_one_part(self, plan: SplitPlan) -> bool:
         """Tell whether the running batch is one part, so that its blocks see all its rows."""
-        batch = self._attempt.batch if plan.blocks and not plan.one_pass else None
-        return batch is not None and rows_of(batch) <= self._size_for(plan.name)
+        batch = self._running.batch if plan.blocks and not plan.one_pass else None
+        return batch is not None and batch_size_of(batch) <= self._size_for(plan.name)
 
     def _weighs(self, plan: SplitPlan) -> bool:
         ours = find_all(self._model.optimizer) if plan.trains else []
@@ -135,19 +135,19 @@ class Splitter:
     def attempt(self, name: str, execution: Execution, call: Callable[[], Any]) -> Any:
         """Plan the step for this execution's batch, make the call, and report on it."""
         batch = devices.local_batch(self._model, execution.batches[0])
-        attempt = Attempt(batch, execution.state)
+        running = RunningBatch(batch, execution.state)
         with (
-            shadowed(self, _attempt=attempt),
+            shadowed(self, _running=running),
             self._following_settings(),
             self.reporter.starting(name),
         ):
             plan = self.prepare(name, execution)
             if not self._serves_verify:
                 size = self._size_for(name)
-                self._attempt.before_passes = partial(
+                self._running.before_passes = partial(
                     self.reporter.before_passes, plan, batch, size
                 )
-                self._attempt.before_passes(
+                self._running.before_passes(
                     () if self.reporter.has_cut(name) else plan.batch_norms()
                 )
             try:
@@ -171,7 +171,7 @@ class Splitter:
         model, batch = self._model, devices.local_batch(self._model, execution.batches[0])
         plans, kind = self._plans.setdefault(name, {}), self._kind_of(name, batch)
         # One row shows less than two, so its plan serves no larger batch.
-        key = kind, (kind, True) in plans or rows_of(batch) > 1
+        key = kind, (kind, True) in plans or batch_size_of(batch) > 1
         if key not in plans:
             with Runner.readable(model, execution.state):
                 draft = choice.for_long_rows(model, self._draft(name, batch), batch)
@@ -254,7 +254,7 @@ class Splitter:
                 counter, is_weighed = self._counter(plan), self._is_weighed(plan)
                 around = partial(self._around, plan, arguments[0])
                 record = BatchRecord(
-                    plan, self._attempt, counter, is_weighed, self._serves_verify, around
+                    plan, self._running, counter, is_weighed, self._serves_verify, around
                 )
                 return passes.run(self._model, step, arguments, size, record)
             stack.enter_context(self._around(plan, arguments[0], arguments[-1], CutCalls, size))
@@ -277,13 +277,13 @@ class Splitter:
         """Put on the hooks that the plan needs, for a step on this batch. `state` is JAX's."""
         with ExitStack() as stack:
             if calls or plan.blocks:
-                real = None if Runner.is_eager() else self._attempt.batch
-                checker = self._checker(plan, batch, real, self._attempt.state)
+                real = None if Runner.is_eager() else self._running.batch
+                checker = self._checker(plan, batch, real, self._running.state)
                 blocks = stack.enter_context(RecomputedBlocks(plan.blocks, checker, make_sum))
             if calls:
                 is_real = calls is CutCalls and self._checker_type is Checker
                 is_one_part = is_real and self._is_one_part(plan)
-                of_passes = plan.options.batch_norm_passes, self._attempt.before_passes
+                of_passes = plan.options.batch_norm_passes, self._running.before_passes
                 cutting = Cutting(size, plan.way, *of_passes, is_real and plan.trims, is_one_part)
                 stack.enter_context(calls(self._model, plan.networks, blocks, cutting))
             backward = Backward(partial(self._scale_loss, state), make_sum)

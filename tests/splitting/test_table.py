@@ -178,7 +178,7 @@ def meets_along(call, inputs, axis):
 
 def assert_agrees(part, call, inputs, arguments):
     shapes = [x.shape for x in keras.tree.flatten(inputs)]
-    described = table.Call(arguments, shapes)
+    described = table.CallShapes(arguments, shapes)
     axes = table.mixed_axes(part, described)
     if axes is None:  # it is tried, which only those need that move or mix rows
         assert meets_along(call, inputs, 0)

@@ -22,7 +22,7 @@ from .. import batch_norm
 from ..check.checker import AssumingClean
 from ..cut.calls import SampledCalls
 from ..plan.plan import SplitOptions, SplitPlan
-from ..splitter import Splitter, rows_of
+from ..splitter import Splitter, batch_size_of
 from .sizing import Sizer
 
 _POSITIONS = 128
@@ -74,7 +74,7 @@ class AutoSplitter(Splitter):
                 if not self._sizer.halve(name, setting, execution, error, shrink):
                     raise
             undo()
-            self._attempt.is_retry = True  # on this rank alone, perhaps
+            self._running.is_retry = True  # on this rank alone, perhaps
             gc.collect()  # Keras may keep the failed activations in a reference cycle
             self._plan_for(name, execution)
         self._sizer.agree(name)
@@ -134,7 +134,7 @@ class AutoSplitter(Splitter):
 
     def _preferring_the_whole_batch(self, plan: SplitPlan, execution: Execution) -> SplitPlan:
         """Recompute the whole batch if it fits: BatchNormalization's passes are far slower."""
-        name, options, batch = plan.name, plan.options, np.zeros(rows_of(self._attempt.batch))
+        name, options, batch = plan.name, plan.options, np.zeros(batch_size_of(self._running.batch))
         if plan.one_pass or options.recompute or not plan.trains or self._has_tried_the_whole_batch:
             return plan
         passes, layers = options.batch_norm_passes, members.layers_in(plan.roots)

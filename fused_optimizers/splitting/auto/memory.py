@@ -13,7 +13,7 @@ from ... import compat
 from ...backends.base.memory import bytes_of, return_freed_memory
 from ...core.rules import rule_of
 from ...core.storage import format_of
-from ...model import members
+from ...model.members import count_numbers
 from ...optimizers.accumulating import Accumulating
 from ...protocols import Model, Variable
 
@@ -79,9 +79,9 @@ def _bytes_of_state(optimizer: Any, weights: list[Variable]) -> float:
     clone.build([weight := keras.Variable("zeros", (64, 64), name="w")])
     if not is_ours:
         own = sum(math.prod(v.shape) * _itemsize(v) for v in weights)
-        return members.size_of(clone.variables) / members.size_of([weight]) * own
+        return count_numbers(clone.variables) / count_numbers([weight]) * own
     state = [v for v in clone.variables if v.shape == weight.shape]
-    others = (members.size_of(clone.variables) - members.size_of(state)) / members.size_of([weight])
+    others = (count_numbers(clone.variables) - count_numbers(state)) / count_numbers([weight])
     total = (others + optimizer._window.has_buffer) * bytes_of(weights)
     names = [v.name.removeprefix(f"{weight.name}_") for v in state]
     for each in weights:

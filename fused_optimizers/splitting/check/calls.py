@@ -18,7 +18,7 @@ from ...backends.base.tensors import Tensors, has_rows, is_float
 from ..cut import arrays
 from ..cut.forward import Forward
 from . import kinds, outside, table
-from .rows import Comparison, Member, shapes_key
+from .rows import Member, RowComparison, shapes_key
 from .trial import (
     CannotRun,
     Context,
@@ -128,7 +128,7 @@ def verdict_on(forward: Forward, cut: tuple[str, ...], context: Context) -> Verd
 class _Check:
     def __init__(self, forward: Forward, cut: tuple[str, ...], context: Context) -> None:
         self._trial, self._context = Trial(forward, cut, context), context
-        self._comparison = Comparison(self._trial)
+        self._comparison = RowComparison(self._trial)
         callee = forward.callee
         is_known = table.is_container(callee) or table.is_listed(callee)
         self._has_own_code = not (
@@ -183,7 +183,7 @@ class _Check:
         cut = tuple(k for k in lengths if k in others and others[k].shape[:1] != (lengths[k],))
         shapes = [tuple(inputs[key].shape) for key in cut]
         shared = [tuple(x.shape) for key, x in inputs.items() if key not in cut]
-        described = table.Call(call.arguments, shapes, shared)
+        described = table.CallShapes(call.arguments, shapes, shared)
         is_even = len({lengths[key] for key in cut}) == 1
         if not (alone and is_even) or any(
             inputs[k].shape[1:] != others[k].shape[1:] for k in inputs

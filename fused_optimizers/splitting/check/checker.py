@@ -27,7 +27,7 @@ MOST_ROWS = 4
 class Verdicts:
     """Records what was found for the calls of one step. An entry is never changed."""
 
-    # By `signature_of` a layer's call. A graph has a verdict for each node, or `None`.
+    # By `call_key` a layer's call. A graph has a verdict for each node, or `None`.
     of_calls: dict[Any, Verdict] = field(default_factory=dict)
     of_graphs: dict[Any, list[Verdict | None]] = field(default_factory=dict)
     # Whether each block can be recomputed.
@@ -42,7 +42,7 @@ class Verdicts:
         return [*self.of_calls.values(), *filter(None, nodes)]
 
 
-def signature_of(callee: Any, form: Any) -> tuple[Any, ...]:
+def call_key(callee: Any, form: Any) -> tuple[Any, ...]:
     """Return a key that is equal for the calls of one layer that share a verdict.
 
     A layer's `__call__` adds `mask=None`, and `stateless_call` does not. Those are one call.
@@ -89,14 +89,14 @@ class Checker:
         self._rank = 0
 
     def of_call(self, forward: Forward, *allowed: Cause) -> Verdict:
-        signature = signature_of(forward.callee, forward.form)
+        signature = call_key(forward.callee, forward.form)
         if signature not in self.verdicts.of_calls:
             self.verdicts.of_calls[signature] = self.check(forward).without(*allowed)
         return self.verdicts.of_calls[signature]
 
     def of_block(self, forward: Forward) -> Verdict:
         """Check that the block can be run again. If so, its verdict has no `cause`."""
-        signature = *map(id, forward.callees), signature_of(forward.callee, forward.form)
+        signature = *map(id, forward.callees), call_key(forward.callee, forward.form)
         if signature not in self.verdicts.of_blocks:
             # A block may run in a micro-batch, whose arrays are shorter than those they stand for.
             verdict = self.check(forward, lambda x: x.shape[0] or self.length_of(x))

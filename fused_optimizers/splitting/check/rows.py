@@ -51,7 +51,7 @@ class _Seen(NamedTuple):
     sketch: np.ndarray
 
 
-Run = dict[Any, _Seen]
+Sketches = dict[Any, _Seen]
 
 
 def shapes_key(part: Any, inputs: Tensors) -> Any:
@@ -66,7 +66,7 @@ def _sketch(tensor: Any) -> np.ndarray:
     return rows.reshape(len(rows), rows.shape[1] // _SKETCH, _SKETCH).sum(1)
 
 
-class Comparison:
+class RowComparison:
     """Collects the findings on one call: those of its members, and those of runs of its code."""
 
     def __init__(self, trial: Trial) -> None:
@@ -202,7 +202,7 @@ class Comparison:
             self._run(inputs)  # the operations of a plain run are the ones to look at
         trial.writes_outside |= self._has_survivors()
 
-    def _mixer(self, inputs: dict[str, Any], together: Run, rows: tuple[int, ...]) -> Any:
+    def _mixer(self, inputs: dict[str, Any], together: Sketches, rows: tuple[int, ...]) -> Any:
         """Return the first part in which one of these rows changes with the others, or `None`."""
         trial = self._trial
         for row in rows:
@@ -223,7 +223,7 @@ class Comparison:
                     break
         return None
 
-    def _first_change(self, these: Run, those: Run, row: Any, keys: set[Any]) -> Any:
+    def _first_change(self, these: Sketches, those: Sketches, row: Any, keys: set[Any]) -> Any:
         # An accelerator may add in any order, so equal runs need not give equal bits there.
         noise = 0 if self._trial.attempt.on_host else self._trial.tolerance(1e-4)
         for key, seen in these.items():
@@ -261,16 +261,16 @@ class Comparison:
 
     # One run
 
-    def _try(self, inputs: Mapping[str, Any]) -> Run | None:
+    def _try(self, inputs: Mapping[str, Any]) -> Sketches | None:
         """Run the call on rows that the user's layer may refuse, with an error of any type."""
         try:
             return self._run(inputs)
         except Exception:
             return None
 
-    def _run(self, inputs: Mapping[str, Any], for_shapes: Hook | None = None) -> Run:
+    def _run(self, inputs: Mapping[str, Any], for_shapes: Hook | None = None) -> Sketches:
         trial, forward = self._trial, self._forward
-        self._seen, self._calls = Run(), Counter[int]()
+        self._seen, self._calls = Sketches(), Counter[int]()
         self._for_shapes, trial.hook = for_shapes, self._call
         before = list(map(_contents, forward.layers))
         with ExitStack() as stack:

@@ -18,7 +18,7 @@ from .verdict import Cause
 Axes = Iterable[int] | int | None
 
 
-class Call(NamedTuple):
+class CallShapes(NamedTuple):
     """Describes a call by its arguments, and by the shapes of those with rows and of the others."""
 
     arguments: dict[str, Any]
@@ -33,12 +33,12 @@ class Call(NamedTuple):
         return range(axis % self.rank + 1, self.rank)
 
 
-def _named(name: str) -> Callable[[Any, Call], Axes]:
+def _named(name: str) -> Callable[[Any, CallShapes], Axes]:
     """Make the entry of a type whose attribute names its axes, or with `None` all of them."""
     return lambda x, call: range(call.rank) if getattr(x, name) is None else getattr(x, name)
 
 
-def _broadcast(_: Any, call: Call) -> Axes:
+def _broadcast(_: Any, call: CallShapes) -> Axes:
     """Return the axes along which the inputs differ in size, or a shared one is no constant."""
     if any(len(x) != call.rank for x in call.rows) or any(len(x) > call.rank for x in call.shared):
         return None
@@ -46,16 +46,16 @@ def _broadcast(_: Any, call: Call) -> Axes:
     return shared + [i for i in call.after() if len({x[i] for x in call.rows}) > 1]
 
 
-def _merge(layer: Any, call: Call) -> Axes:
+def _merge(layer: Any, call: CallShapes) -> Axes:
     return call.after() if (axes := _broadcast(layer, call)) is None else axes
 
 
-def _convolution(layer: Any, call: Call) -> Axes:
+def _convolution(layer: Any, call: CallShapes) -> Axes:
     is_pointwise = set(layer.kernel_size) == set(layer.strides) == {1}
     return -1 if is_pointwise and layer.data_format == "channels_last" else call.after()
 
 
-def _equation(equation: str, call: Call) -> Axes:
+def _equation(equation: str, call: CallShapes) -> Axes:
     """Return the axes from the first one on that does not keep its place in an einsum."""
     given, arrow, result = equation.replace(" ", "").partition("->")
     inputs = given.split(",")
@@ -72,7 +72,7 @@ def _equation(equation: str, call: Call) -> Axes:
     return ()
 
 
-def _attention(layer: Any, call: Call) -> Axes:
+def _attention(layer: Any, call: CallShapes) -> Axes:
     mask = call.arguments.get("attention_mask")
     axes = keras.tree.flatten(getattr(layer, "attention_axes", None) or 1)
     if call.rank < 3 or (mask is not None and len(mask.shape) < 3):
@@ -80,34 +80,34 @@ def _attention(layer: Any, call: Call) -> Axes:
     return [*axes, *call.after()]
 
 
-def _dropout(layer: Any, call: Call) -> Axes:
+def _dropout(layer: Any, call: CallShapes) -> Axes:
     return () if (getattr(layer, "noise_shape", None) or [1])[0] in (None, 1) else None
 
 
-def _lookup(layer: Any, call: Call) -> Axes:
+def _lookup(layer: Any, call: CallShapes) -> Axes:
     return () if layer.output_mode == "int" else -1
 
 
-def _image(_: Any, call: Call) -> Axes:
+def _image(_: Any, call: CallShapes) -> Axes:
     return call.after() if {len(x) for x in call.rows} == {4} else None
 
 
-def _mixing_images(_: Any, call: Call) -> Axes:
+def _mixing_images(_: Any, call: CallShapes) -> Axes:
     return range(call.rank) if call.arguments.get("training") else _image(_, call)
 
 
-def _time_distributed(layer: Any, call: Call) -> Axes:
-    inner = Call(call.arguments, [(call.rows[0][0], *call.rows[0][2:])])
+def _time_distributed(layer: Any, call: CallShapes) -> Axes:
+    inner = CallShapes(call.arguments, [(call.rows[0][0], *call.rows[0][2:])])
     axes = mixed_axes(layer.layer, inner) if call.rank > 2 else None
     return None if axes is None or 0 in axes else [axis + 1 for axis in axes]
 
 
-def _new_axis(operation: Any, call: Call) -> Axes:
+def _new_axis(operation: Any, call: CallShapes) -> Axes:
     axes = [axis % (call.rank + 1) for axis in keras.tree.flatten(operation.axis)]
     return range(axes[0], call.rank) if len(axes) == 1 else None
 
 
-def _get_item(_: Any, call: Call) -> Axes:
+def _get_item(_: Any, call: CallShapes) -> Axes:
     key = call.arguments["key"]
     keys = key if isinstance(key, tuple) else (key,)
     if not all(isinstance(x, int | slice | type(...) | None) for x in keys):
@@ -117,13 +117,13 @@ def _get_item(_: Any, call: Call) -> Axes:
     return range(next((i for i, x in enumerate(keys) if x != slice(None)), call.rank), call.rank)
 
 
-def _reshape(operation: Any, call: Call) -> Axes:
+def _reshape(operation: Any, call: CallShapes) -> Axes:
     (first, *rest), sizes = operation.newshape, call.rows[0][1:]
     keeps_rows = first == -1 and None not in sizes and math.prod(rest) == math.prod(sizes)
     return call.after() if keeps_rows else None
 
 
-_LAYERS: dict[str, Callable[[Any, Call], Axes]] = {
+_LAYERS: dict[str, Callable[[Any, CallShapes], Axes]] = {
     "Identity ELU LeakyReLU ReLU Embedding Rescaling ActivityRegularization": lambda *_: (),
     "Dense TernaryDense Activation Masking": lambda *_: -1,
     "ReversibleEmbedding": lambda _, call: -1 if call.arguments.get("reverse") else (),
@@ -157,7 +157,7 @@ _LAYERS: dict[str, Callable[[Any, Call], Axes]] = {
     # Equalization takes one histogram of the whole batch, and the last two may choose it.
     "MixUp CutMix Mosaic Equalization RandAugment AugMix": _mixing_images,
 }
-_OPERATIONS: dict[str, Callable[[Any, Call], Axes]] = {
+_OPERATIONS: dict[str, Callable[[Any, CallShapes], Axes]] = {
     """Add Subtract Multiply Divide TrueDivide DivideNoNan FloorDivide Mod Power Maximum Minimum
     Negative Absolute Sign Square Sqrt Rsqrt Reciprocal Exp Expm1 Log Log1p Sin Cos Tanh Erf Floor
     Ceil Round Clip Equal NotEqual Less LessEqual Greater GreaterEqual LogicalAnd LogicalOr
@@ -207,7 +207,7 @@ def _is_stock(part: Any) -> bool:
     return is_of_keras and not compat.has_own_call(part)
 
 
-def _entry(part: Any) -> Callable[[Any, Call], Axes] | None:
+def _entry(part: Any) -> Callable[[Any, CallShapes], Axes] | None:
     if not isinstance(part, keras.Layer):
         return OPERATIONS.get(type(part).__name__) if _is_stock(part) else None
     inner = compat.all_layers(part)
@@ -232,7 +232,7 @@ def is_container(part: Any) -> bool:
     return isinstance(part, kinds) and compat.is_of_keras(call) and not compat.has_own_call(part)
 
 
-def mixed_axes(part: Any, call: Call) -> frozenset[int] | None:
+def mixed_axes(part: Any, call: CallShapes) -> frozenset[int] | None:
     """Return the axes along which values meet in this call, or `None` if it must be tried."""
     entry = _entry(part)
     if entry is None or not call.rows or not call.rank or (call.shared and entry is not _broadcast):
@@ -244,13 +244,13 @@ def mixed_axes(part: Any, call: Call) -> frozenset[int] | None:
     return None if 0 in axes and (call.rank < 2 or not isinstance(part, keras.Layer)) else axes
 
 
-def call_in_training(node: Any) -> Call:
+def call_in_training(node: Any) -> CallShapes:
     """Describe a listed node of a graph, whose symbolic tensors all have rows."""
     given = node.arguments.args, node.arguments.kwargs
     leaves = [x for x in keras.tree.flatten(given) if hasattr(x, "shape")]
     rows = [tuple(x.shape) for x in leaves if isinstance(x, keras.KerasTensor)]
     shared = [tuple(x.shape) for x in leaves if not isinstance(x, keras.KerasTensor)]
-    return Call(arguments_of(node.operation, *given) | {"training": True}, rows, shared)
+    return CallShapes(arguments_of(node.operation, *given) | {"training": True}, rows, shared)
 
 
 def arguments_of(part: Any, arguments: Any, keywords: Any) -> dict[str, Any]:
@@ -273,7 +273,7 @@ def keeps_rows_apart(part: Any) -> bool:
     return graph is not None and all(map(is_by_row, compat.nodes_of(graph)))
 
 
-def cause_in(part: Any, call: Call, axes: frozenset[int]) -> Cause | None:
+def cause_in(part: Any, call: CallShapes, axes: frozenset[int]) -> Cause | None:
     """Return why a call that the table knows is not clean. BatchNormalization is, in passes."""
     trains = call.arguments.get("training")
     if isinstance(part, keras.layers.SpectralNormalization):
@@ -283,7 +283,7 @@ def cause_in(part: Any, call: Call, axes: frozenset[int]) -> Cause | None:
     return Cause.MIXES if 0 in axes else None
 
 
-def takes_statistics(part: Any, call: Call) -> bool:
+def takes_statistics(part: Any, call: CallShapes) -> bool:
     is_norm = isinstance(part, keras.layers.BatchNormalization)
     return bool(is_norm and part.trainable and call.arguments.get("training"))
 

@@ -20,7 +20,7 @@ from ...protocols import Model
 from ...shadowing import shadowed
 from .. import batch_norm
 from ..check.calls import by_type
-from ..check.checker import signature_of
+from ..check.checker import call_key
 from ..check.verdict import Cause, Verdict, label, whole
 from ..recompute import RecomputedBlocks
 from ..trim_padding import checks, padding
@@ -91,7 +91,7 @@ class CutCalls(ExitStack):
         if given:
             forward = Forward([layer], partial(self.inside, stock), (arguments, keywords), True)
             if verdict := by_type(forward) or self._lone_batch_norm(forward):
-                self.checker.verdicts.of_calls.setdefault(signature_of(layer, None), verdict)
+                self.checker.verdicts.of_calls.setdefault(call_key(layer, None), verdict)
             elif not (verdict := self.if_trimmed(self.checker.of_call(forward, Cause.AXIS))).cause:
                 forward.row_axes = dict(verdict.row_axes)
                 return self.cut(forward, verdict, self.padding(forward, verdict))
@@ -120,7 +120,7 @@ class CutCalls(ExitStack):
         if not self._cutting.trims:
             return None
         known = self.checker.verdicts.paddings
-        signature = *map(id, forward.callees), signature_of(forward.callee, forward.form)
+        signature = *map(id, forward.callees), call_key(forward.callee, forward.form)
         if signature not in known:
             rows = self.checker.length_of(forward.inputs[verdict.cut[0]])
             trial = self.checker.trial(forward, verdict.cut)
@@ -218,7 +218,7 @@ class GraphRun:
 
     def run(self, inputs: Any) -> Any:
         of_graphs = self._calls.checker.verdicts.of_graphs
-        signature = signature_of(self._graph, arrays.unpack(inputs, "input")[0])
+        signature = call_key(self._graph, arrays.unpack(inputs, "input")[0])
         # While nodes are checked, a waiting node's outputs are one row that stands for all.
         self._values = self._nodes.values_of(inputs)
         known, verdicts = of_graphs.get(signature), []

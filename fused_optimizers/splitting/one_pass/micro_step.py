@@ -38,7 +38,7 @@ def refusal(reason: str) -> CannotCombine:
 
 
 @dataclass
-class Attempt:
+class RunningBatch:
     """Holds the batch that Keras's function is being called with."""
 
     # The batch with its values, and on JAX the state beside it.
@@ -56,7 +56,7 @@ class BatchRecord:
     """Records how one batch is split, and what its micro-batches have shown when traced."""
 
     plan: SplitPlan
-    attempt: Attempt
+    running: RunningBatch
     counter: Counter
     # Whether `weigh_batches` is in force too, and whether the optimizer must be left as it is.
     is_weighed: bool

@@ -14,7 +14,7 @@ from ...backends import Loop, Runner, Sum, backend, devices
 from ...backends.base import step as base
 from ...backends.base.loop import Contribution, LoopBody, LoopResult, Totals
 from ...backends.base.tensors import Tensors, has_rows
-from ...core.checks import is_tensor
+from ...core.checks import is_given
 from ...core.statistics import Parts
 from ...core.window import IN_BUFFER
 from ...model import loss_terms, members
@@ -88,11 +88,11 @@ class EvaluationPass(LoopBody):
         record.regularizers = float(self._loss_divisor)
 
     def _rows_of_all_replicas(self) -> Any:
-        attempt = self._record.attempt
-        if not (attempt.is_retry and Runner.is_eager()):  # the other ranks do not start again
+        running = self._record.running
+        if not (running.is_retry and Runner.is_eager()):  # the other ranks do not start again
             rows = ops.cast(self._runner.loop.rows, "float32")
-            [attempt.all_rows] = devices.summed(self._model, [rows])
-        return attempt.all_rows
+            [running.all_rows] = devices.summed(self._model, [rows])
+        return running.all_rows
 
     def run(self, state: Tensors, micro_batch: Any) -> Contribution:
         return MicroStep(self._runner, self._record, micro_batch).run()
@@ -225,7 +225,7 @@ class TrainingPass(EvaluationPass):
                 if window.statistics and "squares" in totals.numbers:
                     stack.enter_context(window.statistics.made_of(self._parts(totals.numbers)))
             ordered = [
-                ops.cast(gradient, variable.dtype) if is_tensor(gradient) else gradient
+                ops.cast(gradient, variable.dtype) if is_given(gradient) else gradient
                 for i, variable in enumerate(variables)
                 for gradient in [gradients.get(i)]
             ]

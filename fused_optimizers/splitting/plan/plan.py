@@ -13,7 +13,7 @@ from ..check.checker import Verdicts
 from ..check.verdict import Cause, Verdict
 from ..positions.head import Head
 from ..positions.scores import Backward, Scores
-from ..recompute import Stretch, name_of
+from ..recompute import Stretch, block_label
 from ..trim_padding.padding import Padding, trimming
 
 
@@ -160,7 +160,9 @@ class SplitPlan:
         whole = self.whole_layers()
         cut = {id(v) for layer in members.layers_in(self.cut_layers()) for v in layer.weights}
         uncut = {id(v): v for x in members.layers_in(whole) for v in members.own_weights(x)}
-        sizes = [members.size_of([v for k, v in uncut.items() if (k in cut) == x]) for x in (0, 1)]
+        sizes = [
+            members.count_numbers([v for k, v in uncut.items() if (k in cut) == x]) for x in (0, 1)
+        ]
         if not whole or (cut and sizes[0] <= sizes[1]):
             return None
         return (
@@ -215,12 +217,12 @@ def _by_kind(things: Iterable[Any], kind: Callable[[Any], Any]) -> list[list[Any
 def listed(parts: Iterable[Any], most: int = 5) -> str:
     """Name layers or blocks. Of many that have one type, this gives the number."""
     names = []
-    for group in _by_kind({name_of(x): x for x in parts}.values(), _type_of):
+    for group in _by_kind({block_label(x): x for x in parts}.values(), _type_of):
         first, last = group[0], group[-1]
         if len(group) == 1:
-            names.append(name_of(first))
+            names.append(block_label(first))
         elif isinstance(first, Stretch):
-            names.append(f"{len(group)} stretches, {name_of(first)} and so on")
+            names.append(f"{len(group)} stretches, {block_label(first)} and so on")
         else:
             names.append(f"{len(group)} x {_type_of(first)} ('{first.name}' to '{last.name}')")
     return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)

@@ -22,7 +22,7 @@ _start_logger = _logger.getChild("start")
 _PATIENCE = 2.0
 
 
-class Run(NamedTuple):
+class StepSummary(NamedTuple):
     """Records how one kind of step has run. `rows` are its largest batch's, on each device."""
 
     plan: SplitPlan
@@ -34,14 +34,14 @@ class Run(NamedTuple):
 class Reporter:
     def __init__(self, model: Model, is_auto: bool) -> None:
         self._model, self._is_auto = model, is_auto
-        self.runs: dict[str, Run] = {}
+        self.runs: dict[str, StepSummary] = {}
         self._said: set[Any] = set()
         # By step: the plan about which all has been said.
         self._settled: dict[str, Any] = {}
         self._activity = ""
 
     @property
-    def main(self) -> Run | None:
+    def main(self) -> StepSummary | None:
         """The run of training, or else that of another step."""
         return next((self.runs[name] for name in STEPS if name in self.runs), None)
 
@@ -101,7 +101,7 @@ class Reporter:
             return
         loop = Loop(next(filter(has_rows, keras.tree.flatten(batch))), size)
         rows = loop.rows // loop.devices, loop.devices
-        self.runs[plan.name] = run = Run(plan, size, *max(rows, last[2:] if last else rows))
+        self.runs[plan.name] = run = StepSummary(plan, size, *max(rows, last[2:] if last else rows))
         line, whole = self._headline(run), plan.whole_layers()
         line += f" The whole batch goes through {listed(whole)}." * bool(whole)
         line += " Blocks are recomputed." * bool(plan.blocks)
@@ -124,7 +124,7 @@ class Reporter:
         self._said.add(topic)
         return is_new
 
-    def _headline(self, run: Run) -> str:
+    def _headline(self, run: StepSummary) -> str:
         full, left = divmod(run.rows, run.size)
         parts = " + ".join([f"{full} x {run.size}"] * bool(full) + [str(left)] * bool(left))
         is_spread = run.devices * devices.replicas(self._model) > 1

@@ -57,7 +57,7 @@ class MetricByPosition:
 
     def __init__(self, metric: Any, batch: Sequence[Any], outputs: Tensor, ignored: Any) -> None:
         self.metric, self._is_weighted = metric, batch[1] is not None
-        comparison = _Comparison(metric, batch[0], batch[1], outputs, ignored)
+        comparison = _MetricTrial(metric, batch[0], batch[1], outputs, ignored)
 
         def run() -> tuple[list[bool] | None, set[str]]:
             # Even of Keras's own, only a run tells whether it reads a mask. That varies by version.
@@ -104,7 +104,7 @@ def _is_known(metric: Any, outputs: Tensor) -> bool:
     return is_mean and bool(table.goes_by_row(metric, outputs, and_by_position=True))
 
 
-class _Comparison:
+class _MetricTrial:
     """Updates a metric with two made-up rows, and with their positions in shuffled parts.
 
     The first row is all right, and the second is half right and ends in padding. So a value of a

@@ -188,7 +188,7 @@ class _Runs:
         if not (isinstance(part, keras.Layer) and table.is_listed(part) and given):
             return None, None
         named = table.arguments_of(part, arguments, keywords)
-        described = table.Call(named, [x.shape for x in given.values()])
+        described = table.CallShapes(named, [x.shape for x in given.values()])
         axes, hidden = table.mixed_axes(part, described), table.hides_padding(part, named)
         is_by_position = axes is not None and axes <= {described.rank - 1} and part.weights
         is_known = hidden is not None or (
