@@ -8,6 +8,7 @@ from unittest import mock
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 # The models are tiny, so the time goes into compiling. These flags leave the HLO as it is.
+# scripts/suite runs the tests that are marked `default_flags` without them too.
 os.environ.setdefault(
     "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
 )
@@ -66,7 +67,7 @@ def _start_jax(on_four_devices):
     if on_four_devices:
         jax.config.update("jax_platforms", "cpu")
         jax.config.update("jax_num_cpu_devices", 4)
-    if version("jaxlib").startswith("0.10."):
+    if version("jaxlib").startswith("0.10.") and os.environ["XLA_FLAGS"]:
         # The older code generator compiles in two thirds of the time. XLA reads its flags once,
         # and a child process must not inherit this one, with which TensorFlow crashes.
         flags = f"{os.environ['XLA_FLAGS']} --xla_cpu_use_fusion_emitters=false"
@@ -152,6 +153,9 @@ def pytest_collection_modifyitems(config, items):
 
     def applies(item):
         if not config.getoption("all") and is_slow(item, here):
+            return False
+        mode = getattr(item, "callspec", None) and item.callspec.params.get("mode")
+        if config.getoption("markexpr") == "default_flags" and mode in ("eager", "graph"):
             return False
         if item.get_closest_marker("cpu") and "cpu" not in device().lower():
             return False

@@ -1,12 +1,10 @@
 """Small language models, and padded rows for them."""
 
-import threading
-
 import keras
 import numpy as np
 from keras import layers, ops
 
-from fused_optimizers import compat
+from helpers.rows import is_in_a_step
 from helpers.splitting import assert_as_unsplit, compiled
 from helpers.support import BACKEND, FAST_MODE
 
@@ -25,7 +23,7 @@ def rows(count=12, length=LENGTH, seed=0):
 
 
 class Shapes(layers.Layer):
-    """Records the shape of each call or trace of a step. A trial has a thread of its own."""
+    """Records the shape of each call or trace of a step."""
 
     def __init__(self, **options):
         super().__init__(**options)
@@ -34,7 +32,7 @@ class Shapes(layers.Layer):
         vars(self)["seen"] = lambda: seen
 
     def call(self, x):
-        if not (compat.is_symbolic() or threading.current_thread().name.startswith("ThreadPool")):
+        if is_in_a_step():
             self.note(tuple(x.shape))
         return x * 1
 

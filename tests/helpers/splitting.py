@@ -9,6 +9,7 @@ import keras
 import pytest
 
 import fused_optimizers as fo
+from helpers.rows import assert_rows, watching_inputs
 from helpers.support import BACKEND, FAST_MODE, KERAS, MODES, as_oracle, assert_same_training
 
 SETTINGS = {"learning_rate": 0.03, "momentum": 0.9, "weight_decay": 0.01}
@@ -122,23 +123,35 @@ def assert_as_unsplit(
     count=None,
     split=None,
     most_rows=None,
+    whole=0,
     tolerance=1e-4,
     oracle=as_oracle,
     **fit,
 ):
-    """The same `fit` gives the same weights, updates, callback calls and logs."""
+    """The same `fit` gives the same weights, updates, callback calls and logs.
+
+    All layers with weights, but `whole` of them, must have had micro-batches. `most_rows` is the
+    limit for a `Probe`, and `whole=None` leaves it at that.
+    """
     small = make(optimizer or keras.optimizers.SGD(**SETTINGS))
     large = oracle(make(stock or keras.optimizers.SGD(**SETTINGS)))
     if not large.built and batch_size:
         large(keras.tree.map_structure(lambda column: column[:batch_size], x))
     start, calls = large.get_weights(), (Calls(), Calls())
     vars(small)["split"] = fo.split_batches(small, size, count=count, **split or {})
-    for model, record in zip((small, large), calls, strict=True):
-        with weights_kept_whole() if model is large else nullcontext():
-            options = {"epochs": 2, "shuffle": False, "verbose": 0, "callbacks": [record]}
-            Probe.rows.clear()
-            model.fit(x, y, batch_size, **options, **fit)
-            assert model is large or most_rows is None or max(Probe.rows) <= most_rows
+    options = {"epochs": 2, "shuffle": False, "verbose": 0} | fit
+    Probe.rows.clear()
+    with watching_inputs() as shapes:
+        small.fit(x, y, batch_size, callbacks=[calls[0]], **options)
+    assert most_rows is None or max(Probe.rows) <= most_rows
+    if size == "auto":  # whose search tries other sizes too
+        assert any(s[0] == small.split.micro_batch_size for each in shapes.values() for s in each)
+    elif whole is not None:
+        trims = (split or {}).get("trim_padding")
+        length = max(x.shape[1] for x in keras.tree.flatten(x) if x.ndim > 1) if trims else None
+        assert_rows(shapes, size, whole, length)
+    with weights_kept_whole():
+        large.fit(x, y, batch_size, callbacks=[calls[1]], **options)
     assert_same_training(small.get_weights(), large.get_weights(), start, tolerance)
     assert int(small.optimizer.iterations.numpy()) == int(large.optimizer.iterations.numpy())
     assert calls[0].logs == pytest.approx(calls[1].logs, rel=tolerance, abs=1e-6)

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import threading
 from typing import NamedTuple
 
 import keras
@@ -10,6 +9,7 @@ import numpy as np
 import pytest
 from helpers.families import FAMILIES, LENGTH, WORDS
 from helpers.language import assert_exact, token_loss
+from helpers.rows import is_in_a_step
 from helpers.support import BACKEND, as_oracle
 from keras_hub.metrics import Perplexity
 
@@ -58,9 +58,8 @@ class Watch:
         @functools.wraps(stock)
         def call(layer, *arguments, **keywords):
             outputs = stock(layer, *arguments, **keywords)
-            is_trial = threading.current_thread().name.startswith("ThreadPool")
             is_ours = type(layer) is kind and any(layer is x for x in self.layers)
-            if is_ours and hooks_of(self.model) and not (is_trial or compat.is_symbolic()):
+            if is_ours and hooks_of(self.model) and is_in_a_step():
                 self.calls.append(
                     Call(kind.__name__, shape_in((arguments, keywords)), shape_in(outputs))
                 )
@@ -121,7 +120,14 @@ def test_a_family_gets_the_large_batch_s_result_and_the_saving(name, options, lo
     split, trims = {option: OPTIONS[option] for option in options}, "trim_padding" in options
     loss = functools.partial(token_loss, reduction="mean_with_sample_weight")
     assert_exact(
-        make, family.data, SIZE, split, loss, metrics=metrics_for(family.data), oracle=mended
+        make,
+        family.data,
+        SIZE,
+        split,
+        loss,
+        metrics=metrics_for(family.data),
+        oracle=mended,
+        whole=None,
     )
 
     shapes = watch.inputs_of(family.cut or family.blocks)

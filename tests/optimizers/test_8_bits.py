@@ -136,6 +136,7 @@ def test_the_options(option, dtype):
 
 @pytest.mark.quick
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.default_flags
 def test_a_constraint_and_missing_gradients(mode):
     def given(seed):  # the kernel has none in the second and the last window
         kernel, bias = gradients(seed)

@@ -35,6 +35,7 @@ def assert_exact(make, x=X, y=Y, loss="mse", mode=FAST_MODE, size=3, **fit):
 
 
 @some_modes
+@pytest.mark.default_flags
 def test_weights_moving_statistics_and_logs_with_uneven_micro_batches(mode):
     assert_exact(
         lambda: deep(3 if BACKEND == "torch" else 2), mode=mode, most_rows=3, validation_data=(X, Y)

@@ -171,7 +171,7 @@ def test_a_mixture_of_experts_for_a_fixed_batch_has_its_experts_cut():
         return keras.Sequential([keras.Input((6,), dtype="int32"), *parts])
 
     # An expert takes the tokens of half the rows, and so 3 for each row of a micro-batch.
-    plan = assert_exact(make, token_loss(), TOKENS, TAGS, FAST_MODE, most=3 * SIZE)
+    plan = assert_exact(make, token_loss(), TOKENS, TAGS, FAST_MODE, most=3 * SIZE, whole=3)
     assert plan.splitlines()[1].count("(Watched)") == 2
 
 
@@ -274,7 +274,7 @@ def test_a_stateful_rnn():
         parts = [Watched(6), layers.Reshape((3, 2)), rnn, Watched(2)]
         return keras.Sequential([keras.Input((5,), batch_size=11), *parts])
 
-    assert_exact(make)
+    assert_exact(make, whole=1)
 
 
 class Keeping(layers.Layer):

@@ -292,6 +292,7 @@ def test_a_compiled_step_follows_each_batch_s_weights_without_compiling_again():
 
 
 @traced_modes
+@pytest.mark.default_flags
 def test_micro_batches_with_no_few_and_all_positions_and_a_short_batch(mode):
     weights = ANSWERS.copy()
     weights[:2], weights[2:4] = 0, 1

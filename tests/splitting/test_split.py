@@ -41,6 +41,7 @@ TOKENS, TAGS = padded_text(23)
 
 @pytest.mark.parametrize(("mode", "ours"), [(FAST_MODE, False), *((m, True) for m in MODES)])
 @pytest.mark.quick
+@pytest.mark.default_flags
 def test_the_same_call_gives_the_same_run(mode, ours):
     def make(optimizer):
         return compiled(mlp(middle=[Probe()]), optimizer, "mse", mode, metrics=["mae"])
@@ -205,10 +206,11 @@ def test_ragged_strings():
         def __init__(self):
             super().__init__()
             self.table = self.add_weight(shape=(9, 2), initializer="normal")
+            self.probe = Probe()
 
         def call(self, words):
             places = tf.strings.to_hash_bucket_fast(words, 9)
-            return tf.reduce_sum(tf.gather(self.table, places), 1)
+            return self.probe(tf.reduce_sum(tf.gather(self.table, places), 1))
 
     def make(optimizer):
         keras.utils.set_random_seed(1)
@@ -216,7 +218,7 @@ def test_ragged_strings():
 
     words = tf.ragged.constant([[str(t) for t in row if t] for row in TOKENS])
     dataset = tf.data.Dataset.from_tensor_slices((words, Y[:23])).ragged_batch(10)
-    small, large = assert_as_unsplit(make, dataset, None, None, 4)
+    small, large = assert_as_unsplit(make, dataset, None, None, 4, most_rows=4, whole=None)
     np.testing.assert_allclose(*(m.predict(dataset, verbose=0) for m in (small, large)), atol=1e-5)
 
 

@@ -1,11 +1,14 @@
 """`split_batches` with a step of the model's own, with failures, and with what it refuses."""
 
+import copy
+import pickle
 import warnings
 
 import keras
 import numpy as np
 import pytest
 from helpers.failing import checked_mse
+from helpers.rows import assert_rows, watching_inputs
 from helpers.splitting import SETTINGS, assert_as_unsplit, compiled, modes, traced_modes
 from helpers.support import (
     BACKEND,
@@ -269,16 +272,65 @@ def test_the_errors_of_weighing_name_this_call():
             model.train_on_batch(X, Y)
 
 
-def test_undoing_leaves_nothing_behind():
-    def patches():
-        return {name for name in vars(model) if callable(getattr(type(model), name, None))}
+def additions(model):
+    """Name the model's attributes that stand in for a method, or hold anything of ours."""
+    return {
+        name
+        for name, value in vars(model).items()
+        if callable(getattr(type(model), name, None)) or "fused_opt" in type(value).__module__
+    }
 
+
+def test_undoing_leaves_nothing_behind():
     model = mlp("sgd")
-    before, split = patches(), fo.split_batches(model, 4)
+    before, split = additions(model), fo.split_batches(model, 4)
     fit(model, X[:8], Y[:8], 8, 1)
-    assert patches() > before
+    assert additions(model) > before
     fo.split_batches(model, None)
-    assert (split.micro_batch_size, split.whole_batch_loss, patches()) == (None, None, before)
+    assert (split.micro_batch_size, split.whole_batch_loss) == (None, None)
+    assert additions(model) == before
+
+
+@pytest.mark.once
+def test_a_new_compile_takes_off_the_hooks_of_the_last():
+    scaled = keras.optimizers.LossScaleOptimizer(fo.SGDAccumulated(2))
+    before, model = additions(mlp("sgd")), mlp(scaled)
+    assert {"train_step", "set_state_tree", "save_own_variables"} < additions(model)
+    assert "load_own_variables" in vars(scaled)
+    model.compile("sgd", "mse")
+    assert additions(model) == before and "load_own_variables" not in vars(scaled)
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("name", ["make_train_function", "train_step", "save_own_variables"])
+def test_a_user_s_wrapper_around_a_hook_hides_nothing_and_outlives_it(name, tmp_path):
+    def wrapper(*arguments):
+        calls.append(name)
+        return hook(*arguments)
+
+    calls, model, large = [], mlp(fo.SGDAccumulated(1, 0.1)), mlp(keras.optimizers.SGD(0.1))
+    start, split = large.get_weights(), fo.split_batches(model, 4)
+    hook, vars(model)[name] = getattr(model, name), wrapper
+    fo.split_batches(model, None), model.compile(keras.optimizers.SGD(0.1), "mse")
+    with watching_inputs() as shapes:
+        assert_same_training(fit(model, X, Y, 15, 1), fit(large, X, Y, 15, 1), start)
+    model.save_weights(tmp_path / "model.weights.h5")
+    assert calls and vars(model)[name] is wrapper and split.micro_batch_size is None
+    assert not any(x[0] == 4 for each in shapes.values() for x in each)
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("again", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_of_a_split_model_has_hooks_of_its_own(again):
+    model, large = mlp(fo.SGDAccumulated(1, 0.1)), mlp(keras.optimizers.SGD(0.1))
+    start, split = large.get_weights(), fo.split_batches(model, 4)
+    fo.split_batches(twin := again(model), 5)
+    with watching_inputs() as shapes:
+        trained = fit(twin, X, Y, 15, 1)
+    assert_same_training(trained, fit(large, X, Y, 15, 1), start)
+    assert_rows(shapes, 5)
+    assert_identical(model.get_weights(), start)
+    assert split.micro_batch_size == 4
 
 
 @pytest.mark.parametrize("source", ["split", "weigh", "evaluate", "optimizer"])

@@ -229,8 +229,9 @@ class Tied(keras.layers.Layer):
         return ops.matmul(x, ops.transpose(self.table)) if reverse else ops.take(self.table, x, 0)
 
 
-def tied(optimizer, mode="eager", middle=(), **loss):
+def tied(optimizer, mode="eager", middle=None, **loss):
     tokens, table = keras.Input((None,), dtype="int32"), Tied()
+    middle = middle or [keras.layers.Dense(16, kernel_initializer="identity")]
     x = keras.ops.tanh(table(tokens))
     for layer in middle:
         x = layer(x)

@@ -41,12 +41,12 @@ def is_in_a_trial():
     return threading.current_thread().name.startswith("ThreadPool")
 
 
-def exact(make, x=X, y=Y, loss="mse", mode=FAST_MODE, metrics=list, **options):
+def exact(make, x=X, y=Y, loss="mse", mode=FAST_MODE, metrics=list, whole=0, **options):
     def build(optimizer):
         keras.utils.set_random_seed(0)
         return compiled(make(), optimizer, loss, mode, metrics=metrics())
 
-    return str(assert_as_unsplit(build, x, y, 11, 4, split=options)[0].split)
+    return str(assert_as_unsplit(build, x, y, 11, 4, split=options, whole=whole)[0].split)
 
 
 def chain(*middle):
@@ -155,7 +155,8 @@ ALIKE = {
 
 @pytest.mark.parametrize("difference", spread(ALIKE, "a member"))
 def test_layers_that_look_equal_and_are_not(difference):
-    assert "mixes rows" in exact(lambda: chain(*ALIKE[difference]()))
+    whole = int(difference == "an activation")
+    assert "mixes rows" in exact(lambda: chain(*ALIKE[difference]()), whole=whole)
 
 
 @pytest.mark.once
@@ -174,7 +175,7 @@ def test_rows_that_are_flattened_and_restored_keep_one_pass():
         x = ops.reshape(Counted(member=layers.Dense(2))(ops.reshape(x, (-1, 2))), (-1, 6))
         return keras.Model(inputs, layers.Dense(2)(x))
 
-    assert "one pass" in exact(make)
+    assert "one pass" in exact(make, whole=1)  # that layer has three rows for each row
 
 
 @pytest.mark.once
@@ -487,3 +488,14 @@ def test_keras_s_activations_in_a_layer_of_one_s_own_are_no_gradient_of_its_own(
     split = fo.split_batches(compiled(model, "sgd", "mse", FAST_MODE), 2)
     model.train_on_batch(*np.ones((2, 4, 3), "float32"))
     assert split.whole_batch_loss is False
+
+
+@pytest.mark.once
+def test_a_stock_metric_of_one_number_for_each_row_gets_no_warning():
+    inputs = keras.Input((5,))
+    model = keras.Model(inputs, layers.Dense(1, "sigmoid")(inputs)[:, 0])
+    model.compile(fo.SGDAccumulated(2), "mse", metrics=[keras.metrics.MeanAbsoluteError()])
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        model.fit(X[:8], Y[:8, 0], 4, verbose=0)
+    assert not [x for x in caught if issubclass(x.category, fo.AccumulationWarning)]

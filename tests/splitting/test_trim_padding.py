@@ -63,6 +63,7 @@ def test_a_causal_model_with_a_metric_a_short_batch_and_validation():
 
 
 @pytest.mark.backends("tensorflow")
+@pytest.mark.default_flags
 def test_under_xla():
     model = assert_exact(small, rows(7), 2, TRIM, mode="xla")
     assert min(shape[1] or LENGTH for shape in shapes_in(model)) < LENGTH

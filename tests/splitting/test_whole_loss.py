@@ -42,6 +42,7 @@ def split(model, size):
 
 
 @pytest.mark.parametrize("mode", [mode for mode in MODES if mode != FAST_MODE] or MODES)
+@pytest.mark.default_flags
 def test_in_batch_negatives(mode):
     def make(optimizer):
         return compiled(mlp(middle=[Probe()]), optimizer, contrastive, mode, metrics=["mae"])
