@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from . import _startup
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Accumulating",

@@ -143,7 +143,7 @@ def assert_as_unsplit(
     Probe.rows.clear()
     with watching_inputs() as shapes:
         small.fit(x, y, batch_size, callbacks=[calls[0]], **options)
-    assert most_rows is None or max(Probe.rows) <= most_rows
+    assert most_rows is None or max(Probe.rows) <= most_rows, Probe.rows
     if size == "auto":  # whose search tries other sizes too
         assert any(s[0] == small.split.micro_batch_size for each in shapes.values() for s in each)
     elif whole is not None:

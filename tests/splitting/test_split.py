@@ -214,7 +214,8 @@ def test_ragged_strings():
 
     def make(optimizer):
         keras.utils.set_random_seed(1)
-        return compiled(Bag(), optimizer, "mse", "graph")
+        (model := Bag())(words[:1])
+        return compiled(model, optimizer, "mse", "graph")
 
     words = tf.ragged.constant([[str(t) for t in row if t] for row in TOKENS])
     dataset = tf.data.Dataset.from_tensor_slices((words, Y[:23])).ragged_batch(10)
