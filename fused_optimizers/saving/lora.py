@@ -34,6 +34,22 @@ class Adapter:
         self.layer, self._number = layer, number
         self.base, self.factors = compat.lora_variables(layer)
         self.keys = [f"{PREFIX}{number}_{factor}" for factor in "ab"]
+        self._alpha_key = f"{PREFIX}{number}_alpha"
+
+    def arrays(self) -> Arrays:
+        alpha = {self._alpha_key: np.array(self.layer.lora_alpha, "float64")}
+        return alpha | dict(zip(self.keys, _read(self.factors), strict=True))
+
+    def take_alpha(self, saved: Arrays) -> bool:
+        """Replace the default `lora_alpha` by the saved one, and tell whether that is another.
+
+        In `load_model`, an older Keras gives Dense and Embedding the default.
+        """
+        layer = self.layer
+        alpha = float(saved.get(self._alpha_key, layer.lora_alpha))
+        if is_other := layer.lora_alpha == layer.lora_rank != alpha:
+            layer.lora_alpha = alpha
+        return bool(is_other)
 
     def is_zero(self) -> bool:
         return not any(keras.ops.any(factor.value != 0) for factor in self.factors)
@@ -83,8 +99,7 @@ def adapters_of(model: Model) -> list[Adapter]:
 
 
 def factors_of(model: Model) -> Arrays:
-    pairs = (zip(x.keys, _read(x.factors), strict=True) for x in adapters_of(model))
-    return {key: factor for each in pairs for key, factor in each}
+    return {key: x for adapter in adapters_of(model) for key, x in adapter.arrays().items()}
 
 
 def restart_zeros(
@@ -115,7 +130,7 @@ class Loading:
     """
 
     def __init__(self, model: Model, optimizers: Sequence[Any]) -> None:
-        self._optimizers, self._unread = optimizers, len(optimizers)
+        self._model, self._optimizers, self._unread = model, optimizers, len(optimizers)
         self._saved: Arrays = {}
         # The adapters that have been loaded, each with its base from before that.
         self._loaded: list[tuple[Adapter, list[np.ndarray]]] = []
@@ -144,6 +159,9 @@ class Loading:
         loaded, self._loaded = self._loaded, []
         for adapter, own_base in loaded:
             if (factors := adapter.among(self._saved)) and adapter.is_zero():
+                if adapter.take_alpha(self._saved):  # a trace holds the old one
+                    for step in ("train", "test", "predict"):
+                        setattr(self._model, f"{step}_function", None)
                 adapter.restore(factors, own_base)
         adapters = [adapter for adapter, _ in loaded]
         self._has_warned |= restart_zeros(adapters, self._optimizers, self._has_warned)

@@ -12,7 +12,7 @@ import fused_optimizers as fo
 TOKENS, [Y] = np.random.default_rng(0).integers(0, 9, (16, 4)), arrays(0, [(16, 2)])
 
 
-def network(seed=1, dtype=None, lora=True, quantized=None):
+def network(seed=1, dtype=None, lora=True, quantized=None, alpha=4):
     keras.utils.set_random_seed(seed)
     adapted = [
         layers.Embedding(9, 6, "glorot_normal", dtype=dtype),
@@ -26,7 +26,7 @@ def network(seed=1, dtype=None, lora=True, quantized=None):
         if quantized and not isinstance(layer, layers.Conv1D):
             layer.quantize(quantized)
         if lora:
-            layer.enable_lora(2, lora_alpha=4)
+            layer.enable_lora(2, lora_alpha=alpha)
     return model
 
 
@@ -68,6 +68,17 @@ def test_load_model_subtracts_the_factors(tmp_path):
     unbroken = trained(compiled(network()))
     unbroken.save(tmp_path / "a.keras")
     assert_goes_on_as(keras.saving.load_model(tmp_path / "a.keras"), unbroken)
+
+
+@pytest.mark.parametrize("alpha", spread([None, 3], None))
+def test_the_saved_alpha_replaces_the_default_but_not_the_user_s(alpha, tmp_path):
+    unbroken = trained(compiled(network()))
+    unbroken.save_weights(tmp_path / "a.weights.h5")
+    (resumed := trained(compiled(network(alpha=alpha)))).load_weights(tmp_path / "a.weights.h5")
+    assert resumed.layers[0].lora_alpha == (alpha or 4)
+    np.testing.assert_allclose(outputs(resumed), outputs(unbroken), atol=1e-5)
+    if not alpha:
+        assert_goes_on_as(resumed, unbroken)
 
 
 @pytest.mark.once
