@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
-import keras
 import numpy as np
 from keras import ops
 
 from ... import compat
 from ...protocols import Optimizer, Tensor, Variable
 from .slices import GROUP, SliceFunction, Slices
+from .tensors import dtype_of
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Action = Callable[[], None]
@@ -300,8 +300,7 @@ class XlaBackend(Backend):
     def _in_a_loop(
         self, function: SliceFunction, flat: list[Tensor], count: int, slices: Slices
     ) -> list[Tensor]:
-        dtypes = [keras.backend.standardize_dtype(x.dtype) for x in flat[:count]]
-        as_bits = [dtype == "bfloat16" and self.is_on_cpu(flat[0]) for dtype in dtypes]
+        as_bits = [dtype_of(x) == "bfloat16" and self.is_on_cpu(x) for x in flat[:count]]
         widths = list(map(slices.width_in, flat))
 
         def viewed(arrays: list[Tensor], dtype: str) -> list[Tensor]:

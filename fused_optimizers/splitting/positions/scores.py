@@ -235,12 +235,16 @@ class _ScoredStep:
     def _part(self, like: Tensor) -> Any:
         """Return the batch and the metrics' weights, for the positions that `like` has."""
         given = self._batch if self._scores.count else (None, self._y, None)
-        weights = self._weights if self._scores.metrics else None
-        if weights is not None:  # a row's weight is that of each of its positions
-            rows, length = ops.shape(self._y)[:2]
-            weights = ops.broadcast_to(ops.reshape(weights, (rows, -1)), (rows, length))
-            weights = weights[:, : ops.shape(like)[1]]
+        weights = self._weights_by_position() if self._scores.metrics else None
+        weights = weights if weights is None else weights[:, : ops.shape(like)[1]]
         return _by_position(given, self._y, ops.shape(like)[1]), weights
+
+    def _weights_by_position(self) -> Tensor | None:
+        """Give each position its row's weight, if the sample weights are by row."""
+        if self._weights is None:
+            return None
+        rows, length = ops.shape(self._y)[:2]
+        return ops.broadcast_to(ops.reshape(self._weights, (rows, -1)), (rows, length))
 
     def _score(self, outputs: Tensor, part: Any) -> tuple[Any, Tensors]:
         """Return the loss's values and the outputs' mask; and the metrics' gains."""
@@ -270,7 +274,6 @@ class _ScoredStep:
         """Let Keras reduce a loss of zeros. Its gradient tells how much each position counts."""
         x, y, weights = self._batch
         shape = ops.shape(like)[:2]
-        full = ops.shape(self._y)[:2]
         blank = ops.zeros(shape, self._scores.loss.dtype)
 
         def loss_of(sources: Tensors) -> tuple[Tensors, None]:
@@ -282,9 +285,8 @@ class _ScoredStep:
             one = {"loss": ops.ones((), keras.config.floatx())}
             found, _ = autodiff.products(loss_of, {"values": blank}, one, Sum())
         cotangents = autodiff.constant(backend.dense(found["values"]))
-        if weights is not None:
-            weights = ops.broadcast_to(ops.reshape(self._weights, (full[0], -1)) != 0, full)
-        marks = Marks(weights, mask if self._masks_metrics else None, self._is_kept())
+        counts = None if weights is None else ops.not_equal(self._weights_by_position(), 0)
+        marks = Marks(counts, mask if self._masks_metrics else None, self._is_kept())
         marks = Marks(*(x if x is None else x[:, : shape[1]] for x in marks))
         needs = (metric.needs(marks) for metric in self._scores.metrics)
         is_needed = reduce(ops.logical_or, needs, ops.not_equal(cotangents, 0))

@@ -96,7 +96,9 @@ def test_split_batches_equals_the_unsplit_call():
 
 
 @pytest.mark.parametrize("size", [3, "auto"])
-def test_a_whole_batch_loss_sees_all_devices_rows(size):
+def test_a_whole_batch_loss_sees_all_devices_rows(size, request):
+    if size == "auto":
+        request.getfixturevalue("auto_takes_4_rows")
     with on(4).scope():
         split = {"whole_batch_loss": True}
         assert_as_unsplit(lambda o: mlp(o, contrastive), X, Y, 28, size, split=split)
