@@ -1,6 +1,7 @@
 import functools
 import gc
 import os
+from collections import Counter
 from importlib import import_module
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -147,7 +148,10 @@ def is_slow(item, backend):
 
 
 def pytest_collection_modifyitems(config, items):
-    """Leave out the tests of other back ends, of what this Keras does not have, and slow ones."""
+    """Leave out the tests of other back ends, of what this Keras does not have, and slow ones.
+
+    Without --all or -k, a test runs with the first of its cases alone.
+    """
 
     present, here = tuple(map(int, version("keras").split(".")[:2])), backend()
 
@@ -163,8 +167,14 @@ def pytest_collection_modifyitems(config, items):
             present >= mark.args for mark in item.iter_markers("keras_since")
         )
 
-    config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
-    items[:] = filter(applies, items)
+    def is_taken(item):
+        cases[function := item.nodeid.partition("[")[0]] += 1
+        return config.getoption("all") or config.getoption("keyword") or cases[function] == 1
+
+    cases = Counter()
+    chosen = dict.fromkeys(item for item in items if applies(item) and is_taken(item))
+    config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
+    items[:] = chosen
 
 
 @pytest.fixture(autouse=True)
