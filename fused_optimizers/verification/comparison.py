@@ -17,7 +17,7 @@ from ..backends import Runner, devices
 from ..core.arguments import check_steps
 from ..model import members, noise, rollback
 from ..model.counting import CannotCombine
-from ..model.hooks import ModelHooks, hooks_of
+from ..model.hooks import hooks_of
 from ..model.inexactness import WHOLE_BATCH, Inexactness
 from ..optimizers.conversion import find_all
 from ..protocols import Model
@@ -160,7 +160,7 @@ class _Comparison:
         self._model, self._sample, self._size, self._hooks = model, sample, size, hooks_of(model)
         self._splitter = splitter and splitter.for_verify(size)
         self._unsplit = self._hooks.stock(_STEP) if self._hooks else model.train_step
-        self._is_own = (self._hooks or ModelHooks(model)).has_own(_STEP)
+        self._is_own = self._hooks.has_own(_STEP) if self._hooks else members.is_own(model, _STEP)
         self._batches = [
             keras.tree.map_structure(lambda x, rows=rows: x if x is None else x[rows], sample.batch)
             for rows in sample.parts

@@ -27,7 +27,7 @@ MOST_ROWS = 4
 class Verdicts:
     """Records what was found for the calls of one step. An entry is never changed."""
 
-    # By `call_key` a layer's call. A graph has a verdict for each node, or `None`.
+    # By a layer's `call_key`. A graph has a verdict for each node, or `None`.
     of_calls: dict[Any, Verdict] = field(default_factory=dict)
     of_graphs: dict[Any, list[Verdict | None]] = field(default_factory=dict)
     # Whether each block can be recomputed.
