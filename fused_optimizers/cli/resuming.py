@@ -12,7 +12,7 @@ import numpy as np
 
 from .. import compat
 from ..model.hooks import hooks_of
-from ..model.step import WINDOW_TOTALS
+from ..model.step import METRIC_TOTALS, WINDOW_TOTALS
 from ..optimizers.conversion import unwrap
 from ..protocols import Model, Variable
 from . import data
@@ -53,7 +53,7 @@ def _plain_state(callback: Any) -> dict[str, Any]:
 
 def _metrics_from_version_2(model: Model, saved: list[Any], replicas: int, rows: int) -> list[Any]:
     """Migrate version 2, which lacked a mean loss's window totals and counted it by its weight."""
-    variables = model.metrics_variables
+    variables = [v for v in model.metrics_variables if v.name != METRIC_TOTALS]
     had_totals = len(saved) == len(variables) * replicas
     left, values = iter(saved), {}
     for variable in variables:
@@ -101,9 +101,11 @@ class Checkpointer(keras.callbacks.Callback):
             "model": model.variables,  # unlike `weights`, these include dropout's seeds
             "seed": [compat.global_seed_state()],
             "wrapper": [v for v in model.optimizer.variables if id(v) not in own],
-            "metrics": model.metrics_variables if self.position.step else [],
+            "metrics": [],
+            "metric_totals": [],
         }
-        variables["metrics"] = [part for v in variables["metrics"] for part in self._parts(v)]
+        for v in model.metrics_variables if self.position.step else ():
+            variables["metric_totals" if v.name == METRIC_TOTALS else "metrics"] += self._parts(v)
         return variables
 
     def _parts(self, variable: Variable) -> list[Any]:
@@ -135,6 +137,10 @@ class Checkpointer(keras.callbacks.Callback):
             compat.build_for(model, data.as_model_takes(model, self._prepared.data.sample(2)))
         if hooks := hooks_of(model):
             hooks.prepare_logs()
+        # A checkpoint may lack these. They matter only for a log, and only inside a window.
+        groups.setdefault(
+            "metric_totals", [np.zeros(v.shape) for v in self._variables()["metric_totals"]]
+        )
         if progress["version"] == 2 and hooks:
             rows = self.position.step * data.step_rows(self._prepared.run, self._prepared.replicas)
             parts = len(self._parts(model.metrics_variables[0]))

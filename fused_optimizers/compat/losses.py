@@ -76,13 +76,17 @@ def wrap_regularizers(model: Model, wrapper: Callable[..., Any]) -> AbstractCont
     return wrapped(model, "_get_regularization_losses", wrapper)
 
 
+def averages_a_function(metric: Any) -> bool:
+    """Tell whether a metric is Keras's mean of a function's values."""
+    return type(metric).update_state is keras.metrics.MeanMetricWrapper.update_state
+
+
 def watching_metric_functions(model: Any, watch: Callable[..., Tensor]) -> Any:
     """Send the calls of each function in `compile(metrics=...)` to `watch`, with its metric."""
 
     def hooks() -> Iterator[Any]:
-        for metric in model._compile_metrics.metrics:
-            if type(metric) is keras.metrics.MeanMetricWrapper:
-                yield wrap_metric_function(metric, partial(watch, metric))
+        for metric in filter(averages_a_function, metrics_of(model)):
+            yield wrapped(metric, "_fn", partial(watch, metric))
 
     return _hooking(model._compile_metrics, hooks)
 
@@ -120,7 +124,8 @@ def metrics_as_given(model: Any) -> list[tuple[Any, bool]]:
 
 def axis_of(loss_or_metric: Any) -> Any:
     """Return the `axis` of one of Keras's losses or metrics. Older configs leave it out."""
-    function = getattr(loss_or_metric, "_fn", loss_or_metric)
+    is_mean = isinstance(loss_or_metric, keras.metrics.MeanMetricWrapper)
+    function = metric_function(loss_or_metric).func if is_mean else loss_or_metric
     parameter = inspect.isfunction(function) and inspect.signature(function).parameters.get("axis")
     default = parameter.default if isinstance(parameter, inspect.Parameter) else -1
     return getattr(loss_or_metric, "_fn_kwargs", {}).get("axis", default)
@@ -145,10 +150,6 @@ def metric_function(metric: Any) -> partial[Tensor]:
     while hasattr(function, "wrappers"):
         function = function.__wrapped__
     return partial(function, **metric._fn_kwargs)
-
-
-def wrap_metric_function(metric: Any, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
-    return wrapped(metric, "_fn", wrapper)
 
 
 def training_loss(model: Any, x: Any, y: Any, y_pred: Any, sample_weight: Any) -> Tensor:

@@ -65,7 +65,7 @@ class Counter:
         self.remedy = f"`{call}, count=...)`"
         self.sums = reductions == {"sum"}
         self._proportions: list[float] | None = None
-        self._has_warned = self.has_seen_added_losses = False
+        self._has_looked = self.has_seen_added_losses = False
 
     def divisor(self, term: Term | None, batch: Sequence[Any]) -> Any:
         return divisor(self.count or ("sum" if self.sums else None), term, batch)
@@ -78,11 +78,13 @@ class Counter:
 
     def warn_of_one_number(self, terms: list[Term], x: Any, y: Any, y_pred: Any) -> None:
         """Warn of a loss that returns one number. It is weighed by rows, which may be wrong."""
-        doubtful = [f"The loss '{term.name}'" for term in terms if not term.is_elementwise]
+        if self.count or self.sums or self._has_looked:
+            return
+        self._has_looked = True
+        doubtful = [f"The loss '{term.name}'" for term in terms if not _is_known_to_average(term)]
         if not terms and (_has_tokens(y) or (_has_tokens(x) and _has_positions(y_pred))):
             doubtful = ["The model's own loss"]
-        if doubtful and not (self.count or self.sums or self._has_warned):
-            self._has_warned = True
+        if doubtful:
             self._warn(
                 f"{doubtful[0]} returns one number, so its micro-batches are weighed by their "
                 "rows, which is right only for a mean over rows. Give its divisor as "
@@ -195,6 +197,14 @@ class UnaskedCounter(Counter):
 
     def _warn(self, message: str) -> None:
         self._inexactness.note(message)
+
+
+def _is_known_to_average(term: Term) -> bool:
+    """Tell whether it has a value for each row, or is Keras's mean over an output of one axis."""
+    if term.is_elementwise:
+        return True
+    is_stock = compat.is_of_keras(getattr(term.loss, "fn", term.loss))
+    return is_stock and term.values is not None and Inexactness.tests.loss_goes_by_row(term)
 
 
 def _leaves(structure: Any) -> list[Any]:

@@ -14,6 +14,7 @@ from keras import ops
 
 from .. import compat
 from ..backends import Runner, backend, devices
+from ..backends.base.tensors import dtype_of
 from ..core.window import Window
 from ..protocols import Model, Tensor, Variable
 from ..shadowing import wrapped
@@ -23,7 +24,8 @@ from .loss_terms import Term, added_losses, rows_of, watching
 
 # Stands for the weight of a batch without rows, by which the update can still divide.
 _LEAST_WEIGHT = 1e-20
-WINDOW_TOTALS = "window_totals"
+# The names of the variables that hold the open window's logged loss, and its metrics.
+WINDOW_TOTALS, METRIC_TOTALS = "window_totals", "window_totals_of_metrics"
 
 
 def times(loss: Any, factor: Any) -> Tensor:
@@ -169,6 +171,8 @@ class WeighedStep(Step):
         with Runner.readable(model, self._arguments[0]):
             self._in_window = WindowStep(windows)
         self.enter_context(self._in_window.weighed_by(self._total_weight))
+        if not self._is_lazy:  # a step of one's own on JAX may give a metric only its own state
+            self.enter_context(compat.watching_metric_functions(model, self._metric_function))
         for optimizer in compat.inner_optimizers(model.optimizer):
             if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
                 replica = windows[0].replicas.current
@@ -246,6 +250,16 @@ class WeighedStep(Step):
         self._in_window.log(tracker, value, weight, sample_weight)
 
     @backend.untraced
+    def _metric_function(
+        self, metric: Any, function: Callable[..., Tensor], y: Any, y_pred: Any, **keywords: Any
+    ) -> Tensor:
+        value = function(y, y_pred, **keywords)
+        if len(getattr(value, "shape", ())):
+            return value
+        self._in_window.log_metric(self._model, metric, value, rows_of(y_pred))
+        return ops.zeros((0,))  # for which the metric counts nothing
+
+    @backend.untraced
     def _is_finite(self, stock: Callable[..., Tensor], gradients: list[Tensor]) -> Tensor:
         """Take no NaN for an overflow in a micro-batch of weight zero, whose mean is 0 / 0."""
         weight = self._total_weight() if self._has_weight or self._counter.count else None
@@ -256,24 +270,30 @@ class WeighedStep(Step):
 def prepare_logs(model: Model) -> None:
     """Make the variables for the window's logs now, since a step on JAX cannot."""
     for tracker in compat.loss_trackers(model):
-        if _window_totals(tracker) is None:
-            _add_window_totals(tracker)
+        _totals(tracker)
+    if compat.metrics_as_given(model):
+        _metric_totals(model)
     compat.note_new_state(model)
 
 
 def has_logs(model: Model) -> bool:
     """Tell whether `prepare_logs` has run since the latest `compile`."""
-    return _window_totals(compat.loss_trackers(model)[0]) is not None
+    return any(v.name == WINDOW_TOTALS for v in compat.loss_trackers(model)[0].variables)
 
 
-def _window_totals(tracker: Any) -> Variable | None:
-    """Return the open window's loss, its weight and its rows."""
-    return next((v for v in tracker.variables if v.name == WINDOW_TOTALS), None)
-
-
-def _add_window_totals(tracker: Any) -> Variable:
+def _totals(tracker: Any, name: str = WINDOW_TOTALS, *leading: int) -> Variable:
+    """Return the variable for the open window's value, its weight and its rows."""
+    for variable in (v for v in tracker.variables if v.name == name):
+        return variable
     with backend.building():
-        return tracker.add_variable((3,), "zeros", tracker.dtype, name=WINDOW_TOTALS)
+        return tracker.add_variable((*leading, 3), "zeros", tracker.dtype, name=name)
+
+
+def _metric_totals(model: Model) -> Variable:
+    """Return those of all metrics. The loss's tracker holds them, so the user's stay as made."""
+    return _totals(
+        compat.loss_trackers(model)[0], METRIC_TOTALS, len(compat.metrics_as_given(model))
+    )
 
 
 class WindowStep:
@@ -304,17 +324,32 @@ class WindowStep:
 
         Without a `weight` the loss is a sum, and without `rows` each batch counts 1.
         """
-        if (totals := _window_totals(tracker)) is None:  # an output's, which the step has made
-            totals = _add_window_totals(tracker)
-        before = ops.where(self._opens_window, 0.0, totals.value)
-        value = ops.stop_gradient(ops.cast(value, totals.dtype))
+        totals = _totals(tracker)
+        totals.assign(self._logged(tracker, totals.value, value, weight, rows))
+
+    def log_metric(self, model: Model, metric: Any, value: Tensor, rows: Any) -> None:
+        """Log a metric that gives one number for a batch, as the mean over the window's rows."""
+        totals = _metric_totals(model)
+        place = list(map(id, compat.metrics_of(model))).index(id(metric))
+        new = self._logged(metric, totals.value[place], value, rows, None)
+        totals.assign(ops.slice_update(totals.value, (place, 0), new[None]))
+
+    def _logged(
+        self, tracker: Any, totals: Tensor, value: Tensor, weight: Any, rows: Any
+    ) -> Tensor:
+        """Replace what the tracker holds of the window, and return the window's new totals."""
+        dtype, before = dtype_of(totals), ops.where(self._opens_window, 0.0, totals)
+        value = ops.stop_gradient(ops.cast(value, dtype))
         if weight is None:
-            loss, total = before[0] + value, before[1]
+            mean, total = before[0] + value, before[1]
         else:
-            weight = ops.cast(weight, totals.dtype)
+            weight = ops.cast(weight, dtype)
             total = before[1] + weight
-            loss = before[0] + (value - before[0]) * ops.divide_no_nan(weight, total)
-        rows = ops.ones_like(loss) if rows is None else before[2] + ops.cast(rows, totals.dtype)
-        totals.assign(ops.stack([loss, total, rows]))
-        tracker.total.assign_add(loss * rows - before[0] * before[2])
-        tracker.count.assign_add(rows - before[2])
+            mean = before[0] + (value - before[0]) * ops.divide_no_nan(weight, total)
+        if rows is None:  # the tracker holds nothing of a window that began before its reset
+            held, rows = ops.minimum(before[2], ops.cast(tracker.count, dtype)), ops.ones_like(mean)
+        else:
+            held, rows = before[2], before[2] + ops.cast(rows, dtype)
+        tracker.total.assign_add(ops.cast(mean * rows - before[0] * held, tracker.dtype))
+        tracker.count.assign_add(ops.cast(rows - held, tracker.dtype))
+        return ops.stack([mean, total, rows])

@@ -269,6 +269,8 @@ class TrainingPass(EvaluationPass):
         if is_loss and self._in_window and self._optimizer is self._model.optimizer:
             weight = None if self._sums else totals.numbers["divisor"]
             self._in_window.log(tracker, value, weight, rows)
+        elif self._in_window and any(tracker is x for x in compat.metrics_of(self._model)):
+            self._in_window.log_metric(self._model, tracker, value, self._record.all_rows)
         else:
             super()._log(tracker, is_loss, value, rows, totals)
 
