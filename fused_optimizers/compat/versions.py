@@ -10,6 +10,8 @@ VERSION = tuple(map(int, re.findall(r"\d+", keras.__version__)[:2]))
 NEWEST_TESTED = (3, 16)
 # Whether an activity regularizer's term is divided by the batch's rows.
 AVERAGES_ACTIVITY = VERSION >= (3, 14)
+# Whether a mean metric heeds the outputs' mask also without sample weights.
+MASKS_UNWEIGHTED_METRICS = VERSION >= (3, 12)
 # Before 3.13, Muon is another rule with other arguments.
 _RULES_SINCE = {"Muon": (3, 13), "ScheduleFreeAdamW": (3, 14)}
 # The optimizers that only hold others. MultiOptimizer came with 3.15.

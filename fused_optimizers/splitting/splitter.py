@@ -1,7 +1,7 @@
 """A split model's steps: make a plan for each kind of batch, and run it."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -106,8 +106,10 @@ class Splitter:
         def execute(execution: Execution) -> Any:
             known = set(functions)
             run = function(execution.state)
-            compiles = not known >= functions.keys() and Runner.is_traced(model)
-            with trimming_the_heap() if compiles else nullcontext():
+            if known >= functions.keys() or not Runner.is_traced(model):
+                return execution.call(run)
+            with trimming_the_heap():
+                choice.build_optimizer(model, self._current[name])
                 return execution.call(run)
 
         @backend.untraced

@@ -5,13 +5,14 @@ import logging
 import random
 import threading
 import time
+import traceback
 import warnings
 from types import SimpleNamespace
 
 import keras
 import numpy as np
 import pytest
-from helpers.language import rows, token_loss
+from helpers.language import Shapes, rows, token_loss
 from helpers.splitting import assert_as_unsplit, compiled, ignore_little_saving
 from helpers.support import (
     FAST_MODE,
@@ -27,6 +28,7 @@ from helpers.unclean import UNCLEAN, Centring, SameShape
 from keras import layers, ops
 
 import fused_optimizers as fo
+from fused_optimizers import compat
 from fused_optimizers.backends import devices
 from fused_optimizers.splitting.check.trial import Trial, on_host
 from fused_optimizers.splitting.plan import reporting
@@ -39,6 +41,10 @@ not_on_jax = pytest.mark.backends("torch", "tensorflow")
 
 def is_in_a_trial():
     return threading.current_thread().name.startswith("ThreadPool")
+
+
+def is_planning():
+    return not compat.is_symbolic() and "_plan_for" in {x.name for x in traceback.extract_stack()}
 
 
 def exact(make, x=X, y=Y, loss="mse", mode=FAST_MODE, metrics=list, whole=0, **options):
@@ -56,20 +62,24 @@ def chain(*middle):
 @pytest.mark.parametrize(
     "options", [{}, {"trim_padding": True, "positions": 8, "recompute": True}], ids=["plain", "all"]
 )
-def test_no_layer_of_keras_s_runs_before_the_step(options, monkeypatch):
+def test_no_layer_loss_or_metric_of_keras_s_runs_before_the_step(options, monkeypatch):
     ran = []
-    for kind in (layers.Embedding, layers.MultiHeadAttention, layers.GRU, layers.Dense):
+    kinds = layers.Embedding, layers.MultiHeadAttention, layers.GRU, layers.Dense
+    methods = [(kind, "call") for kind in (*kinds, type(token_loss()))]
+    for kind, name in [*methods, (keras.metrics.MeanMetricWrapper, "update_state")]:
+        stock = getattr(kind, name)
 
-        def call(*arguments, stock=kind.call, **keywords):
-            ran.append(is_in_a_trial())
+        def call(*arguments, stock=stock, **keywords):
+            ran.append(is_in_a_trial() or is_planning())
             return stock(*arguments, **keywords)
 
-        call.__signature__ = inspect.signature(kind.call)
-        monkeypatch.setattr(kind, "call", call)
+        call.__signature__ = inspect.signature(stock)
+        monkeypatch.setattr(kind, name, call)
     x = layers.Embedding(11, 4, mask_zero=True)(tokens := keras.Input((None,), dtype="int32"))
     x = layers.Add()([x, layers.MultiHeadAttention(1, 4)(x, x, use_causal_mask=True)])
     model = keras.Model(tokens, layers.Dense(11)(layers.GRU(4, return_sequences=True)(x)))
-    split = fo.split_batches(compiled(model, "sgd", token_loss(), FAST_MODE), 4, **options)
+    compiled(model, "sgd", token_loss(), FAST_MODE, weighted_metrics=["accuracy"])
+    split = fo.split_batches(model, 4, **options)
     model.train_on_batch(*rows(8, 8))
     assert split.whole_batch_loss is False and set(ran) == {False}
 
@@ -120,6 +130,28 @@ def test_equal_layers_are_tried_once(nest, options):
         return sum(TRIALS)
 
     assert 0 < trials(30) <= trials(3) + 3
+
+
+@pytest.mark.backends("jax", "tensorflow")
+def test_a_recomputed_block_has_the_verdict_from_the_check_of_the_model():
+    def trials(**options):
+        model = text_model(*(Counted(member=layers.Dense(4)) for _ in range(2)), layers.Dense(11))
+        compiled(model, "sgd", token_loss(), FAST_MODE)
+        fo.split_batches(model, 2, trim_padding=True, **options)
+        TRIALS.clear()
+        model.train_on_batch(*rows(8))
+        return sum(TRIALS)
+
+    assert trials(recompute=True) == trials() > 0
+
+
+@pytest.mark.backends("tensorflow")
+def test_a_graph_traces_the_micro_batch_once_with_a_new_optimizer_and_metric():
+    model = compiled(chain(shapes := Shapes()), "adam", "mse", "graph", metrics=["mae"])
+    fo.split_batches(model, 4)
+    shapes.seen().clear()
+    model.train_on_batch(X[:8], Y[:8])
+    assert shapes.seen().count((4, 6)) == 1
 
 
 @pytest.mark.backends("tensorflow")  # whose checkpoints leave records on each layer
@@ -346,15 +378,28 @@ class Shifting(layers.Layer):
         return x + ops.pad(x, [(0, 0), (40, 0), (0, 0)])[:, :-40]
 
 
+class Slicing(layers.Layer):
+    """Takes all positions as a slice would, without a mask, and does something else to them."""
+
+    def __init__(self, function):
+        super().__init__(name="culprit")
+        self.function = function
+
+    def call(self, x):
+        return self.function(ops.flip(x, 1))
+
+
 HEADS = {
     "dilated": lambda: layers.Conv1D(2, 2, padding="causal", dilation_rate=4, name="culprit"),
     "softmax": lambda: layers.Softmax(1, name="culprit"),
     "far apart": lambda: Shifting(name="culprit"),
     "own gradient": lambda: UNCLEAN["clipping"](name="culprit"),
+    "slice without a gradient": lambda: Slicing(ops.stop_gradient),
+    "slice with its own gradient": lambda: Slicing(lambda x: UNCLEAN["clipping"].call(None, x)),
+    "slice that clips": lambda: Slicing(lambda x: ops.clip(x, -10000, 10000)),
 }
 
 
-@pytest.mark.once
 @pytest.mark.parametrize("head", HEADS)
 def test_a_head_in_which_positions_meet_is_refused_with_a_remedy(head):
     model = keras.Sequential([keras.Input((48, 3)), layers.Dense(2), HEADS[head]()])
@@ -491,11 +536,33 @@ def test_keras_s_activations_in_a_layer_of_one_s_own_are_no_gradient_of_its_own(
 
 
 @pytest.mark.once
-def test_a_stock_metric_of_one_number_for_each_row_gets_no_warning():
-    inputs = keras.Input((5,))
-    model = keras.Model(inputs, layers.Dense(1, "sigmoid")(inputs)[:, 0])
-    model.compile(fo.SGDAccumulated(2), "mse", metrics=[keras.metrics.MeanAbsoluteError()])
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        model.fit(X[:8], Y[:8, 0], 4, verbose=0)
-    assert not [x for x in caught if issubclass(x.category, fo.AccumulationWarning)]
+@pytest.mark.parametrize("way", ["class", "one pass", "cut calls"])
+@pytest.mark.filterwarnings("error::fused_optimizers.AccumulationWarning")
+def test_a_metric_that_gives_one_number_for_a_batch_logs_as_on_the_large_batch(way):
+    """Keras counts such a metric once for each batch, however short the last one is."""
+
+    def history(optimizer, batch_size):
+        keras.utils.set_random_seed(0)
+        inputs = keras.Input((5,))
+        model = keras.Model(inputs, layers.Dense(1)(inputs)[:, 0])
+        metrics = [keras.metrics.MeanAbsoluteError(), lambda y, y_pred: ops.mean(y * y_pred)]
+        compiled(model, optimizer, "mse", FAST_MODE, metrics=metrics)
+        if way != "class" and batch_size == 4:
+            fo.split_batches(model, 3, whole_batch_loss=way == "cut calls")
+        return model.fit(X[:21], Y[:21, 0], batch_size, 2, shuffle=False, verbose=0).history
+
+    found, expected = history(fo.SGDAccumulated(4), 4), history(keras.optimizers.SGD(), 16)
+    assert len(expected) == 3
+    for name, values_by_epoch in expected.items():
+        np.testing.assert_allclose(found[name], values_by_epoch, 1e-5, err_msg=name)
+
+
+def test_a_metric_of_one_number_counts_a_window_that_began_in_the_epoch_before():
+    model = mlp(fo.SGDAccumulated(2, learning_rate=0.0, carry_over=True), metrics=[first_targets])
+    logs = model.fit(X[:12], Y[:12], 4, 2, shuffle=False, verbose=0).history["first_targets"]
+    windows = Y[np.r_[8:12, 0:4], 0].mean(), Y[4:12, 0].mean()
+    assert logs[1] == pytest.approx(np.mean(windows), rel=1e-5)
+
+
+def first_targets(y, y_pred):
+    return ops.mean(y[:, 0])

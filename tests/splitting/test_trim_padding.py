@@ -23,6 +23,8 @@ from helpers.support import BACKEND, FAST_MODE, spread
 from keras import layers, ops
 
 import fused_optimizers as fo
+from fused_optimizers.model.hooks import hooks_of
+from fused_optimizers.splitting.positions.scores import Scores
 
 DATA = TOKENS, TARGETS, WEIGHTS = rows(17)
 LABELS = np.random.default_rng(1).normal(size=(17, 3)).astype("float32")
@@ -324,6 +326,43 @@ def test_what_reads_its_padding_is_named_before_any_update(cause):
     with pytest.raises(ValueError, match=f"(?s)`trim_padding=True` cannot give.*({cause})"):
         model.train_on_batch(*data)
     assert int(model.optimizer.iterations.numpy()) == 0
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("masks", [True, False], ids=["mask", "no mask"])
+@pytest.mark.parametrize("has_weights", [True, False], ids=["weights", "no weights"])
+@pytest.mark.parametrize("ignored", [None, 0])
+@pytest.mark.parametrize("argument", ["metrics", "weighted_metrics", None])
+def test_what_is_known_of_keras_s_losses_and_metrics_is_what_a_trial_finds(
+    masks, has_weights, ignored, argument, monkeypatch
+):
+    def outcome():
+        model = keras.Sequential([layers.Embedding(WORDS, 4, mask_zero=masks), layers.Dense(WORDS)])
+        metrics = {argument: ["accuracy"]} if argument else {}
+        compiled(model, "sgd", token_loss(ignore_class=ignored), "eager", **metrics)
+        fo.split_batches(model, 17, **TRIM)
+        try:
+            model.train_on_batch(*DATA[: 2 + has_weights])
+        except ValueError as error:
+            return str(error)
+        plan = hooks_of(model).splitter.reporter.main.plan
+        return [x[:2] for x in plan.padding.sources], [x.obeys for x in plan.scores.metrics]
+
+    known = outcome()
+    monkeypatch.setattr("fused_optimizers.splitting.positions.metrics._is_known", lambda *_: False)
+    monkeypatch.setattr(Scores, "counting_padding", lambda *_: None)
+    assert known == outcome()
+
+
+@pytest.mark.backends("jax")
+@pytest.mark.parametrize(("size", "widths"), [(2, {32, 64, 128}), (8, {16, 32, 64, 128})])
+def test_a_width_that_would_save_little_is_not_compiled(size, widths):
+    model = keras.Sequential(
+        [layers.Embedding(WORDS, 4, mask_zero=True), Shapes(), layers.Dense(3)]
+    )
+    fo.split_batches(compiled(model, "sgd", "mse", FAST_MODE), size, **TRIM)
+    model.train_on_batch(rows(4 * size, 128)[0], np.zeros((4 * size, 128, 3)))
+    assert {shape[1] for shape in shapes_in(model)} == widths
 
 
 @pytest.mark.backends("jax")

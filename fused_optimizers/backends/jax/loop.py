@@ -121,9 +121,9 @@ class Loop(loop.Loop):
             rows = jax.tree.map(write, so_far.rows, part.rows)
             return LoopResult(body.add(so_far.totals, part), rows, part.changes)
 
-        like = jax.eval_shape(
-            compiled(sections[0].scope), state, self.micro_batch(0, sections[0].size)
-        )
+        # Untrimmed rows come first, since the check has its verdicts for their shape.
+        plain = next((x for x in sections if x.scope is nullcontext), sections[0])
+        like = jax.eval_shape(compiled(plain.scope), state, self.micro_batch(0, plain.size))
         changes = {
             key: state[key] if key in state else body.first_value(key, x)
             for key, x in like.changes.items()

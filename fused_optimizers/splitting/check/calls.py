@@ -118,7 +118,13 @@ def verdict_on(forward: Forward, cut: tuple[str, ...], context: Context) -> Verd
     parts = kinds.parts_of(forward.callees)
     # Of two equal layers, only the later may find a tensor that a third has left outside.
     found = tuple(id(x.thing) for x in outside.holders_for(forward.layers) if x.tensors())
-    key = kinds.kind_of(parts), kinds.signature_of(forward), cut, context.rows, found
+    key = (
+        kinds.kind_of(parts),
+        kinds.signature_of(forward, () if found else cut),
+        cut,
+        context.rows,
+        found,
+    )
     if key not in context.known:
         context.known[key] = _Check(forward, cut, context).verdict(), parts
     verdict, first = context.known[key]

@@ -86,9 +86,9 @@ def kind_of(parts: Sequence[Any]) -> Any:
     )
 
 
-def signature_of(forward: Forward) -> Any:
-    """Return a key that is equal for calls with equal constants, shapes and dtypes."""
+def signature_of(forward: Forward, cut: Sequence[str] = ()) -> Any:
+    """Return a key for a call's constants, shapes and dtypes, but not for the rows in `cut`."""
     leaves = keras.tree.flatten_with_path(forward.form)
     given = tuple((path, _summary({}, x)) for path, x in leaves if x is not None)
-    shapes = tuple((tuple(x.shape), dtype_of(x)) for x in forward.inputs.values())
+    shapes = tuple((tuple(x.shape)[k in cut :], dtype_of(x)) for k, x in forward.inputs.items())
     return given, shapes, forward.training

@@ -24,7 +24,7 @@ from ...model import members, rollback
 from ..cut import arrays
 from . import code
 from .outside import Holder
-from .trial import Hook, Trial, differ, is_dense, numbers, on_host, pick, standing_in
+from .trial import Hook, Trial, differ, is_dense, numbers, on_host, pick, standing_in, tolerance_for
 from .verdict import Cause, Finding, Verdict
 
 # How often a call that draws random numbers is run: it may mix rows for some draws only.
@@ -225,7 +225,7 @@ class RowComparison:
 
     def _first_change(self, these: Sketches, those: Sketches, row: Any, keys: set[Any]) -> Any:
         # An accelerator may add in any order, so equal runs need not give equal bits there.
-        noise = 0 if self._trial.attempt.on_host else self._trial.tolerance(1e-4)
+        noise = 0 if self._trial.attempt.on_host else tolerance_for(self._trial.parts, 1e-4)
         for key, seen in these.items():
             other = those.get(key, seen._replace(shape=()))
             if key in keys and (
@@ -247,7 +247,7 @@ class RowComparison:
                     self._note(Cause.MIXES, part)
             if trial.has_drawn:
                 return
-            tolerance = trial.tolerance(1e-3, *(x.dtype for x in together.values()))
+            tolerance = tolerance_for(trial.parts, 1e-3, *(x.dtype for x in together.values()))
             for key in (key for key in together if key in self._rows):
                 if differ(together[key].sketch[-1], alone[key].sketch[-1], tolerance):
                     self._note(Cause.MIXES, together[key].maker)

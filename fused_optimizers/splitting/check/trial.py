@@ -100,6 +100,11 @@ def differ(a: np.ndarray, b: np.ndarray, tolerance: float) -> bool:
     return bool(np.linalg.norm(a - b) > tolerance * max(map(np.linalg.norm, (a, b))) + 1e-6)
 
 
+def tolerance_for(parts: Sequence[Any], least: float, *dtypes: str) -> float:
+    own = (getattr(x, "compute_dtype", "") for x in parts)
+    return max(_TOLERANCES.get(x, least) for x in ("", *own, *dtypes))
+
+
 def output_specs(part: Any, arguments: Any, keywords: Any) -> tuple[Any, Tensors] | None:
     """Return the form and the specs of what a listed part gives, if that is all floats."""
     if not table.is_listed(part):
@@ -148,10 +153,6 @@ class Trial:
         self._device, self._weights = devices.present(), dict[Any, np.ndarray]()
         call = self.forward.call
         self.forward.call = lambda *given, **named: self._on_its_device(call, *given, **named)
-
-    def tolerance(self, least: float, *dtypes: str) -> float:
-        own = (getattr(x, "compute_dtype", "") for x in self.parts)
-        return max(_TOLERANCES.get(x, least) for x in ("", *own, *dtypes))
 
     # Inputs and weights
 
@@ -289,17 +290,6 @@ class Trial:
         self.has_drawn = has_new_seed or generators != devices.generator_state()
         return outputs
 
-    def gives_equal_results(self, tolerance: float) -> bool:
-        """Tell whether the call runs on its real inputs, and returns the same value each way."""
-
-        def compare() -> bool:
-            first, *others = map(on_host, self.run(self.inputs()).tensors.values())
-            return not any(differ(first, x, tolerance) for x in others)
-
-        with suppress(CannotRun):
-            return self.first_that_runs(compare, *(x for x in self.attempts() if x.is_real))
-        return False
-
     @property
     def running(self) -> Any:
         return self.stack[-1] if self.stack else self.forward.callee
@@ -307,6 +297,22 @@ class Trial:
     def one_row(self, inputs: Mapping[str, Any], row: int = -1) -> dict[str, Any]:
         place = [row % self.context.rows]
         return {key: pick(x, place) if key in self.cut else x for key, x in inputs.items()}
+
+
+def apart(
+    owners: Sequence[Any], function: Callable[[], Result], with_layers: bool = True
+) -> Result:
+    """Call a function that makes its own inputs in a trial, on made-up weights of its owners.
+
+    Raises `CannotRun`. Unless `with_layers`, made-up outputs stand in for those of Keras's layers.
+    """
+    results = list[Result]()
+    forward = Forward(owners, lambda: results.append(function()), ((), {}))
+    trial = Trial(forward, (), Context())
+    if with_layers:
+        trial.hook = lambda _, call, arguments, keywords: call(*arguments, **keywords)
+    trial.first_that_runs(lambda: trial.run({}))
+    return results[-1]
 
 
 def _as(array: np.ndarray, dtype: str) -> np.ndarray:

@@ -32,7 +32,7 @@ from ..cut import arrays
 from ..cut.forward import Forward
 from ..positions.head import CannotServe, Head
 from ..positions.scores import Scores
-from ..trim_padding import checks, padding
+from ..trim_padding import checks, logs, padding
 from .plan import SplitOptions, SplitPlan
 
 
@@ -113,6 +113,15 @@ def for_long_rows(model: Model, plan: SplitPlan, batch: Any) -> SplitPlan:
     return plan
 
 
+def build_optimizer(model: Model, plan: SplitPlan) -> None:
+    """Build it ahead of Keras's step. TensorFlow traces a step twice if that makes a variable."""
+    if plan.has_own_step or not plan.trains or (optimizer := model.optimizer).built:
+        return
+    if all(layer.built for layer in compat.all_layers(model)) and model.trainable_weights:
+        with devices.variable_scope(model), keras.name_scope(optimizer.name, caller=optimizer):
+            optimizer.build(model.trainable_weights)
+
+
 def checked(
     model: Model, plan: SplitPlan, checker: Checker, batch: Any, counter: Callable[[], Counter]
 ) -> SplitPlan:
@@ -155,9 +164,11 @@ def _with_its_way(
         if not (term.is_elementwise and table.goes_by_row(term.loss, term.y_pred)):
             reason = f"the loss '{term.loss.name}' reduces over the batch's rows"
             return replace(plan, one_pass=False, reason=reason)
-    return replace(
-        plan, keeps_outputs=not (plan.scores or _do_metrics_add_up(model, y_pred, terms))
-    )
+    if not (plan.scores or _do_metrics_add_up(model, y_pred, terms)):
+        return replace(plan, keeps_outputs=True)
+    with devices.variable_scope(model):  # ahead of the step, as `build_optimizer` does
+        compat.loss_and_metrics(model, keras.utils.unpack_x_y_sample_weight(batch)[1], y_pred)
+    return plan
 
 
 def _terms_of_the_loss(
@@ -173,6 +184,20 @@ def _terms_of_the_loss(
     """
     terms, found = list[Term](), list[Any]()
 
+    def weigh(*made_up: Any) -> None:
+        found[:] = made_up[2], None
+        try:
+            copy(counter()).weight(terms, made_up)
+        except CannotCombine as error:
+            found[1] = error.reason
+
+    if plan.scores and plan.head and plan.of_model and not plan.of_model.has_effects:
+        # The loss has one term, so its mask cannot disagree with another's.
+        loss, y_pred = plan.scores.loss, keras.tree.flatten(plan.head.sample())[0]
+        terms.append(Term(loss.name, loss, None, y_pred, None, _blank(loss, None, y_pred)))
+        weigh(None, None, y_pred, None)
+        return terms, found[0], found[1]
+
     def step(x: Any, y: Any, sample_weight: Any) -> None:
         terms.clear()
         with ExitStack() as stack:
@@ -180,11 +205,7 @@ def _terms_of_the_loss(
             y_pred = model(x, **compat.training_keywords(model, plan.trains))
             stack.enter_context(watching(model, terms.append, None if plan.scores else _blank))
             compat.training_loss(model, x, y, y_pred, sample_weight)
-        try:
-            copy(counter()).weight(terms, (x, y, y_pred, sample_weight))  # of made-up shapes
-            found[:] = y_pred, None
-        except CannotCombine as error:
-            found[:] = y_pred, error.reason
+        weigh(x, y, y_pred, sample_weight)
 
     def run() -> None:
         trial.hook = ShapeRun(trial)
@@ -217,18 +238,9 @@ def _trimmed(
     if found and found.outputs:
         with suppress(CannotServe):  # the outputs are then padded again, which takes longer
             if not plan.scores:
-                scores = Scores(model, batch, checks.outputs_of(found, 4), None)
+                scores = Scores(model, batch, logs.outputs_of(found, 4), None)
                 plan = replace(plan, scores=scores, keeps_outputs=False)
-        tried = replace(plan, scores=plan.scores and plan.scores.without_head())
-        in_step = replace(found, outputs={}) if plan.scores else found
-        found = checks.of_step(
-            model,
-            found,
-            in_step,
-            forward,
-            batch,
-            lambda x, one: replace(tried, padding=x).by_position(one),
-        )
+        found = logs.with_sources_of_the_loss(model, found, plan.scores, batch, plan.trains)
     if not (found and found.sources):
         raise padding.refusal(padding.UNMARKED)
     return replace(plan, padding=found)

@@ -14,14 +14,14 @@ import numpy as np
 from keras import ops
 
 from ... import compat
-from ...backends import backend
-from ...backends.base.tensors import dtype_of, is_float
+from ...backends import autodiff, backend
+from ...backends.base.tensors import Tensors, dtype_of, is_float
 from ...model import members
 from ...protocols import Model, Tensor
 from ...shadowing import setting
 from ..check import table
 from ..check.calls import verdict_on
-from ..check.trial import CannotRun, Context, Trial, numbers, on_host
+from ..check.trial import CannotRun, Context, apart, numbers, on_host
 from ..check.verdict import Cause, label
 from ..cut import arrays
 from ..cut.forward import Forward
@@ -111,23 +111,36 @@ def _only_selects(nodes: Nodes, node: Any) -> bool:
         return False
     length, passes_masks = shapes[0][1] or _LONG, getattr(node.operation, "supports_masking", False)
 
-    def call(x: Tensor) -> tuple[Tensor, Tensor]:
+    def by_the_node(x: Tensor) -> Tensor:
         mask = x[..., 0] > 0
         if passes_masks or compat.mask_of(first) is not None:
             compat.set_mask(x, mask)
         [made] = nodes.as_function([node])(x, *[mask] * len(others))
-        return made, ops.take(x, _selected(nodes, node, length), 1)
+        return made
+
+    def results(select: Callable[[Tensor], Tensor], count: int) -> list[np.ndarray]:
+        """Return the values and the gradient, for numbers of any size that a layer might clip."""
+        x, upstream = (
+            ops.cast(numbers((2, n, 3)) * np.exp(4 * numbers((2, n, 3), 1)), first.dtype)
+            for n in (length, count)
+        )
+
+        def function(sources: Tensors) -> tuple[Tensors, Tensors]:
+            made = select(sources["x"])
+            return {"y": made}, arrays.unpack(made, "")[1]  # with any mask, which we would drop
+
+        found, made = autodiff.products(function, {"x": autodiff.detached(x)}, {"y": upstream})
+        return list(map(on_host, (*made.values(), *found.values())))
 
     def compare() -> bool:
-        made = list(map(on_host, trial.run({"input 000": given}).tensors.values()))
-        return len(made) == 2 and made[0].size > 0 and np.array_equal(made[0], made[1])
+        places = _selected(nodes, node, length)
+        ways = by_the_node, partial(ops.take, indices=places, axis=1)
+        made, taken = (results(select, places.shape[0]) for select in ways)
+        is_alike = places.shape[0] > 0 and len(made) == len(taken)
+        return is_alike and all(map(partial(np.array_equal, equal_nan=True), made, taken))
 
-    given = numbers((2, length, 3)) * 1000
-    spec = ops.zeros((1, 1, 3), first.dtype)
-    trial = Trial(Forward([node.operation], call, ((spec,), {})), (), Context())
-    trial.hook = lambda _, stock, arguments, keywords: stock(*arguments, **keywords)
     with suppress(CannotRun):
-        return trial.first_that_runs(compare)
+        return apart([node.operation], compare)
     return False
 
 
@@ -216,19 +229,17 @@ class Head:
         masks = np.eye(length, dtype=bool)[:, None]
         specs = [((1, length, *x.shape[2:]), dtype_of(x)) for x in hidden]
 
-        def call() -> Tensor | None:
+        def compare() -> list[int] | None:
             given = [ops.ones(*spec) for spec in specs]
             for x, mask, has_mask in zip(given, masks, kind, strict=False):
                 if has_mask:
                     compat.set_mask(x, ops.convert_to_tensor(mask))
-            return compat.mask_of(self._function(_training)(*given))
+            if (made := compat.mask_of(self._function(_training)(*given))) is None:
+                return []
+            return [
+                i for i in range(len(hidden)) if np.array_equal(on_host(made), masks[i])
+            ] or None
 
-        def compare() -> list[int] | None:
-            made = list(map(on_host, trial.run({}).tensors.values()))
-            same = [i for i in range(len(hidden)) for x in made if np.array_equal(x, masks[i])]
-            return same if len(same) == len(made) else None
-
-        trial = Trial(Forward(self.operations, call, ((), {})), (), Context())
         with suppress(CannotRun):
-            return trial.first_that_runs(compare)
+            return apart(self.operations, compare, with_layers=False)
         return None

@@ -16,8 +16,7 @@ from ... import compat
 from ...backends.base.tensors import Tensors, dtype_of, is_float, widened
 from ...protocols import Tensor
 from ..check import table
-from ..check.trial import CannotRun, Context, Trial, differ, on_host
-from ..cut.forward import Forward
+from ..check.trial import CannotRun, apart, differ, on_host
 from .head import MOST_NUMBERS, CannotServe
 
 _REMEDY = (
@@ -55,33 +54,22 @@ class MetricByPosition:
     sample. `ignored` is the loss's `ignore_class`.
     """
 
-    def __init__(self, metric: Any, batch: Sequence[Any], outputs: Tensor, ignored: Any) -> None:
+    def __init__(self, metric: Any, batch: tuple[Any, Any], outputs: Tensor, ignored: Any) -> None:
         self.metric, self._is_weighted = metric, batch[1] is not None
-        comparison = _MetricTrial(metric, batch[0], batch[1], outputs, ignored)
-
-        def run() -> tuple[list[bool] | None, set[str]]:
-            # Even of Keras's own, only a run tells whether it reads a mask. That varies by version.
-            are_means = [True, True] if _is_known(metric, outputs) else comparison.find_means()
-            return are_means, set(comparison.obeyed())
-
-        try:
-            trial = Trial(Forward([metric], _gains, ((), {})), (), Context())
-            are_means, obeyed = trial.first_that_runs(run)
-        except CannotRun as error:
-            reason = f"the metric '{metric.name}' does not run on a few made-up positions"
-            raise CannotServe(reason, _REMEDY) from error.__cause__
-        if are_means is None:
-            reason = f"the metric '{metric.name}' does not add up over positions"
-            raise CannotServe(reason, _REMEDY)
+        self.is_known = _is_known(metric, outputs)
         # For each variable, whether it gains the rows' means; and the marks that the metric obeys.
-        self._are_means, self._obeys = are_means, obeyed
+        if self.is_known:
+            heeds_mask = self._is_weighted or compat.MASKS_UNWEIGHTED_METRICS
+            self._are_means = [True, True]
+            self.obeys = {*["weights"] * self._is_weighted, *["mask"] * heeds_mask}
+        else:
+            self._are_means, self.obeys = _MetricTrial(metric, *batch, outputs, ignored).run()
 
     def needs(self, marks: Marks) -> Tensor | bool:
         """Tell which positions may change the metric."""
-        marks = marks if self._is_weighted else marks._replace(weights=None)
         needed: Any = True
         for name, mark in marks._asdict().items():
-            if name in self._obeys and mark is not None:
+            if name in self.obeys and mark is not None:
                 needed = ops.logical_and(needed, mark)
         return needed
 
@@ -100,8 +88,8 @@ class MetricByPosition:
 
 def _is_known(metric: Any, outputs: Tensor) -> bool:
     """Tell whether it is Keras's mean of one of Keras's functions of a position's classes."""
-    is_mean = type(metric).update_state is keras.metrics.MeanMetricWrapper.update_state
-    return is_mean and bool(table.goes_by_row(metric, outputs, and_by_position=True))
+    is_plain = compat.averages_a_function(metric) and compat.ignored_class(metric) is None
+    return is_plain and bool(table.goes_by_row(metric, outputs, and_by_position=True))
 
 
 class _MetricTrial:
@@ -139,7 +127,19 @@ class _MetricTrial:
             self._weights = random.uniform(0.5, 1.5, (2, length, 1)[: len(weights.shape)])
             self._weights = self._weights[:, :1] if weights.shape[1:2] == (1,) else self._weights
 
-    def find_means(self) -> list[bool] | None:
+    def run(self) -> tuple[list[bool], set[str]]:
+        """Return which variables gain the rows' means, and the marks that the metric obeys."""
+        name = f"the metric '{self._metric.name}'"
+        try:
+            means, obeyed = apart([self._metric], lambda: (self._means(), set(self._obeyed())))
+        except CannotRun as error:
+            reason = f"{name} does not run on a few made-up positions"
+            raise CannotServe(reason, _REMEDY) from error.__cause__
+        if means is None:
+            raise CannotServe(f"{name} does not add up over positions", _REMEDY)
+        return means, obeyed
+
+    def _means(self) -> list[bool] | None:
         """Tell which variables gain the rows' means. `None`: the metric does not add up."""
         padded = self._padded(self._blanks), self._outputs, self._weights, None
         whole, twice = self._gains(padded), self._gains(padded, padded)
@@ -172,7 +172,7 @@ class _MetricTrial:
             yield self._targets, self._outputs, weights, None
         yield self._targets, self._outputs, self._weights, self._is_text
 
-    def obeyed(self) -> Iterator[str]:
+    def _obeyed(self) -> Iterator[str]:
         """Name each mark under which no position changes the metric."""
         targets, outputs, weights = self._targets, self._outputs, self._weights
         cases: dict[str, Any] = {"mask": (targets, outputs, weights, np.zeros_like(self._is_text))}

@@ -5,7 +5,7 @@ exist for a whole row: `positions` makes them a few at a time, and `trim_padding
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from copy import copy
 from functools import partial, reduce
 from typing import Any, NamedTuple, Self
@@ -22,9 +22,8 @@ from ...model.counting import Count
 from ...protocols import Model, Tensor
 from ...shadowing import shadowed, wrapped
 from ..check import table
-from ..check.trial import Context, Trial
+from ..check.trial import CannotRun, apart, differ, on_host
 from ..cut import arrays
-from ..cut.forward import Forward
 from ..cut.recomputation import MakeSum
 from ..trim_padding import widths
 from . import metrics
@@ -47,6 +46,11 @@ def _with_mask(tensor: Tensor, mask: Tensor | None) -> Tensor:
     if mask is not None:
         compat.set_mask(tensor, mask)
     return tensor
+
+
+def _masks_metrics(trains: bool) -> bool:
+    """Tell whether metrics get the outputs' mask. On JAX, it stays behind in `jax.grad`."""
+    return not (trains and Runner.hides_the_loss_in_grad)
 
 
 class Scores:
@@ -81,23 +85,20 @@ class Scores:
                 "it needs one loss, whose reduction is Keras's",
                 "Give `compile` one loss, which overrides `call` and not `__call__`.",
             )
-        self.loss, self.count = losses[0], None
+        self.loss = losses[0]
+        # What a loss that gives one number divides by.
+        self.count: Count | None = None
         sample = _first_positions(batch, targets[0].shape[1]), predictions[0]
-        values = self._loss_values(*sample)
-        has_mask = compat.mask_of(values) is not None
-        self.ignored = compat.ignored_class(self.loss) if has_mask else None
+        self.ignored = compat.ignored_class(self.loss)
         # Whether the loss masks positions by a rule that only a run of it shows.
-        self.has_own_mask = has_mask and self.ignored is None
-        if head and not has_rows(values):
-            self.count = count
-            self._require_sum_over_positions(*sample)
-        elif np.prod(values.shape) != 4:
-            raise CannotServe(
-                f"the loss '{self.loss.name}' gives {tuple(values.shape)} values for 4 positions",
-                _BY_POSITION,
-            )
-        elif not table.goes_by_row(self.loss, sample[1], and_by_position=True):
-            require_by_position(self.loss, self._loss_values, sample, _BY_POSITION)
+        self.has_own_mask = False
+        # Keras squeezes a lone output to the targets' rank, and then averages over the positions.
+        is_squeezed = predictions[0].shape[-1] == 1 and len(targets[0].shape) == 2
+        self._is_known = not is_squeezed and table.goes_by_row(
+            self.loss, sample[1], and_by_position=True
+        )
+        if not self._is_known:
+            self._try_the_loss(sample, count)
         if callable(count) and count(*_for_count(*sample)) != count(*_for_count(sample[0], None)):
             raise CannotServe(
                 "`count` reads the outputs, which never exist for a whole row",
@@ -111,6 +112,30 @@ class Scores:
             for x in compiled
             for is_weighted in [compat.is_weighted(model, x)]
         ]
+
+    def _try_the_loss(self, sample: tuple[Any, Tensor], count: Count | None) -> None:
+        values = self._loss_values(*sample)
+        has_mask = compat.mask_of(values) is not None
+        self.ignored = self.ignored if has_mask else None
+        self.has_own_mask = has_mask and self.ignored is None
+        if self.head and not has_rows(values):
+            self.count = count
+            self._require_sum_over_positions(*sample)
+        elif np.prod(values.shape) != 4:
+            raise CannotServe(
+                f"the loss '{self.loss.name}' gives {tuple(values.shape)} values for 4 positions",
+                _BY_POSITION,
+            )
+        else:
+            require_by_position(self.loss, self._loss_values, sample, _BY_POSITION)
+
+    def counting_padding(self, marks: set[str], trains: bool) -> list[str] | None:
+        """Name the loss and the metrics that obey none of these `Marks`. `None`: try them."""
+        if not (self._is_known and all(x.is_known for x in self.metrics)):
+            return None
+        of_metrics = marks if _masks_metrics(trains) else marks - {"mask"}
+        names = [x.metric.name for x in self.metrics if not x.obeys & of_metrics]
+        return names if marks else ["loss", *names]
 
     # The values for some positions. `batch` holds those of x, y and the sample weights.
 
@@ -131,24 +156,27 @@ class Scores:
         return ones * total / ops.sum(ones)
 
     def _require_sum_over_positions(self, batch: Any, outputs: Tensor) -> None:
-        def total(flat: Any, shape: tuple[int, int], start: int = 0) -> Tensor:
-            def part(x: Tensor) -> Tensor:
-                return ops.reshape(x[start : start + shape[0] * shape[1]], (*shape, *x.shape[1:]))
+        flat = arrays.map_arrays(lambda x: on_host(x)[0], (batch, outputs))
 
-            return ops.sum(self._shares(*arrays.map_arrays(part, flat)))
+        def total(shape: tuple[int, int], start: int = 0) -> np.ndarray:
+            def part(x: Any) -> Tensor:
+                x = x[start : start + shape[0] * shape[1]]
+                return ops.convert_to_tensor(x.reshape(*shape, *x.shape[1:]))
 
-        def totals(*flat: Any) -> list[Tensor]:
-            apart = total(flat, (1, 1)) + total(flat, (1, 3), 1)
-            return [total(flat, (1, 4)), total(flat, (2, 2)), apart]
+            return on_host(ops.sum(self._shares(*arrays.map_arrays(part, flat))))
 
-        flat = arrays.map_arrays(lambda x: x[0], (batch, outputs))
-        trial = Trial(Forward([self.loss], totals, (flat, {})), (), Context(real=lambda x: x))
-        if not (self.count and trial.gives_equal_results(1e-3)):
-            raise CannotServe(
-                f"the loss '{self.loss.name}' gives one number",
-                "Make it give a value for each position, or declare with `count=` what it divides "
-                "their sum by.",
-            )
+        def adds_up() -> bool:
+            others = total((2, 2)), total((1, 1)) + total((1, 3), 1)
+            return not any(differ(total((1, 4)), np.asarray(x), 1e-3) for x in others)
+
+        with suppress(CannotRun):
+            if self.count is not None and apart([self.loss], adds_up):
+                return
+        raise CannotServe(
+            f"the loss '{self.loss.name}' gives one number",
+            "Make it give a value for each position, or declare with `count=` what it divides "
+            "their sum by.",
+        )
 
     def values(self, batch: Any, outputs: Tensor) -> Tensor:
         """Return the loss's value for each position."""
@@ -191,8 +219,7 @@ class _ScoredStep:
         self._scores, self._backward = scores, backward
         self._batch = tuple(keras.utils.unpack_x_y_sample_weight(batch))
         self._y, self._weights = map(_one, self._batch[1:])
-        # Keras's metrics get no mask when they train on JAX, where it stays behind in `jax.grad`.
-        self._masks_metrics = not (trains and Runner.hides_the_loss_in_grad)
+        self._masks_metrics = _masks_metrics(trains)
         self._values: Any = None
         self._gains: Tensors | None = None
 

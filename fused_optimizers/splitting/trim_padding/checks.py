@@ -6,8 +6,7 @@ huge values wherever a layer gives it any, so that no maximum or softmax overloo
 
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import ExitStack, suppress
-from dataclasses import replace
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -16,11 +15,9 @@ import numpy as np
 from keras import ops
 
 from ... import compat
-from ...backends import Runner, autodiff
+from ...backends import autodiff
 from ...backends.base.tensors import Tensors, dtype_of, has_rows, is_float
 from ...model import noise
-from ...protocols import Model
-from ...shadowing import setting
 from ..check import table
 from ..check.calls import shapes_of
 from ..check.trial import (
@@ -34,17 +31,18 @@ from ..check.trial import (
     output_specs,
     spec_of,
     standing_in,
+    tolerance_for,
     without_listed_parts,
 )
 from ..check.verdict import label
 from ..cut import arrays
 from ..cut.forward import Forward
 from . import widths
-from .padding import Padding, Source, refusal, tensors_of, unpacked
+from .padding import Padding, Source, refusal, unpacked
 
 _NAMES = ("padding_mask", "attention_mask")
 # The width of the row that is checked, and the lengths that it is given if the model takes them.
-_SHORT, _LENGTHS = widths.PARTS // 4, range(37, 999, 4)
+SHORT, _LENGTHS = widths.PARTS // 4, range(37, 999, 4)
 # The factor for the padding's values. A mask of -10,000 still hides their products.
 _HUGE = 30.0
 
@@ -53,12 +51,12 @@ class _Refused(BaseException):
     """Ends a trial. Keras's layers would reword an `Exception`, and the trial would go on."""
 
 
-def _length(x: Any) -> int:
+def length_of(x: Any) -> int:
     return x.shape[1] if len(x.shape) > 1 else 0
 
 
-def _text_in(length: int) -> int:
-    return -(-_SHORT * length // widths.PARTS)
+def text_in(length: int) -> int:
+    return -(-SHORT * length // widths.PARTS)
 
 
 def _corner(shape: Sequence[int]) -> tuple[slice, ...]:
@@ -82,7 +80,7 @@ def _sources_of(trial: Trial) -> list[Source]:
         if any(name in str((path, forward.names[place : place + 1])) for name in _NAMES):
             found.append(Source(slot.key))
     for seed, key in enumerate(trial.cut):  # so that no two inputs are equal
-        if _length(row[key]) > 1 and row[key].dtype.kind == "i":
+        if length_of(row[key]) > 1 and row[key].dtype.kind == "i":
             row[key] = row[key] * (numbers(row[key].shape, seed) > -0.5)
 
     def call(part: Any, stock: Callable[..., Any], arguments: Any, keywords: Any) -> Any:
@@ -99,10 +97,10 @@ def _sources_of(trial: Trial) -> list[Source]:
 
     trial.hook = call
     trial.run(row)
-    return [x for x in dict.fromkeys(found) if x.key in trial.cut and _length(row[x.key]) > 1]
+    return [x for x in dict.fromkeys(found) if x.key in trial.cut and length_of(row[x.key]) > 1]
 
 
-def _padded_row(
+def padded_row(
     shapes: Mapping[str, tuple[int, ...]], specs: Tensors, sources: Sequence[Source]
 ) -> dict[str, np.ndarray]:
     """Make up one row. The sources have text in their first positions, and then padding."""
@@ -111,13 +109,13 @@ def _padded_row(
         for seed, (key, shape) in enumerate(shapes.items())
     }
     for source in sources:
-        row[source.key][:, _text_in(_length(row[source.key])) :] = source.blank
+        row[source.key][:, text_in(length_of(row[source.key])) :] = source.blank
         if source.layer and is_float(specs[source.key]) and row[source.key].ndim == 2:
-            row[source.key][:, : _text_in(_length(row[source.key]))] = 1  # tokens as floats
+            row[source.key][:, : text_in(length_of(row[source.key]))] = 1  # tokens as floats
     return row
 
 
-def _shapes(
+def row_shapes(
     real: Mapping[str, tuple[int, ...]], cut: Collection[str], shortened: Sequence[str]
 ) -> dict[str, tuple[int, ...]]:
     """Return the shapes of one row. Each length of text among `shortened` gets a short one."""
@@ -143,7 +141,7 @@ class _Runs:
     """Runs a row trimmed and then padded, and compares the two at each layer."""
 
     def __init__(self, trial: Trial) -> None:
-        self._trial, self._tolerance = trial, trial.tolerance(1e-4)
+        self._trial, self._tolerance = trial, tolerance_for(trial.parts, 1e-4)
         self._first_changed: Any = None
         # By call: the trimmed run's inputs, and its outputs.
         self._trimmed: dict[Any, tuple[dict[str, np.ndarray], dict[str, np.ndarray]]] = {}
@@ -250,22 +248,24 @@ def of_call(trial: Trial, usual_rows: int, fallback: int = 0) -> Padding | None:
         return None
 
     def compare() -> Padding:
-        shapes = _shapes(real, trial.cut, keys * trial.attempt.is_short)
-        row, runs = _padded_row(shapes, forward.inputs, sources), _Runs(trial)
-        short = row | {key: row[key][:, : _text_in(shapes[key][1])] for key in keys}
+        shapes = row_shapes(real, trial.cut, keys * trial.attempt.is_short)
+        row, runs = padded_row(shapes, forward.inputs, sources), _Runs(trial)
+        short = row | {key: row[key][:, : text_in(shapes[key][1])] for key in keys}
         try:
             part = runs.run(short, is_padded=False)
         except Exception as error:
             if trial.attempt.is_short:
                 raise
             raise _Refused(f"{label(trial.running)} needs rows of the full length.") from error
-        full, tolerance = runs.run(row, is_padded=True), trial.tolerance(1e-4)
+        full, tolerance = runs.run(row, is_padded=True), tolerance_for(trial.parts, 1e-4)
         runs.require_same(_values(full.tensors), _values(part.tensors), forward.callee)
         for (key, x), owner in zip(full.losses.items(), forward.owners, strict=True):
             if differ(on_host(x), on_host(part.losses[key]), tolerance):
                 raise _Refused(f"{label(owner)} adds a loss that counts the padding.")
-        left_out = {shapes[key][1] - _length(short[key]): key for key in keys}
-        lacking = {key: _length(x) - _length(part.tensors[key]) for key, x in full.tensors.items()}
+        left_out = {shapes[key][1] - length_of(short[key]): key for key in keys}
+        lacking = {
+            key: length_of(x) - length_of(part.tensors[key]) for key, x in full.tensors.items()
+        }
         are_alike = all(x.shape[2:] == part.tensors[k].shape[2:] for k, x in full.tensors.items())
         if not (are_alike and left_out.keys() | {0} >= set(lacking.values())):
             raise _Refused(
@@ -281,7 +281,7 @@ def of_call(trial: Trial, usual_rows: int, fallback: int = 0) -> Padding | None:
 
 def keeps_positions(trial: Trial) -> bool:
     """Tell whether the call gives vectors for as many positions as it takes."""
-    lengths = {_length(trial.forward.inputs[key]) or trial.context.length for key in trial.cut}
+    lengths = {length_of(trial.forward.inputs[key]) or trial.context.length for key in trial.cut}
     with suppress(CannotRun):
         outputs = shapes_of(trial, is_short=False)[1].values()
         return any(len(x.shape) > 2 and x.shape[1] in lengths for x in outputs)
@@ -293,120 +293,6 @@ def of_model(forward: Forward, batch: Any, context: Context) -> Padding | None:
     others = [x for part in unpacked(batch)[1][1:] for x in part.values()]
     rows = [key for key, x in forward.inputs.items() if has_rows(x)]
     usual_rows = forward.inputs[rows[0]].shape[0]
-    return of_call(Trial(forward, rows, context), usual_rows, max(map(_length, others), default=0))
-
-
-def outputs_of(padding: Padding, length: int) -> Any:
-    """Make up the call's outputs for one row, of which the first positions are text."""
-    form, specs, masks = padding.sample
-
-    def made_up(key: str, x: Any) -> np.ndarray:
-        has_positions = key in padding.outputs
-        if key in masks and has_positions:  # it may mark the padding or not
-            return (np.arange(length) < _text_in(length))[None] | masks[key].all()
-        shape = (1, length, *x.shape[2:]) if has_positions else x.shape
-        return masks[key] if key in masks else numbers(shape, is_tame=True)
-
-    made = {key: ops.convert_to_tensor(made_up(key, x), x.dtype) for key, x in specs.items()}
-    return arrays.pack(form, made)
-
-
-# The check of a step
-
-
-def of_step(
-    model: Model,
-    padding: Padding,
-    in_step: Padding,
-    call: Forward,
-    batch: Any,
-    scope: Callable[..., Any],
-) -> Padding:
-    """Add the sources among the targets and weights, and check the loss and the metrics.
-
-    They get made-up outputs in place of the model's, inside `scope(padding, batch)`. `in_step` is
-    that padding as the step uses it, whose outputs `Scores` may replace.
-    """
-    tensors, (forms, parts) = tensors_of(batch), unpacked(batch)
-    targets, weights = ([key for key, x in part.items() if _length(x) > 1] for part in parts[1:])
-    sources = (*padding.sources, *map(Source, weights))
-    ignored = map(compat.ignored_class, keras.tree.flatten(model.loss))
-    # A loss may tell the padding by its targets. They are a source only if it does.
-    blanks = dict.fromkeys([*(x for x in ignored if x is not None), 0, -100, -1] * bool(targets))
-    negative = [x for key in targets if (x := on_host(tensors[key]).min()) < 0]
-    keys, differing = (*padding.inputs, *targets, *weights), ["loss"]
-    keywords = compat.training_keywords(model, call.form[1].get("training"))
-    for blank in (None, *negative[:1], *blanks):
-        more = () if blank is None else tuple(Source(key, blank) for key in targets)
-        if not (candidate := replace(in_step, sources=sources + more)).sources:
-            continue
-        shapes = _shapes({key: tuple(x.shape) for key, x in tensors.items()}, tensors, keys)
-        row = _padded_row(shapes, tensors, candidate.sources)
-        length = shapes[next(iter(padding.outputs.values()))][1]
-        logs = partial(_logs, model, padding, length, keywords, partial(scope, candidate))
-        trial = Trial(Forward([model], logs, ((), {})), (), Context())
-        trial.hook = lambda _, stock, given, named: stock(*given, **named)
-
-        def compare(trial: Trial = trial, logs: Any = logs, row: Any = row) -> list[str]:
-            made = {k: ops.convert_to_tensor(x, dtype_of(tensors[k])) for k, x in row.items()}
-            runs = list[dict[str, np.ndarray]]()
-            for width, filler in ((widths.PARTS, 0.0), (_SHORT, 3.0), (_SHORT, -3.0)):
-                one = tuple(arrays.pack(form, compat.own_copy(made)) for form in forms)
-                trial.forward.call = partial(logs, one, width, filler, runs.append)
-                trial.run({})
-            full, tolerance = runs[0], trial.tolerance(1e-4)
-            return [k for k in full if any(differ(full[k], x[k], tolerance) for x in runs[1:])]
-
-        try:
-            found = trial.first_that_runs(compare)
-        except CannotRun as error:
-            if blank is None:
-                raise refusal("its loss does not run on a made-up row.") from error.__cause__
-            continue  # that number is no valid target
-        if not found:
-            return candidate
-        differing = found if blank is None or differing == ["loss"] else differing
-    name = "the loss" if differing[0] == "loss" else f"the metric '{differing[0]}'"
-    raise refusal(
-        f"{name} counts padded positions. Give `fit` sample weights that are 0 there, and "
-        "`compile` its metrics as `weighted_metrics`; or leave `trim_padding` out."
+    return of_call(
+        Trial(forward, rows, context), usual_rows, max(map(length_of, others), default=0)
     )
-
-
-def _logs(
-    model: Model,
-    padding: Padding,
-    length: int,
-    keywords: dict[str, Any],
-    scope: Callable[..., Any],
-    batch: Any,
-    width: int,
-    filler: float,
-    report: Callable[[dict[str, np.ndarray]], None],
-) -> None:
-    """Compute the loss and the metrics' state for one row, at this width."""
-
-    def outputs(*_: Any, **__: Any) -> Any:
-        form, made = arrays.unpack(outputs_of(padding, length), "output")
-        has_positions = (key for key, x in made.items() if _length(x) == length)
-        return arrays.pack(form, made | {key: widths.trimmed(made[key]) for key in has_positions})
-
-    x, y, weights = batch
-    with ExitStack() as stack:
-        stack.enter_context(setting(widths.WIDTH, width))
-        stack.enter_context(setting(widths.FILLER, filler))
-        stack.enter_context(compat.wrap_call(model, outputs))
-        stack.enter_context(scope(batch))
-        model.reset_metrics()
-        y_pred = compat.call_itself(model, x, **keywords)
-        logs = {"loss": on_host(compat.training_loss(model, x, y, y_pred, weights))}
-        if keywords.get("training") and Runner.hides_the_loss_in_grad:  # the mask stays behind
-            y_pred = keras.tree.map_structure(lambda each: each + 0, y_pred)
-        with compat.without_other_ranks(model):
-            model.compute_metrics(x, y, y_pred, weights)
-    # A result may hide what the state shows, as AUC does while it has seen one class.
-    for metric in compat.metrics_of(model):
-        logs[metric.name] = np.concatenate(
-            [[], *(on_host(v.value).ravel() for v in metric.variables)]
-        )
-    report(logs)

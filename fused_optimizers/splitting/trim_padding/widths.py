@@ -4,6 +4,7 @@ A length or a width is counted in parts of the padded length. So arrays with dif
 lengths, as a translation has, are trimmed alike.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
@@ -25,6 +26,8 @@ PARTS = 256
 _FIXED = ((32, 1 / 4), (64, 1 / 8), (128, 1 / 16))
 # A micro-batch costs about as much as this many positions, whatever its size.
 _OVERHEAD = 128
+# A narrower width is compiled only if a row then costs at most this share of what it did.
+_WORTH_COMPILING = 0.8
 # A trimmed width is a multiple of this. cuDNN's attention refuses odd ones, and tensor cores are
 # fastest at these.
 _MULTIPLE = 8
@@ -97,16 +100,9 @@ def schedule(
         return ops.argsort(lengths), _cheapest(in_order, size, growth, overhead)
     rows, is_known = ops.shape(lengths)[0], lengths.shape[0] is not None
     size = min(size, rows) if is_known else size
-    full = max((rows if is_known else usual_rows) // size, 1)
-    # Short rows have fewer widths that differ. All sizes divide each other.
-    wide_enough = (x for x in _FIXED if x[0] * usual_length >= PARTS * _MULTIPLE)
-    narrow = {_positions(x[0], usual_length): x for x in reversed(list(wide_enough))}.values()
-    factors = (
-        (width, min(PARTS / width, full * x, growth)) for width, x in (*sorted(narrow), (PARTS, 1))
-    )
-    shapes = [(width, int(size * max(2 ** np.floor(np.log2(x)), 1))) for width, x in factors]
+    shapes = _compiled_shapes(size, growth, rows if is_known else usual_rows, usual_length)
     sections, done = [], 0
-    for width, size in dict.fromkeys(shapes):
+    for width, size in shapes:
         number = (ops.sum(ops.cast(ops.less_equal(lengths, width), "int32")) - done) // size
         sections.append(Section(number, size, _at(width)))
         done += number * size
@@ -115,6 +111,19 @@ def schedule(
     elif rows % size:
         sections.append(Section(1, rows % size))
     return ops.argsort(lengths), sections
+
+
+def _compiled_shapes(size: int, growth: int, rows: int, length: int) -> list[tuple[int, int]]:
+    """List the widths to compile, from the narrowest, with row counts that divide each other."""
+    shapes, last_cost = [(PARTS, size)], math.inf
+    for width, share in reversed(_FIXED):
+        factor = min(PARTS / width, max(rows // size, 1) * share, growth)
+        count = size * 2 ** max(math.floor(math.log2(factor)), 0)
+        cost = _OVERHEAD / count + _positions(width, length)
+        if width * length >= PARTS * _MULTIPLE and cost <= _WORTH_COMPILING * last_cost:
+            shapes.insert(0, (width, count))
+            last_cost = cost
+    return shapes
 
 
 def _cheapest(lengths: np.ndarray, size: int, growth: int, overhead: int) -> list[Section]:
