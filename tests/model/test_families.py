@@ -2,13 +2,14 @@
 
 import functools
 import math
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import keras
 import numpy as np
 import pytest
-from helpers.families import FAMILIES, LENGTH, WORDS
-from helpers.language import assert_exact, token_loss
+from helpers.families import FAMILIES, GROUPED, LENGTH, WORDS, causal
+from helpers.language import assert_exact, rows, token_loss
 from helpers.rows import is_in_a_step
 from helpers.support import BACKEND, as_oracle
 from keras_hub.metrics import Perplexity
@@ -152,3 +153,20 @@ def test_an_option_that_cannot_serve_a_family_says_why(name, option):
     family = FAMILIES[name]
     with pytest.raises(ValueError, match=f"`{option}=.*{family.refusals[option]}"):
         assert_exact(family.make, family.data, SIZE, {option: OPTIONS[option]})
+
+
+@pytest.mark.parametrize("length", [48, 128])
+def test_longrope_is_trimmed_only_while_padded_rows_are_within_its_first_length(length):
+    """Past that length, Phi-3 takes other frequencies for all positions, and so for the text."""
+    rope = {
+        "pretraining_sequence_length": 64,
+        "max_sequence_length": 256,
+        "rope_scaling_type": "su",
+        "rope_scaling_short_factor": [1.0, 1.1],
+        "rope_scaling_long_factor": [3.0, 5.0],
+    }
+    tokens, targets, weights = rows(8, length)
+    data = {"token_ids": tokens, "padding_mask": tokens > 0}, targets, weights
+    refusal = pytest.raises(ValueError, match=r"Phi3SuScaledRotary.* padded to the batch's length")
+    with refusal if length > 64 else nullcontext():
+        assert_exact(causal("Phi3", **GROUPED, **rope), data, 4, {"trim_padding": True}, whole=None)

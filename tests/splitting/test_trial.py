@@ -390,22 +390,25 @@ class Slicing(layers.Layer):
 
 
 HEADS = {
-    "dilated": lambda: layers.Conv1D(2, 2, padding="causal", dilation_rate=4, name="culprit"),
+    "dilated": lambda: layers.Conv1D(5, 2, padding="causal", dilation_rate=4, name="culprit"),
     "softmax": lambda: layers.Softmax(1, name="culprit"),
     "far apart": lambda: Shifting(name="culprit"),
     "own gradient": lambda: UNCLEAN["clipping"](name="culprit"),
     "slice without a gradient": lambda: Slicing(ops.stop_gradient),
     "slice with its own gradient": lambda: Slicing(lambda x: UNCLEAN["clipping"].call(None, x)),
     "slice that clips": lambda: Slicing(lambda x: ops.clip(x, -10000, 10000)),
+    "slice of some classes": lambda: Slicing(
+        lambda x: ops.where(ops.arange(x.shape[2]) > 3, x, 0 * x)
+    ),
 }
 
 
 @pytest.mark.parametrize("head", HEADS)
 def test_a_head_in_which_positions_meet_is_refused_with_a_remedy(head):
-    model = keras.Sequential([keras.Input((48, 3)), layers.Dense(2), HEADS[head]()])
+    model = keras.Sequential([keras.Input((48, 3)), layers.Dense(5), HEADS[head]()])
     fo.split_batches(compiled(model, "sgd", "mse", FAST_MODE), 4, positions=8)
     with pytest.raises(ValueError, match=r"'culprit'.*leave `positions` out"):
-        model.train_on_batch(*arrays(0, [(8, 48, 3), (8, 48, 2)]))
+        model.train_on_batch(*arrays(0, [(8, 48, 3), (8, 48, 5)]))
 
 
 def text_model(*after):

@@ -269,6 +269,44 @@ def regularized_pooling():
     return lambda x: layers.GlobalAveragePooling1D()(layers.ActivityRegularization(l2=1.0)(x))
 
 
+class OfMasked(layers.Layer):
+    """Applies a function to the vectors and their mask. The next layer gets `remask(mask)`."""
+
+    def __init__(self, function, remask=lambda mask: None):
+        super().__init__(name="culprit")
+        self.function, self.remask = function, remask
+
+    def call(self, x, mask=None):
+        return self.function(x, ops.cast(mask, x.dtype)[..., None])
+
+    def compute_mask(self, inputs, previous_mask):
+        return self.remask(previous_mask)
+
+
+def with_words(*middle, units=3):
+    words = layers.Embedding(WORDS, 4, "glorot_normal", mask_zero=True)
+    return keras.Sequential(
+        [keras.Input((None,), dtype="int32"), words, *middle, layers.Dense(units)]
+    )
+
+
+def zeroed_maximum(x, mask):
+    return ops.max(x * mask, 1)
+
+
+def straight_through(x, mask):
+    return ops.sum(x * mask, 1) + ops.mean(x, 1) - ops.stop_gradient(ops.mean(x, 1))
+
+
+def scaled_past_100(x, mask):
+    """As LongRoPE does, it changes all positions once the padded row has some length."""
+    return x * ops.where(ops.cast(ops.shape(x)[1], "int32") > 100, 2.0, 1.0)
+
+
+def widened(mask):
+    return ops.logical_or(mask, ops.pad(mask, [(0, 0), (3, 0)])[:, :-3])
+
+
 FULL = TOKENS + (TOKENS == 0)  # a lucky first batch, without any padding
 BY_NAME = {"tokens": FULL, "padding_mask": np.ones_like(FULL)}
 ONES = np.ones_like(WEIGHTS)
@@ -284,6 +322,31 @@ REFUSED = {
         lambda: small(mask_zero=False, causal=False),
         token_loss(),
         (FULL, FULL, ONES),
+        {},
+    ),
+    **{
+        f"'culprit.* reads the padding|{name}": (
+            lambda function=function: with_words(OfMasked(function)),
+            "mse",
+            (FULL, LABELS),
+            {},
+        )
+        for name, function in {
+            "a maximum of zeroed padding": zeroed_maximum,
+            "a straight-through gradient": straight_through,
+            "a place past the narrowest width": lambda x, mask: ops.sum(x[:, 9:10], 1),
+        }.items()
+    },
+    "'culprit.* padded to the batch's length": (
+        lambda: with_words(OfMasked(scaled_past_100, lambda mask: mask), units=WORDS),
+        token_loss(),
+        rows(4, 128)[:2],
+        {},
+    ),
+    "the loss counts padded|a mask that goes past the text": (
+        lambda: with_words(OfMasked(lambda x, mask: x * 1, widened), units=WORDS),
+        token_loss(),
+        (FULL, FULL),
         {},
     ),
     "'reshape.* needs rows of the full length": (of_fixed_length, "mse", (FULL, LABELS), {}),
@@ -314,7 +377,12 @@ REFUSED = {
         {},
     ),
 }
-EVERYWHERE = ["'unmasking.* reads the padding", "the metric 'accuracy' counts padded"]
+EVERYWHERE = [
+    "'unmasking.* reads the padding",
+    "the metric 'accuracy' counts padded",
+    "'culprit.* reads the padding|a straight-through gradient",
+    "'culprit.* padded to the batch's length",
+]
 
 
 @pytest.mark.filterwarnings("ignore:Layer '")
@@ -326,6 +394,28 @@ def test_what_reads_its_padding_is_named_before_any_update(cause):
     with pytest.raises(ValueError, match=f"(?s)`trim_padding=True` cannot give.*({cause})"):
         model.train_on_batch(*data)
     assert int(model.optimizer.iterations.numpy()) == 0
+
+
+class Penalised(layers.Layer):
+    """Is tried at the real length, and must leave no loss, cache or stopped tensor from that."""
+
+    def __init__(self):
+        super().__init__()
+        self.supports_masking = True
+
+    def call(self, x):
+        self.add_loss(ops.sum(x[:, 0] ** 2, 1) / 99)
+        return x * ops.stop_gradient(ops.cos(ops.arange(ops.shape(x)[1], dtype="float32")))[:, None]
+
+
+@pytest.mark.filterwarnings("ignore:Layer '")
+def test_a_maximum_after_a_relu_and_a_stopped_gradient_of_the_text_are_served():
+    def make():
+        stop = OfMasked(lambda x, mask: zeroed_maximum(x + ops.stop_gradient(x), mask))
+        return with_words(Penalised(), layers.Dense(4, "relu"), stop)
+
+    model = assert_exact(make, (rows(17, 128)[0], LABELS), 2, TRIM, mse)
+    assert "padding is trimmed" in str(model.split)
 
 
 @pytest.mark.once

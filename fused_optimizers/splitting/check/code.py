@@ -5,7 +5,7 @@ A trial has its own thread, so Python's profile hook sees that call alone, and n
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from types import FrameType
 from typing import Any
 
@@ -17,6 +17,8 @@ from .verdict import Cause
 
 _BRANCHES = {"__bool__", "cond", "switch", "switch_case"}
 _READS = {"__float__", "__int__", "__array__", "item", "tolist", "numpy", "convert_to_numpy"}
+_STOPS = {"stop_gradient", "detach"}
+_WATCHED = _BRANCHES | _READS | _STOPS
 
 
 def _is_users(frame: FrameType | None) -> bool:
@@ -34,39 +36,50 @@ def _has_own_gradient(frame: FrameType) -> bool:
     return "register_hook" in frame.f_code.co_names
 
 
-def _branches(frame: FrameType) -> bool:
-    """Tell whether this function of a framework's tests or reads a tensor for the user's code."""
+def _users_operation(frame: FrameType) -> tuple[str, Any]:
+    """Return the name and the tensor, if the user's code has called one that is watched for."""
     code, caller = frame.f_code, frame.f_back
     if code.co_name == "__torch_function__":
-        name, given = (
-            getattr(frame.f_locals.get("function"), "__name__", ""),
-            frame.f_locals.get("args"),
-        )
-    elif (name := code.co_name) in _BRANCHES or name in _READS:
+        name = getattr(frame.f_locals.get("function"), "__name__", "")
+        given = frame.f_locals.get("args")
+    elif (name := code.co_name) in _WATCHED:
         given = [frame.f_locals.get(first) for first in code.co_varnames[:1]]
     else:
-        return False
+        return "", None
     while caller is not None and caller.f_code.co_name in compat.DECORATORS:
         caller = caller.f_back
-    if not (_is_users(caller) and given and is_tensor(given[0])):
-        return False
-    return name in _BRANCHES or (name in _READS and is_float(given[0]))
+    return (name, given[0]) if _is_users(caller) and given and is_tensor(given[0]) else ("", None)
 
 
 @contextmanager
-def watching(report: Callable[[Cause], None]) -> Iterator[None]:
-    def profile(frame: FrameType, event: str, _: Any) -> None:
-        if event != "call":
-            return
-        if _is_users(frame):
-            if _has_own_gradient(frame):
-                report(Cause.GRADIENT)
-        elif _branches(frame):
-            report(Cause.BRANCHES)
-
+def _at_each_call(watch: Callable[[FrameType], None]) -> Iterator[None]:
     before = sys.getprofile()
-    sys.setprofile(profile)
+    sys.setprofile(lambda frame, event, _: watch(frame) if event == "call" else None)
     try:
         yield
     finally:
         sys.setprofile(before)
+
+
+def watching(report: Callable[[Cause], None]) -> AbstractContextManager[None]:
+    def watch(frame: FrameType) -> None:
+        if _is_users(frame):
+            if _has_own_gradient(frame):
+                report(Cause.GRADIENT)
+            return
+        name, tensor = _users_operation(frame)
+        if name in _BRANCHES or (name in _READS and is_float(tensor)):
+            report(Cause.BRANCHES)
+
+    return _at_each_call(watch)
+
+
+def watching_stops(report: Callable[[Any], None]) -> AbstractContextManager[None]:
+    """Report each tensor whose gradient the user's code stops."""
+
+    def watch(frame: FrameType) -> None:
+        name, tensor = _users_operation(frame)
+        if name in _STOPS:
+            report(tensor)
+
+    return _at_each_call(watch)

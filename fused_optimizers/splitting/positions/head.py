@@ -43,6 +43,10 @@ class CannotServe(Exception):
         super().__init__(f"{reason}. {remedy}")
 
 
+class _PositionsMeet(CannotServe):
+    """The call may still only select positions."""
+
+
 def require_by_position(callee: Any, call: Callable[..., Any], sample: Any, *loss: str) -> None:
     """Raise unless neither positions nor rows meet in the call. `sample` is one row of inputs.
 
@@ -62,7 +66,7 @@ def require_by_position(callee: Any, call: Callable[..., Any], sample: Any, *los
         if verdict.cause in (Cause.GRADIENT, Cause.BRANCHES):
             raise CannotServe(f"{name} {verdict.cause.value}", *loss)
         if not verdict.allows_one_pass or verdict.batch_norms:
-            raise CannotServe(f"{name} does not go position by position", *loss)
+            raise _PositionsMeet(f"{name} does not go position by position", *loss)
 
 
 def _require_node_by_position(nodes: Nodes, node: Any, tensors: dict[int, Any]) -> None:
@@ -74,7 +78,7 @@ def _require_node_by_position(nodes: Nodes, node: Any, tensors: dict[int, Any]) 
         sample = [_made_up(tensors[key]) for key in nodes.edges([node])[0]]
         require_by_position(part, nodes.as_function([node]), sample)
     elif axes & {0, 1}:
-        raise CannotServe(f"{label(part)} does not go position by position")
+        raise _PositionsMeet(f"{label(part)} does not go position by position")
 
 
 def _made_up(tensor: Any) -> Tensor:
@@ -111,6 +115,8 @@ def _only_selects(nodes: Nodes, node: Any) -> bool:
         return False
     length, passes_masks = shapes[0][1] or _LONG, getattr(node.operation, "supports_masking", False)
 
+    width = min(shapes[0][2] or 3, max(MOST_NUMBERS // (2 * length), 3))
+
     def by_the_node(x: Tensor) -> Tensor:
         mask = x[..., 0] > 0
         if passes_masks or compat.mask_of(first) is not None:
@@ -121,7 +127,7 @@ def _only_selects(nodes: Nodes, node: Any) -> bool:
     def results(select: Callable[[Tensor], Tensor], count: int) -> list[np.ndarray]:
         """Return the values and the gradient, for numbers of any size that a layer might clip."""
         x, upstream = (
-            ops.cast(numbers((2, n, 3)) * np.exp(4 * numbers((2, n, 3), 1)), first.dtype)
+            ops.cast(numbers((2, n, width)) * np.exp(4 * numbers((2, n, width), 1)), first.dtype)
             for n in (length, count)
         )
 
@@ -167,7 +173,7 @@ class Head:
         for node in (x for x in reversed(nodes.all) if wide.intersection(map(id, x.outputs))):
             try:
                 _require_node_by_position(nodes, node, tensors)
-            except CannotServe:
+            except _PositionsMeet:
                 is_on_each_path = set(nodes.edges(self._nodes)[0]) <= set(map(id, node.outputs))
                 if not (is_on_each_path and _only_selects(nodes, node)):
                     raise

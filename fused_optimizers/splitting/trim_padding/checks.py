@@ -1,10 +1,8 @@
 """`trim_padding`: find what marks a call's padding, and check that the padding has no effect.
 
-A made-up row that is mostly padding must give the same results padded and trimmed. Its padding gets
-huge values wherever a layer gives it any, so that no maximum or softmax overlooks it by luck.
+It makes up a row that is mostly padding, on which `runs` compares the call padded and trimmed.
 """
 
-from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -12,26 +10,18 @@ from typing import Any
 
 import keras
 import numpy as np
-from keras import ops
 
 from ... import compat
-from ...backends import autodiff
-from ...backends.base.tensors import Tensors, dtype_of, has_rows, is_float
-from ...model import noise
+from ...backends.base.tensors import Tensors, has_rows, is_float
 from ..check import table
 from ..check.calls import shapes_of
 from ..check.trial import (
     CannotRun,
     Context,
     Trial,
-    differ,
-    is_dense,
     numbers,
     on_host,
-    output_specs,
     spec_of,
-    standing_in,
-    tolerance_for,
     without_listed_parts,
 )
 from ..check.verdict import label
@@ -39,16 +29,11 @@ from ..cut import arrays
 from ..cut.forward import Forward
 from . import widths
 from .padding import Padding, Source, refusal, unpacked
+from .runs import Refused, compare_runs
 
 _NAMES = ("padding_mask", "attention_mask")
-# The width of the row that is checked, and the lengths that it is given if the model takes them.
-SHORT, _LENGTHS = widths.PARTS // 4, range(37, 999, 4)
-# The factor for the padding's values. A mask of -10,000 still hides their products.
-_HUGE = 30.0
-
-
-class _Refused(BaseException):
-    """Ends a trial. Keras's layers would reword an `Exception`, and the trial would go on."""
+# The lengths that the check's row is given, if the model takes them.
+_LENGTHS = range(37, 999, 4)
 
 
 def length_of(x: Any) -> int:
@@ -56,16 +41,8 @@ def length_of(x: Any) -> int:
 
 
 def text_in(length: int) -> int:
-    return -(-SHORT * length // widths.PARTS)
-
-
-def _corner(shape: Sequence[int]) -> tuple[slice, ...]:
-    return tuple(map(slice, shape))
-
-
-def _is_changed(padded: np.ndarray, trimmed: np.ndarray, tolerance: float) -> bool:
-    """Tell whether they differ where both have positions."""
-    return padded.ndim != trimmed.ndim or differ(padded[_corner(trimmed.shape)], trimmed, tolerance)
+    """Return how many positions of the check's row are text: as few as a step may leave."""
+    return min(widths.MULTIPLE, -(-length // 4))
 
 
 # What marks the padding
@@ -128,112 +105,13 @@ def _first_that_runs(trial: Trial, function: Callable[[], Any]) -> Any:
     attempts = [x for x in trial.attempts() if not (x.is_short or (x.is_real and x.on_host))]
     try:
         return trial.first_that_runs(function, attempts[0]._replace(is_short=True), *attempts)
-    except _Refused as refused:
+    except Refused as refused:
         raise refusal(*refused.args) from refused.__cause__
     except CannotRun as error:
         raise refusal(f"{label(error.culprit)} does not run on a made-up row.") from error.__cause__
 
 
 # The check of a call
-
-
-class _Runs:
-    """Runs a row trimmed and then padded, and compares the two at each layer."""
-
-    def __init__(self, trial: Trial) -> None:
-        self._trial, self._tolerance = trial, tolerance_for(trial.parts, 1e-4)
-        self._first_changed: Any = None
-        # By call: the trimmed run's inputs, and its outputs.
-        self._trimmed: dict[Any, tuple[dict[str, np.ndarray], dict[str, np.ndarray]]] = {}
-
-    def run(self, row: Mapping[str, Any], is_padded: bool) -> Any:
-        self._calls, self._trial.hook = Counter[int](), partial(self._call, is_padded)
-        with noise.in_inference(self._noisy()):
-            return self._trial.run(row)
-
-    def _noisy(self) -> list[Any]:
-        callees = (x for x in self._trial.forward.callees if isinstance(x, keras.Layer))
-        return list({id(x): x for callee in callees for x in noise.layers_of(callee)}.values())
-
-    def _reads_it(self, part: Any) -> _Refused:
-        return _Refused(
-            f"{label(part)} reads the padding. Give it a mask, as `mask_zero=True` or a `Masking` "
-            "layer does, or leave `trim_padding` out."
-        )
-
-    def _call(self, is_padded: bool, part: Any, call: Any, arguments: Any, keywords: Any) -> Any:
-        self._calls[id(part)] += 1
-        number, given = (id(part), self._calls[id(part)]), _values((arguments, keywords))
-        specs, hidden = self._known(part, arguments, keywords, given)
-        if not is_padded:
-            outputs = standing_in(specs, _text) if specs else call(*arguments, **keywords)
-            self._trimmed[number] = given, _values(outputs)
-            return outputs
-        inputs, made = self._trimmed.get(number, ({}, {}))
-        if specs and made:
-            self.require_same(given, inputs, [self._trial.forward.callee, *self._trial.stack][-2])
-            self._require_hidden(part, hidden, given, inputs)
-            return self._with_huge_padding(standing_in(specs, _text), made, is_made_up=True)
-        outputs = call(*arguments, **keywords)
-        # Later code may undo a change, as a softmax does ALiBi's shift by the row's length.
-        if self._first_changed is None and self._differ(_values(outputs), made):
-            self._first_changed = part
-        is_own = isinstance(part, keras.Layer) and compat.own_weights(part) != ([], [])
-        return self._with_huge_padding(outputs, made) if is_own else outputs
-
-    def _known(self, part: Any, arguments: Any, keywords: Any, given: Any) -> tuple[Any, Any]:
-        """For a layer that need not run, return its outputs' specs and what hides the padding."""
-        if not (isinstance(part, keras.Layer) and table.is_listed(part) and given):
-            return None, None
-        named = table.arguments_of(part, arguments, keywords)
-        described = table.CallShapes(named, [x.shape for x in given.values()])
-        axes, hidden = table.mixed_axes(part, described), table.hides_padding(part, named)
-        is_by_position = axes is not None and axes <= {described.rank - 1} and part.weights
-        is_known = hidden is not None or (
-            is_by_position and not table.takes_statistics(part, described)
-        )
-        specs = output_specs(part, arguments, keywords) if is_known else None
-        return specs, axes if hidden is None else hidden
-
-    def _differ(self, padded: Any, trimmed: Any) -> bool:
-        keys = padded.keys() & trimmed.keys()
-        return any(_is_changed(padded[key], trimmed[key], self._tolerance) for key in keys)
-
-    def require_same(self, padded: Any, trimmed: Any, maker: Any) -> None:
-        if self._differ(padded, trimmed):
-            raise self._reads_it(maker if self._first_changed is None else self._first_changed)
-
-    def _require_hidden(self, part: Any, hidden: Any, padded: Any, trimmed: Any) -> None:
-        first = next(iter(padded))
-        if isinstance(hidden, frozenset):  # the axes along which its values meet
-            is_hidden = all(padded[first].shape[i] == trimmed[first].shape[i] for i in hidden)
-        elif not (is_hidden := hidden is True):
-            mask = on_host(hidden)
-            same = (key for key, x in padded.items() if np.array_equal(x, mask) and key in trimmed)
-            is_hidden = any(mask.sum() == trimmed[key].sum() for key in same)
-        if not is_hidden:
-            raise self._reads_it(part)
-
-    def _with_huge_padding(self, outputs: Any, trimmed: Any, is_made_up: bool = False) -> Any:
-        """Enlarge the padding's values. Zeros and additive masks keep their meaning."""
-        form, made = arrays.unpack(outputs, "")
-        for key, x in _values(outputs).items():
-            text = trimmed.get(key)
-            if text is not None and is_float(made[key]) and (is_made_up or x.ndim > 2):
-                huge = (numbers(x.shape, 1) if is_made_up else x) * _HUGE
-                corner = _corner(text.shape)
-                huge[corner] = text if is_made_up else x[corner]
-                made[key] = ops.convert_to_tensor(huge, dtype_of(made[key]))
-        return arrays.pack(form, made)
-
-
-def _text(spec: Any) -> np.ndarray:
-    return numbers(spec.shape, is_tame=True)
-
-
-def _values(structure: Any) -> dict[str, np.ndarray]:
-    found = arrays.unpack(structure, "")[1].items()
-    return {k: on_host(x) for k, x in found if is_dense(x) and autodiff.has_value(x)}
 
 
 def of_call(trial: Trial, usual_rows: int, fallback: int = 0) -> Padding | None:
@@ -249,31 +127,25 @@ def of_call(trial: Trial, usual_rows: int, fallback: int = 0) -> Padding | None:
 
     def compare() -> Padding:
         shapes = row_shapes(real, trial.cut, keys * trial.attempt.is_short)
-        row, runs = padded_row(shapes, forward.inputs, sources), _Runs(trial)
-        short = row | {key: row[key][:, : text_in(shapes[key][1])] for key in keys}
-        try:
-            part = runs.run(short, is_padded=False)
-        except Exception as error:
-            if trial.attempt.is_short:
-                raise
-            raise _Refused(f"{label(trial.running)} needs rows of the full length.") from error
-        full, tolerance = runs.run(row, is_padded=True), tolerance_for(trial.parts, 1e-4)
-        runs.require_same(_values(full.tensors), _values(part.tensors), forward.callee)
-        for (key, x), owner in zip(full.losses.items(), forward.owners, strict=True):
-            if differ(on_host(x), on_host(part.losses[key]), tolerance):
-                raise _Refused(f"{label(owner)} adds a loss that counts the padding.")
-        left_out = {shapes[key][1] - length_of(short[key]): key for key in keys}
+        row = padded_row(shapes, forward.inputs, sources)
+        texts = {key: text_in(shapes[key][1]) for key in keys}
+        short = row | {key: row[key][:, : texts[key]] for key in keys}
+        left_out = {shapes[key][1] - texts[key]: key for key in keys}
+        real_lengths = {number: real[key][1] for number, key in left_out.items()}
+        full, part = compare_runs(trial, row, short, real_lengths)
         lacking = {
             key: length_of(x) - length_of(part.tensors[key]) for key, x in full.tensors.items()
         }
         are_alike = all(x.shape[2:] == part.tensors[k].shape[2:] for k, x in full.tensors.items())
         if not (are_alike and left_out.keys() | {0} >= set(lacking.values())):
-            raise _Refused(
+            raise Refused(
                 f"the outputs of {label(forward.callee)} do not follow its inputs' length."
             )
         outputs = {key: left_out[number] for key, number in lacking.items() if number}
         sample = forward.output_form[0], {k: spec_of(x) for k, x in full.tensors.items()}
         masks = {key: on_host(x) for key, x in full.tensors.items() if key.endswith("mask")}
+        for key in masks.keys() & outputs.keys():  # it marks the padding only if all that is false
+            masks[key] = masks[key] | masks[key][:, texts[outputs[key]] :].any()
         return Padding(tuple(sources), keys, outputs, (usual_rows, max(lengths)), (*sample, masks))
 
     return _first_that_runs(trial, compare)

@@ -21,7 +21,7 @@ from ..check.trial import CannotRun, apart, differ, numbers, on_host, tolerance_
 from ..cut import arrays
 from ..positions.scores import Scores
 from . import widths
-from .checks import SHORT, length_of, padded_row, row_shapes, text_in
+from .checks import length_of, padded_row, row_shapes, text_in
 from .padding import Padding, Source, refusal, tensors_of, trimming, unpacked
 
 
@@ -113,7 +113,8 @@ def _compare(
             stack.enter_context(trimming(model, in_step))
             return _logs(model, one, trains)
 
-    full, trimmed = logs(widths.PARTS, 0.0), [logs(SHORT, filler) for filler in (3.0, -3.0)]
+    narrow = text_in(length) * widths.PARTS // length
+    full, trimmed = logs(widths.PARTS, 0.0), [logs(narrow, filler) for filler in (3.0, -3.0)]
     tolerance = tolerance_for(compat.all_layers(model), 1e-4)
     return [name for name in full if any(differ(full[name], x[name], tolerance) for x in trimmed)]
 

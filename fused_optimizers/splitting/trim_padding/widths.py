@@ -30,7 +30,7 @@ _OVERHEAD = 128
 _WORTH_COMPILING = 0.8
 # A trimmed width is a multiple of this. cuDNN's attention refuses odd ones, and tensor cores are
 # fastest at these.
-_MULTIPLE = 8
+MULTIPLE = 8
 
 # The running micro-batch's width; and for a check, a number that changes what stands for padding.
 WIDTH, FILLER = ContextVar("width", default=PARTS), ContextVar("filler", default=0.0)
@@ -44,14 +44,14 @@ def in_parts(length: Any, padded_length: Any) -> Any:
 
 def of_rows(ends: Tensor, padded_length: Any) -> Tensor:
     """Return the width that each row needs, given the number of its last position with text."""
-    rounded = (ops.maximum(ends, 1) + _MULTIPLE - 1) // _MULTIPLE * _MULTIPLE
+    rounded = (ops.maximum(ends, 1) + MULTIPLE - 1) // MULTIPLE * MULTIPLE
     return in_parts(ops.minimum(rounded, padded_length), padded_length)
 
 
 def _positions(width: int, padded_length: Any) -> Any:
     """Round a width down to whole multiples. `of_rows` has rounded its rows' lengths up."""
-    multiples = width * padded_length // (PARTS * _MULTIPLE)
-    return _MULTIPLE * (max if isinstance(multiples, int) else ops.maximum)(multiples, 1)
+    multiples = width * padded_length // (PARTS * MULTIPLE)
+    return MULTIPLE * (max if isinstance(multiples, int) else ops.maximum)(multiples, 1)
 
 
 def trimmed(x: Tensor) -> Tensor:
@@ -120,7 +120,7 @@ def _compiled_shapes(size: int, growth: int, rows: int, length: int) -> list[tup
         factor = min(PARTS / width, max(rows // size, 1) * share, growth)
         count = size * 2 ** max(math.floor(math.log2(factor)), 0)
         cost = _OVERHEAD / count + _positions(width, length)
-        if width * length >= PARTS * _MULTIPLE and cost <= _WORTH_COMPILING * last_cost:
+        if width * length >= PARTS * MULTIPLE and cost <= _WORTH_COMPILING * last_cost:
             shapes.insert(0, (width, count))
             last_cost = cost
     return shapes
