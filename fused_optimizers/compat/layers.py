@@ -53,12 +53,36 @@ def call_itself(layer: Any, *arguments: Any, **keywords: Any) -> Any:
     return (layer.quantized_call if is_quantized else layer.call)(*arguments, **keywords)
 
 
-def has_own_call(layer: Any) -> bool:
-    """Tell whether someone has given this one layer another `call` than its class's."""
-    call = vars(layer).get("call")
-    while hasattr(call, "wrappers"):
-        call = call.__wrapped__
-    return call is not None and getattr(call, "__func__", None) is not type(layer).call
+def _without_our_wrappers(function: Any) -> Any:
+    return inspect.unwrap(function, stop=lambda x: not hasattr(x, "wrappers"))
+
+
+def replaced_methods(part: Any) -> dict[str, Any]:
+    """Return what the user has put on this one object in the place of its class's methods."""
+    found = {}
+    for name, value in vars(part).items():
+        if callable(value) and inspect.isfunction(method := getattr(type(part), name, None)):
+            function = getattr(value := _without_our_wrappers(value), "__func__", value)
+            # Keras wraps `build`, under the name and the module of the user's method.
+            module = getattr(function, "__globals__", {}).get("__name__", "")
+            is_wrapper = name != "call" and module.startswith(("keras.", "fused_optimizers."))
+            if not (function is method or is_wrapper):
+                found[name] = value
+    return found
+
+
+def has_own_method(part: Any, name: str) -> bool:
+    """Tell whether a subclass, or the object itself, replaces this method of Keras's."""
+    method = getattr(type(part), name, None)
+    return not (method is None or is_of_keras(method)) or name in replaced_methods(part)
+
+
+def has_code_around_call(layer: Any) -> bool:
+    """Tell whether the user's code gets the inputs or the outputs outside the layer's `call`."""
+    # KerasHub's tasks only refuse strings there.
+    is_task = type(layer).__call__.__module__ == "keras_hub.src.utils.pipeline_model"
+    hooks = (getattr(layer, name, None) for name in ("_forward_hooks", "_forward_pre_hooks"))
+    return (has_own_method(layer, "__call__") and not is_task) or any(hooks)
 
 
 def settings_of(part: Any) -> dict[str, Any]:
@@ -67,10 +91,10 @@ def settings_of(part: Any) -> dict[str, Any]:
     is_graph = isinstance(part, keras.Function | keras.Sequential)
     hidden |= _graph_attributes() if is_graph else frozenset()
     own = {name: x for name, x in vars(part).items() if name not in hidden}
-    if has_own_call(part):
-        own["call"] = inspect.unwrap(vars(part)["call"], stop=lambda x: not hasattr(x, "wrappers"))
+    own |= replaced_methods(part)
     if isinstance(part, keras.Layer):
         flags = part.trainable, part.supports_masking, part.autocast, is_rematerialised(part)
+        own["around its call"] = has_code_around_call(part)
         own["of Keras"] = (*flags, part.dtype_policy.name, part.activity_regularizer)
     return own
 
@@ -149,6 +173,10 @@ def owners_of_losses(layers: Sequence[Any]) -> Iterator[Callable[[Tensor], Any]]
 def wrap_moments(layer: Any, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
     """Wrap the call in which a BatchNormalization finds the mean and variance of (inputs, mask)."""
     return wrapped(layer, "_moments", wrapper)
+
+
+def has_own_moments(layer: Any) -> bool:
+    return has_own_method(layer, "_moments")
 
 
 def attributes_of(model: Any) -> list[Any]:

@@ -51,6 +51,7 @@ def served(model: Model, layers: Sequence[Any], passes: int | str) -> list[Any]:
     if passes == 1:
         return norms
     is_spread = devices.replicas(model) > 1
+    norms = [x for x in norms if not compat.has_own_moments(x)]  # which may not pool
     return [x for x in norms if not (getattr(x, "renorm", False) or (x.synchronized and is_spread))]
 
 

@@ -200,6 +200,85 @@ def test_one_layer_that_was_given_another_call():
     assert "mixes rows" in exact(make)
 
 
+class AroundItsCall(layers.Dense):
+    def __call__(self, x, **keywords):
+        return super().__call__(shifted(0)(x) if ops.is_tensor(x) else x, **keywords)
+
+
+class OwnMoments(layers.BatchNormalization):
+    def _moments(self, x, mask):
+        return ops.max(x, 0), ops.var(x, 0)
+
+
+class MaskByTheBatch(SameShape):
+    def call(self, x):
+        return x * 1
+
+    def compute_mask(self, x, mask):
+        return ops.logical_or(x[..., 0] >= ops.mean(x[..., 0], 0), np.arange(3) == 0)
+
+
+def as_sequence(*middle):
+    return [layers.Reshape((3, 2)), *middle]
+
+
+def with_another_method():
+    inner_loop = (layer := layers.SimpleRNN(6)).inner_loop
+    layer.inner_loop = lambda sequences, **rest: inner_loop(shifted(0)(sequences), **rest)
+    return as_sequence(layer)
+
+
+def with_a_hook():
+    (layer := layers.Identity()).register_forward_hook(
+        lambda _, __, x: shifted(0)(x) if ops.is_tensor(x) else x
+    )
+    return [layer]
+
+
+def scaling_the_gradient(x):
+    scaled = x * ops.cast(ops.shape(x)[0], "float32")
+    return scaled - ops.stop_gradient(scaled) + ops.stop_gradient(x)
+
+
+# By name: layers whose rows meet outside any `call` of the user's, and how many are then not cut.
+OUTSIDE_A_CALL = {
+    "a layer as an activation": (lambda: [layers.Dense(6, layers.Softmax(0))], 1),
+    "an operation as an activation": (lambda: [layers.Activation(ops.flip)], 0),
+    "an activation of a vector": (
+        lambda: [layers.EinsumDense("ab,b->a", (), "softmax"), layers.Reshape((1,))],
+        1,
+    ),
+    "its own __call__": (lambda: [AroundItsCall(6)], 0),
+    "its own moments": (lambda: [OwnMoments()], 0),
+    "its own mask": (lambda: as_sequence(MaskByTheBatch(), layers.GlobalAveragePooling1D()), 0),
+    "another method": (with_another_method, 1),
+    "a stopped gradient": (lambda: [layers.Lambda(scaling_the_gradient, (6,))], 0),
+    **({"a hook": (with_a_hook, 0)} if keras.backend.backend() == "torch" else {}),
+}
+
+
+@ignore_little_saving
+@pytest.mark.parametrize("name", spread(OUTSIDE_A_CALL, "its own __call__", "a stopped gradient"))
+def test_rows_that_meet_where_no_value_of_a_call_shows_it(name):
+    make, whole = OUTSIDE_A_CALL[name]
+    assert "cut calls" in exact(lambda: chain(*make()), whole=whole)
+
+
+class CentredModel(keras.Sequential):
+    def __call__(self, x, **keywords):
+        outputs = super().__call__(x, **keywords)
+        return shifted(0)(outputs) if ops.is_tensor(outputs) else outputs
+
+
+@pytest.mark.once
+def test_a_model_with_its_own_dunder_call_takes_cut_calls_and_no_positions():
+    assert "own `__call__`" in exact(lambda: CentredModel([keras.Input((5,)), layers.Dense(2)]))
+    model = compiled(CentredModel([keras.Input((4, 3)), layers.Dense(2)]), "sgd", "mse", FAST_MODE)
+    fo.split_batches(model, 4, positions=2)
+    with pytest.raises(ValueError, match=r"own `__call__`.*leave `positions` out"):
+        model.train_on_batch(*arrays(0, [(8, 4, 3), (8, 4, 2)]))
+
+
 @pytest.mark.once
 def test_rows_that_are_flattened_and_restored_keep_one_pass():
     def make():

@@ -141,7 +141,7 @@ class _Check:
             isinstance(callee, keras.Operation) and (is_known or not forward.in_call)
         )
         # Whether the members' verdicts leave something open.
-        self._is_open = False
+        self._is_open = any(map(table.runs_code_around_call, forward.callees))
 
     def verdict(self) -> Verdict:
         trial, comparison, forward = self._trial, self._comparison, self._trial.forward

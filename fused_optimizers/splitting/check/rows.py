@@ -237,7 +237,11 @@ class RowComparison:
     def _compare_alone(self, inputs: dict[str, Any]) -> None:
         """Note if a row depends on its place in the batch, or on the number of rows."""
         trial = self._trial
-        with compat.same_noise_for_all_rows():
+
+        def see(x: Any) -> None:  # what cancels in `x - stop_gradient(x)` counts for the gradient
+            self._see("stopped", trial.running, {"": x}, len(self._seen))
+
+        with compat.same_noise_for_all_rows(), code.watching_stops(see):
             alone, lengths = self._run(trial.one_row(inputs)), trial.summed
             together = self._run(inputs)
             self._rows = {k for k, x in together.items() if self._row_axis(x, alone.get(k)) == 0}

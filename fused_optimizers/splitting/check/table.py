@@ -137,7 +137,8 @@ _LAYERS: dict[str, Callable[[Any, CallShapes], Axes]] = {
     "Add Subtract Multiply Average Maximum Minimum": _merge,
     "Concatenate": lambda x, call: x.axis if x.axis % call.rank else None,
     "Conv# SeparableConv# DepthwiseConv#": _convolution,
-    "EinsumDense": lambda x, call: _equation(x.equation, call),
+    # With one number for each row, an activation's last axis is that of the rows.
+    "EinsumDense": lambda x, call: _equation(x.equation, call) if x.partial_output_shape else None,
     "Attention AdditiveAttention MultiHeadAttention GroupedQueryAttention": _attention,
     "Discretization Hashing IntegerLookup StringLookup": _lookup,
     # Without a fixed length, it pads to the batch's longest row.
@@ -202,9 +203,19 @@ LAYERS, OPERATIONS = _by_name(_LAYERS), _by_name(_OPERATIONS)
 
 def _is_stock(part: Any) -> bool:
     """Tell whether only Keras's code runs in it, and so not an activation of the user's."""
-    functions = (getattr(part, name, None) for name in ("activation", "recurrent_activation"))
-    is_of_keras = all(map(compat.is_of_keras, (part, *filter(None, functions))))
-    return is_of_keras and not compat.has_own_call(part)
+    activations = (getattr(part, name, None) for name in ("activation", "recurrent_activation"))
+    is_of_keras = compat.is_of_keras(part) and not compat.replaced_methods(part)
+    return is_of_keras and all(map(_is_by_vector, filter(None, activations)))
+
+
+def _is_by_vector(activation: Any) -> bool:
+    """Tell whether it is one of Keras's that looks at no other axis than the last."""
+    if isinstance(activation, keras.Layer):
+        return type(activation) in (keras.layers.ReLU, keras.layers.LeakyReLU, keras.layers.ELU)
+    is_function = inspect.isfunction(activation)
+    return is_function and activation.__module__.startswith(
+        ("keras.src.activations", "keras.src.ops.nn")
+    )
 
 
 def _entry(part: Any) -> Callable[[Any, CallShapes], Axes] | None:
@@ -229,7 +240,16 @@ def is_container(part: Any) -> bool:
     """Tell whether it does nothing but call its members, and so is what they are."""
     kinds = keras.Function | keras.Sequential | keras.layers.Pipeline
     call = inspect.getattr_static(type(part), "call", None)
-    return isinstance(part, kinds) and compat.is_of_keras(call) and not compat.has_own_call(part)
+    is_kept = compat.is_of_keras(call) and "call" not in compat.replaced_methods(part)
+    return isinstance(part, kinds) and is_kept
+
+
+def runs_code_around_call(part: Any) -> bool:
+    """Tell whether it or a member has code that only a run from outside it reaches."""
+    layers = compat.all_layers(part) if isinstance(part, keras.Layer) else ()
+    return any(
+        compat.has_code_around_call(x) or compat.has_own_method(x, "compute_mask") for x in layers
+    )
 
 
 def mixed_axes(part: Any, call: CallShapes) -> frozenset[int] | None:
@@ -269,7 +289,9 @@ def keeps_rows_apart(part: Any) -> bool:
         axes = mixed_axes(node.operation, call_in_training(node))
         return axes is not None and 0 not in axes
 
-    graph = compat.graph_of(part) if is_container(part) else None
+    graph = (
+        compat.graph_of(part) if is_container(part) and not runs_code_around_call(part) else None
+    )
     return graph is not None and all(map(is_by_row, compat.nodes_of(graph)))
 
 

@@ -65,6 +65,8 @@ def by_types(
 def _against_the_step(model: Model, name: str, has_own_step: bool, batch: Any) -> str | None:
     if has_own_step:
         return f"the model has its own `{name}`"
+    if compat.has_code_around_call(model):
+        return "the model has its own `__call__`, or a hook on it"
     if not is_even(batch):
         return "the batch's arrays have different lengths"
     if name == "predict_step":

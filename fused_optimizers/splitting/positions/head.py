@@ -160,6 +160,11 @@ class Head:
                 "only a Functional or Sequential model shows where its head begins",
                 "Make it one, as in `keras.Model(tokens, head(trunk(tokens)))`.",
             )
+        if compat.has_code_around_call(model):
+            raise CannotServe(
+                "the model's own `__call__`, or a hook on it, may read all outputs at once",
+                "Move that code into a layer.",
+            )
         if [len(x.shape) for x in graph.outputs] != [3]:
             raise CannotServe(
                 "the model needs one output, of the shape (rows, positions, classes)",
