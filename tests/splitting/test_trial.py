@@ -13,7 +13,7 @@ import keras
 import numpy as np
 import pytest
 from helpers.language import Shapes, rows, token_loss
-from helpers.splitting import assert_as_unsplit, compiled, ignore_little_saving
+from helpers.splitting import assert_as_unsplit, compiled, contrastive, ignore_little_saving
 from helpers.support import (
     FAST_MODE,
     arrays,
@@ -137,9 +137,9 @@ def test_a_recomputed_block_has_the_verdict_from_the_check_of_the_model():
     def trials(**options):
         model = text_model(*(Counted(member=layers.Dense(4)) for _ in range(2)), layers.Dense(11))
         compiled(model, "sgd", token_loss(), FAST_MODE)
-        fo.split_batches(model, 2, trim_padding=True, **options)
+        fo.split_batches(model, 6, trim_padding=True, **options)
         TRIALS.clear()
-        model.train_on_batch(*rows(8))
+        model.train_on_batch(*rows(12))
         return sum(TRIALS)
 
     assert trials(recompute=True) == trials() > 0
@@ -251,6 +251,13 @@ OUTSIDE_A_CALL = {
     "its own __call__": (lambda: [AroundItsCall(6)], 0),
     "its own moments": (lambda: [OwnMoments()], 0),
     "its own mask": (lambda: as_sequence(MaskByTheBatch(), layers.GlobalAveragePooling1D()), 0),
+    "a Lambda's mask": (
+        lambda: as_sequence(
+            layers.Lambda(lambda x: x * 1, (3, 2), MaskByTheBatch().compute_mask),
+            layers.GlobalAveragePooling1D(),
+        ),
+        0,
+    ),
     "another method": (with_another_method, 1),
     "a stopped gradient": (lambda: [layers.Lambda(scaling_the_gradient, (6,))], 0),
     **({"a hook": (with_a_hook, 0)} if keras.backend.backend() == "torch" else {}),
@@ -262,6 +269,12 @@ OUTSIDE_A_CALL = {
 def test_rows_that_meet_where_no_value_of_a_call_shows_it(name):
     make, whole = OUTSIDE_A_CALL[name]
     assert "cut calls" in exact(lambda: chain(*make()), whole=whole)
+
+
+@pytest.mark.once
+def test_one_loss_that_was_given_another_call():
+    (loss := keras.losses.MeanSquaredError()).call = contrastive
+    assert "cut calls" in exact(chain, loss=loss)
 
 
 class CentredModel(keras.Sequential):
@@ -477,7 +490,7 @@ HEADS = {
     "slice with its own gradient": lambda: Slicing(lambda x: UNCLEAN["clipping"].call(None, x)),
     "slice that clips": lambda: Slicing(lambda x: ops.clip(x, -10000, 10000)),
     "slice of some classes": lambda: Slicing(
-        lambda x: ops.where(ops.arange(x.shape[2]) > 3, x, 0 * x)
+        lambda x: ops.where(ops.arange(x.shape[2]) > 3, 0 * x, x)
     ),
 }
 

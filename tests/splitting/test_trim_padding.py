@@ -203,6 +203,31 @@ def test_a_kind_of_model(case):
         assert_trimmed(model, *data)
 
 
+SLICES = {"but the last": np.s_[:, :-1], "from the fourth": np.s_[:, 3:]}
+
+
+@pytest.mark.parametrize("kept", spread(SLICES, "but the last"))
+@pytest.mark.parametrize("options", [{}, {"positions": 5}], ids=str)
+def test_outputs_that_are_sliced_keep_each_position_with_a_weight(kept, options):
+    """The weights of a text that fills a width go past the outputs which that width gives."""
+
+    def make():
+        tokens = keras.Input((None,), dtype="int32")
+        hidden = Shapes()(layers.Embedding(WORDS, 4, "glorot_normal")(tokens))
+        return keras.Model(tokens, layers.Dense(WORDS)(hidden)[SLICES[kept]])
+
+    def metrics():  # one that is tried, and one that is known
+        iou = keras.metrics.MeanIoU(WORDS, "iou", "float32", sparse_y_pred=False)
+        return {"weighted_metrics": ["accuracy"] if options else [iou]}
+
+    is_text = np.arange(64) < np.array([8, 16, 64, 3, 32, 8, 16, 5])[:, None]
+    tokens, targets = np.random.default_rng(0).integers(1, WORDS, (2, 8, 64), "int32") * is_text
+    count = tokens[SLICES[kept]].shape[1]
+    data = tokens, targets[:, :count], is_text[:, :count].astype("float32")
+    model = assert_exact(make, data, 1, TRIM | options, metrics=metrics)
+    assert min(shape[1] or 64 for shape in shapes_in(model)) < 64
+
+
 @on_torch
 def test_auto():
     assert_trimmed(assert_exact(small, DATA, "auto", TRIM), *DATA, most=1)

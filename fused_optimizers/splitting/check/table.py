@@ -246,10 +246,13 @@ def is_container(part: Any) -> bool:
 
 def runs_code_around_call(part: Any) -> bool:
     """Tell whether it or a member has code that only a run from outside it reaches."""
-    layers = compat.all_layers(part) if isinstance(part, keras.Layer) else ()
-    return any(
-        compat.has_code_around_call(x) or compat.has_own_method(x, "compute_mask") for x in layers
-    )
+
+    def has_some(layer: Any) -> bool:
+        has_mask_function = isinstance(layer, keras.layers.Lambda) and callable(layer.mask)
+        makes_masks = has_mask_function or compat.has_own_method(layer, "compute_mask")
+        return makes_masks or compat.has_code_around_call(layer)
+
+    return isinstance(part, keras.Layer) and any(map(has_some, compat.all_layers(part)))
 
 
 def mixed_axes(part: Any, call: CallShapes) -> frozenset[int] | None:
@@ -334,7 +337,8 @@ def is_listed_loss(loss: Any) -> bool:
     loss = keras.losses.get(loss) if isinstance(loss, str) else loss
     function = getattr(loss, "fn", loss)
     is_stock = compat.is_of_keras(loss) and compat.is_of_keras(function)
-    return is_stock and getattr(function, "__name__", "") in _LOSSES.split()
+    is_listed = is_stock and getattr(function, "__name__", "") in _LOSSES.split()
+    return is_listed and not compat.replaced_methods(loss)
 
 
 def unwrapped(metric: Any) -> Any:

@@ -80,10 +80,13 @@ class Scores:
             )
         with devices.variable_scope(model):
             losses, compiled = compat.loss_and_metrics(model, y, outputs)
-        if len(losses) != 1 or type(losses[0]).__call__ is not keras.losses.Loss.__call__:
+        is_changed = (
+            compat.has_own_method(x, "__call__") or compat.replaced_methods(x) for x in losses
+        )
+        if len(losses) != 1 or any(is_changed):
             raise CannotServe(
                 "it needs one loss, whose reduction is Keras's",
-                "Give `compile` one loss, which overrides `call` and not `__call__`.",
+                "Give `compile` one loss, whose class overrides `call` and not `__call__`.",
             )
         self.loss = losses[0]
         # What a loss that gives one number divides by.

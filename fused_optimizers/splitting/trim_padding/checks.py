@@ -145,7 +145,7 @@ def of_call(trial: Trial, usual_rows: int, fallback: int = 0) -> Padding | None:
         sample = forward.output_form[0], {k: spec_of(x) for k, x in full.tensors.items()}
         masks = {key: on_host(x) for key, x in full.tensors.items() if key.endswith("mask")}
         for key in masks.keys() & outputs.keys():  # it marks the padding only if all that is false
-            masks[key] = masks[key] | masks[key][:, texts[outputs[key]] :].any()
+            masks[key] = masks[key] | masks[key][:, length_of(part.tensors[key]) :].any()
         return Padding(tuple(sources), keys, outputs, (usual_rows, max(lengths)), (*sample, masks))
 
     return _first_that_runs(trial, compare)
@@ -162,9 +162,9 @@ def keeps_positions(trial: Trial) -> bool:
 
 def of_model(forward: Forward, batch: Any, context: Context) -> Padding | None:
     """Find how to trim the model's call. A causal one may have no source but its targets."""
-    others = [x for part in unpacked(batch)[1][1:] for x in part.values()]
+    inputs, targets, weights = ([*map(length_of, x.values()), 0] for x in unpacked(batch)[1])
+    length = max(targets + weights)
+    if length not in inputs and max(weights) > 1:  # the model slices its outputs
+        length = max(inputs)
     rows = [key for key, x in forward.inputs.items() if has_rows(x)]
-    usual_rows = forward.inputs[rows[0]].shape[0]
-    return of_call(
-        Trial(forward, rows, context), usual_rows, max(map(length_of, others), default=0)
-    )
+    return of_call(Trial(forward, rows, context), forward.inputs[rows[0]].shape[0], length)

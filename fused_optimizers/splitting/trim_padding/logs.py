@@ -46,7 +46,8 @@ def with_sources_of_the_loss(
     """Add the sources among the targets and the weights. Raises if padding is counted anyway."""
     tensors, parts = tensors_of(batch), unpacked(batch)[1]
     targets, weights = ([key for key, x in part.items() if length_of(x) > 1] for part in parts[1:])
-    sources = (*padding.sources, *map(Source, weights))
+    followed = next(iter(padding.outputs.values())) if scores else None
+    sources = (*padding.sources, *(Source(key, input=followed) for key in weights))
     # `Scores` takes the place of the outputs, which then need no padding again.
     in_step = replace(padding, outputs={}) if scores else padding
     ignored = map(compat.ignored_class, keras.tree.flatten(model.loss))
@@ -55,7 +56,7 @@ def with_sources_of_the_loss(
     negative = [x for key in targets if (x := on_host(tensors[key]).min()) < 0]
     masks, counting = padding.sample[2].values(), ["loss"]
     for blank in (None, *negative[:1], *blanks):
-        more = () if blank is None else tuple(Source(key, blank) for key in targets)
+        more = () if blank is None else tuple(Source(key, blank, input=followed) for key in targets)
         if not (candidate := replace(in_step, sources=sources + more)).sources:
             continue
         found = None
@@ -92,9 +93,14 @@ def _compare(
 ) -> list[str]:
     """Name the logs that differ when one made-up row is trimmed. `keys` have its positions."""
     tensors, forms = tensors_of(batch), unpacked(batch)[0]
-    shapes = row_shapes({key: tuple(x.shape) for key, x in tensors.items()}, tensors, keys)
-    row = padded_row(shapes, tensors, in_step.sources)
-    length = shapes[next(iter(padding.outputs.values()))][1]
+    real, followed = (
+        {k: tuple(x.shape) for k, x in tensors.items()},
+        next(iter(padding.outputs.values())),
+    )
+    for key in set(keys) - set(padding.inputs) if scores else ():  # as long as the made-up outputs
+        real[key] = (*real[followed][:2], *real[key][2:])
+    shapes = row_shapes(real, tensors, keys)
+    row, length = padded_row(shapes, tensors, in_step.sources), shapes[followed][1]
 
     def outputs(*_: Any, **__: Any) -> Any:
         form, made = arrays.unpack(outputs_of(padding, length), "output")

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any, NamedTuple
 
 import keras
@@ -35,8 +36,17 @@ class Source(NamedTuple):
     blank: Any = 0
     # The layer that makes a mask of it, if any does.
     layer: Any = None
+    # For targets and weights, the input that the outputs follow. A slice may make those shorter.
+    input: str | None = None
 
-    def mask(self, tensors: Tensors) -> Tensor:
+    def widths(self, tensors: Tensors) -> Tensor:
+        """Return the width that each row needs, in parts of the padded length."""
+        mask = self._mask(tensors)
+        length = ops.shape(tensors[self.input] if self.input else mask)[1]
+        places = ops.arange(length - ops.shape(mask)[1] + 1, length + 1, dtype="int32")
+        return widths.of_rows(ops.max(ops.cast(mask, "int32") * places, 1), length)
+
+    def _mask(self, tensors: Tensors) -> Tensor:
         x = tensors[self.key]
         mask = (
             self.layer.compute_mask(x, None) if self.layer else ops.cast(x, "float32") != self.blank
@@ -59,12 +69,7 @@ class Padding:
 
     def lengths(self, tensors: Tensors) -> Tensor:
         """Return each row's last position that any source marks, in parts of the padded length."""
-        longest: Any = 1
-        for mask in (source.mask(tensors) for source in self.sources):
-            length = ops.shape(mask)[1]
-            ends = ops.cast(mask, "int32") * ops.arange(1, length + 1, dtype="int32")
-            longest = ops.maximum(widths.of_rows(ops.max(ends, 1), length), longest)
-        return longest
+        return reduce(ops.maximum, (source.widths(tensors) for source in self.sources))
 
     def schedule(self, size: int, tensors_of: Callable[[Any], Tensors] = dict) -> Schedule:
         growth = 1 if self.outputs else widths.PARTS  # outputs that are padded again take room
