@@ -228,6 +228,39 @@ def test_outputs_that_are_sliced_keep_each_position_with_a_weight(kept, options)
     assert min(shape[1] or 64 for shape in shapes_in(model)) < 64
 
 
+@pytest.mark.filterwarnings("ignore:Layer '")
+def test_a_row_with_a_weight_on_a_padded_input_is_not_trimmed():
+    """A masked query attends to all positions alike, and the slice drops the outputs' mask."""
+
+    def make():
+        tokens = keras.Input((None,), dtype="int32")
+        hidden = Shapes()(layers.Embedding(WORDS, 4, "glorot_normal", mask_zero=True)(tokens))
+        hidden = OfMasked(mean_where_masked, lambda mask: mask)(hidden)
+        return keras.Model(tokens, layers.Dense(WORDS)(hidden)[:, 1:])
+
+    tokens, targets, weights = rows(8, 64)
+    weights = np.concatenate([weights[:4, :-1], weights[4:, 1:]])
+    model = assert_exact(make, (tokens, targets[:, 1:], weights), 1, TRIM)
+    assert min(shape[1] or 64 for shape in shapes_in(model)) < 64
+
+
+@pytest.mark.once
+def test_an_empty_text_is_not_trimmed_where_the_first_position_is_pooled():
+    def first(x, mask):
+        places = ops.arange(ops.shape(x)[1], dtype="float32")[:, None] / 99
+        return mean_where_masked(x + places, mask)[:, 0]
+
+    tokens = TOKENS * (np.arange(17) % 4 > 0)[:, None]
+    model = assert_exact(
+        lambda: with_words(Shapes(), OfMasked(first)), (tokens, LABELS), 2, TRIM, mse
+    )
+    assert min(shape[1] or LENGTH for shape in shapes_in(model)) < LENGTH
+
+
+def mean_where_masked(x, mask):
+    return x * mask + 9 * ops.mean(x, 1, keepdims=True) * (1 - mask)
+
+
 @on_torch
 def test_auto():
     assert_trimmed(assert_exact(small, DATA, "auto", TRIM), *DATA, most=1)

@@ -146,7 +146,8 @@ def of_call(trial: Trial, usual_rows: int, fallback: int = 0) -> Padding | None:
         masks = {key: on_host(x) for key, x in full.tensors.items() if key.endswith("mask")}
         for key in masks.keys() & outputs.keys():  # it marks the padding only if all that is false
             masks[key] = masks[key] | masks[key][:, length_of(part.tensors[key]) :].any()
-        return Padding(tuple(sources), keys, outputs, (usual_rows, max(lengths)), (*sample, masks))
+        marks = tuple(source._replace(is_pooled=not outputs) for source in sources)
+        return Padding(marks, keys, outputs, (usual_rows, max(lengths)), (*sample, masks))
 
     return _first_that_runs(trial, compare)
 

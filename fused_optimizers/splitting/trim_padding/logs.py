@@ -46,8 +46,16 @@ def with_sources_of_the_loss(
     """Add the sources among the targets and the weights. Raises if padding is counted anyway."""
     tensors, parts = tensors_of(batch), unpacked(batch)[1]
     targets, weights = ([key for key, x in part.items() if length_of(x) > 1] for part in parts[1:])
-    followed = next(iter(padding.outputs.values())) if scores else None
-    sources = (*padding.sources, *(Source(key, input=followed) for key in weights))
+
+    def source(key: str, blank: Any = 0) -> Source:
+        for name in padding.outputs.values():
+            length = length_of(tensors[name])
+            if scores or length == length_of(tensors[key]):
+                texts = (x for x in padding.sources if length_of(tensors[x.key]) == length)
+                return Source(key, blank, None, name, tuple(texts))
+        return Source(key, blank)
+
+    sources = (*padding.sources, *map(source, weights))
     # `Scores` takes the place of the outputs, which then need no padding again.
     in_step = replace(padding, outputs={}) if scores else padding
     ignored = map(compat.ignored_class, keras.tree.flatten(model.loss))
@@ -56,7 +64,7 @@ def with_sources_of_the_loss(
     negative = [x for key in targets if (x := on_host(tensors[key]).min()) < 0]
     masks, counting = padding.sample[2].values(), ["loss"]
     for blank in (None, *negative[:1], *blanks):
-        more = () if blank is None else tuple(Source(key, blank, input=followed) for key in targets)
+        more = () if blank is None else tuple(source(key, blank) for key in targets)
         if not (candidate := replace(in_step, sources=sources + more)).sources:
             continue
         found = None

@@ -36,15 +36,24 @@ class Source(NamedTuple):
     blank: Any = 0
     # The layer that makes a mask of it, if any does.
     layer: Any = None
-    # For targets and weights, the input that the outputs follow. A slice may make those shorter.
+    # For targets and weights: the input that the outputs follow, though a slice may shorten them;
+    # and the sources of that length among the inputs.
     input: str | None = None
+    texts: tuple["Source", ...] = ()
+    # Whether the call pools its positions, which may take the first one for text.
+    is_pooled: bool = False
 
     def widths(self, tensors: Tensors) -> Tensor:
         """Return the width that each row needs, in parts of the padded length."""
         mask = self._mask(tensors)
         length = ops.shape(tensors[self.input] if self.input else mask)[1]
         places = ops.arange(length - ops.shape(mask)[1] + 1, length + 1, dtype="int32")
-        return widths.of_rows(ops.max(ops.cast(mask, "int32") * places, 1), length)
+        needed = widths.of_rows(ops.max(ops.cast(mask, "int32") * places, 1), length)
+        # The output for a padded input may depend on the length, as that of a masked query does.
+        are_text = [_lies_in(mask, source._mask(tensors)) for source in self.texts]
+        are_text += [mask[:, 0]] * self.is_pooled
+        is_safe = reduce(ops.logical_or, are_text) if are_text else True
+        return ops.where(is_safe, needed, widths.PARTS)
 
     def _mask(self, tensors: Tensors) -> Tensor:
         x = tensors[self.key]
@@ -52,6 +61,15 @@ class Source(NamedTuple):
             self.layer.compute_mask(x, None) if self.layer else ops.cast(x, "float32") != self.blank
         )
         return ops.any(mask, list(range(2, len(mask.shape)))) if len(mask.shape) > 2 else mask
+
+
+def _lies_in(marked: Tensor, text: Tensor) -> Tensor:
+    """Tell for each row whether its marked outputs are of text, whichever end a slice has cut."""
+    own, length = ops.shape(marked)[1], ops.shape(text)[1]
+    last = ops.arange(length - own, length, dtype="int32")  # negative for an added prefix
+    ends = (ops.maximum(x, 0) for x in (last, ops.minimum(last, last - last[0])))
+    is_text = ops.logical_and(*(ops.take(text, places, 1) for places in ends))
+    return ops.all(ops.logical_or(is_text, ops.logical_not(marked)), 1)
 
 
 @dataclass(frozen=True)
