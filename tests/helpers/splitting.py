@@ -148,7 +148,8 @@ def assert_as_unsplit(
         assert any(s[0] == small.split.micro_batch_size for each in shapes.values() for s in each)
     elif whole is not None:
         trims = (split or {}).get("trim_padding")
-        length = max(x.shape[1] for x in keras.tree.flatten(x) if x.ndim > 1) if trims else None
+        lengths = [each.shape[1] for each in keras.tree.flatten(x) if getattr(each, "ndim", 0) > 1]
+        length = max(lengths or [small.preprocessor.sequence_length]) if trims else None
         assert_rows(shapes, size, whole, length)
     with weights_kept_whole():
         large.fit(x, y, batch_size, callbacks=[calls[1]], **options)
