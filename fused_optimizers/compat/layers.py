@@ -190,6 +190,12 @@ def is_of_keras(thing: Any) -> bool:
     return str(owner.__module__).startswith("keras.src.")
 
 
+def is_activation_of_keras(thing: Any) -> bool:
+    """Tell whether it is a function of `keras.activations` or `keras.ops.nn`."""
+    modules = "keras.src.activations", "keras.src.ops.nn"
+    return inspect.isfunction(thing) and thing.__module__.startswith(modules)
+
+
 def own_weights(layer: Any) -> tuple[list[Variable], list[Variable]]:
     """Return the weights that this layer itself made as trainable, and its other weights."""
     return list(layer._trainable_variables), list(layer._non_trainable_variables)

@@ -212,10 +212,7 @@ def _is_by_vector(activation: Any) -> bool:
     """Tell whether it is one of Keras's that looks at no other axis than the last."""
     if isinstance(activation, keras.Layer):
         return type(activation) in (keras.layers.ReLU, keras.layers.LeakyReLU, keras.layers.ELU)
-    is_function = inspect.isfunction(activation)
-    return is_function and activation.__module__.startswith(
-        ("keras.src.activations", "keras.src.ops.nn")
-    )
+    return compat.is_activation_of_keras(activation)
 
 
 def _entry(part: Any) -> Callable[[Any, CallShapes], Axes] | None:

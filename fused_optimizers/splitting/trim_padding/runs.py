@@ -127,12 +127,15 @@ class _Runs:
             self.require_same(given, inputs, [self._trial.forward.callee, *self._trial.stack][-2])
             self._require_hidden(part, hidden, given, inputs)
             return self._with_huge_padding(standing_in(specs, text), made, is_made_up=True)
+        forward = None
+        if self._lengths and _is_small(part):
+            forward = Forward([part], call, (arguments, keywords))
+            forward.inputs = compat.own_copy(forward.inputs)  # which the call may change in place
         outputs = call(*arguments, **keywords)
         # Later code may undo a change, as a softmax does ALiBi's shift by the row's length.
         if self._differ(found := _values(outputs), made):
             self._first_changed = part if self._first_changed is None else self._first_changed
-        elif self._lengths and _is_small(part):
-            forward = Forward([part], call, (arguments, keywords))
+        elif forward:
             are_linear = map(self._grows_with_the_length, (given, found), (inputs, made))
             if len(given) == len(forward.inputs) and all(are_linear):
                 self._try_real_length(forward, inputs, made)
