@@ -630,7 +630,6 @@ def test_keras_s_activations_in_a_layer_of_one_s_own_are_no_gradient_of_its_own(
     assert split.whole_batch_loss is False
 
 
-@pytest.mark.once
 @pytest.mark.parametrize("way", ["class", "one pass", "cut calls"])
 @pytest.mark.filterwarnings("error::fused_optimizers.AccumulationWarning")
 def test_a_metric_that_gives_one_number_for_a_batch_logs_as_on_the_large_batch(way):
