@@ -53,7 +53,7 @@ def call_itself(layer: Any, *arguments: Any, **keywords: Any) -> Any:
     return (layer.quantized_call if is_quantized else layer.call)(*arguments, **keywords)
 
 
-def _without_our_wrappers(function: Any) -> Any:
+def without_our_wrappers(function: Any) -> Any:
     return inspect.unwrap(function, stop=lambda x: not hasattr(x, "wrappers"))
 
 
@@ -62,7 +62,7 @@ def replaced_methods(part: Any) -> dict[str, Any]:
     found = {}
     for name, value in vars(part).items():
         if callable(value) and inspect.isfunction(method := getattr(type(part), name, None)):
-            function = getattr(value := _without_our_wrappers(value), "__func__", value)
+            function = getattr(value := without_our_wrappers(value), "__func__", value)
             # Keras wraps `build`, under the name and the module of the user's method.
             module = getattr(function, "__globals__", {}).get("__name__", "")
             is_wrapper = name != "call" and module.startswith(("keras.", "fused_optimizers."))

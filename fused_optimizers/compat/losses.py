@@ -11,6 +11,7 @@ import keras
 from ..protocols import Model, Tensor
 from ..shadowing import intercepted, wrapped
 from .frameworks import lazy
+from .layers import without_our_wrappers
 from .versions import own_copy
 
 # What `compile` makes of a loss function. It takes that function's keywords, and saves them.
@@ -146,10 +147,7 @@ def loss_and_metrics(model: Any, y: Any, y_pred: Any) -> tuple[list[Any], list[A
 
 def metric_function(metric: Any) -> partial[Tensor]:
     """Return the function of (y_true, y_pred) that a `MeanMetricWrapper` averages."""
-    function = metric._fn
-    while hasattr(function, "wrappers"):
-        function = function.__wrapped__
-    return partial(function, **metric._fn_kwargs)
+    return partial(without_our_wrappers(metric._fn), **metric._fn_kwargs)
 
 
 def training_loss(model: Any, x: Any, y: Any, y_pred: Any, sample_weight: Any) -> Tensor:

@@ -236,9 +236,10 @@ def is_listed(part: Any) -> bool:
 def is_container(part: Any) -> bool:
     """Tell whether it does nothing but call its members, and so is what they are."""
     kinds = keras.Function | keras.Sequential | keras.layers.Pipeline
+    if not isinstance(part, kinds):
+        return False
     call = inspect.getattr_static(type(part), "call", None)
-    is_kept = compat.is_of_keras(call) and "call" not in compat.replaced_methods(part)
-    return isinstance(part, kinds) and is_kept
+    return compat.is_of_keras(call) and "call" not in compat.replaced_methods(part)
 
 
 def runs_code_around_call(part: Any) -> bool:

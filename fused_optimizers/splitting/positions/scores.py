@@ -48,7 +48,7 @@ def _with_mask(tensor: Tensor, mask: Tensor | None) -> Tensor:
     return tensor
 
 
-def _masks_metrics(trains: bool) -> bool:
+def masks_metrics(trains: bool) -> bool:
     """Tell whether metrics get the outputs' mask. On JAX, it stays behind in `jax.grad`."""
     return not (trains and Runner.hides_the_loss_in_grad)
 
@@ -136,7 +136,7 @@ class Scores:
         """Name the loss and the metrics that obey none of these `Marks`. `None`: try them."""
         if not (self._is_known and all(x.is_known for x in self.metrics)):
             return None
-        of_metrics = marks if _masks_metrics(trains) else marks - {"mask"}
+        of_metrics = marks if masks_metrics(trains) else marks - {"mask"}
         names = [x.metric.name for x in self.metrics if not x.obeys & of_metrics]
         return names if marks else ["loss", *names]
 
@@ -169,8 +169,8 @@ class Scores:
             return on_host(ops.sum(self._shares(*arrays.map_arrays(part, flat))))
 
         def adds_up() -> bool:
-            others = total((2, 2)), total((1, 1)) + total((1, 3), 1)
-            return not any(differ(total((1, 4)), np.asarray(x), 1e-3) for x in others)
+            whole, *others = total((1, 4)), total((2, 2)), total((1, 1)) + total((1, 3), 1)
+            return not any(differ(whole, np.asarray(x), 1e-3) for x in others)
 
         with suppress(CannotRun):
             if self.count is not None and apart([self.loss], adds_up):
@@ -222,7 +222,7 @@ class _ScoredStep:
         self._scores, self._backward = scores, backward
         self._batch = tuple(keras.utils.unpack_x_y_sample_weight(batch))
         self._y, self._weights = map(_one, self._batch[1:])
-        self._masks_metrics = _masks_metrics(trains)
+        self._masks_metrics = masks_metrics(trains)
         self._values: Any = None
         self._gains: Tensors | None = None
 

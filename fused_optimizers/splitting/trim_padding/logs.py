@@ -13,13 +13,12 @@ import numpy as np
 from keras import ops
 
 from ... import compat
-from ...backends import Runner
 from ...backends.base.tensors import dtype_of
 from ...protocols import Model
 from ...shadowing import setting
 from ..check.trial import CannotRun, apart, differ, numbers, on_host, tolerance_for
 from ..cut import arrays
-from ..positions.scores import Scores
+from ..positions.scores import Scores, masks_metrics
 from . import widths
 from .checks import length_of, padded_row, row_shapes, text_in
 from .padding import Padding, Source, refusal, tensors_of, trimming, unpacked
@@ -101,10 +100,8 @@ def _compare(
 ) -> list[str]:
     """Name the logs that differ when one made-up row is trimmed. `keys` have its positions."""
     tensors, forms = tensors_of(batch), unpacked(batch)[0]
-    real, followed = (
-        {k: tuple(x.shape) for k, x in tensors.items()},
-        next(iter(padding.outputs.values())),
-    )
+    real = {key: tuple(x.shape) for key, x in tensors.items()}
+    followed = next(iter(padding.outputs.values()))
     for key in set(keys) - set(padding.inputs) if scores else ():  # as long as the made-up outputs
         real[key] = (*real[followed][:2], *real[key][2:])
     shapes = row_shapes(real, tensors, keys)
@@ -139,7 +136,7 @@ def _logs(model: Model, batch: Any, trains: bool) -> dict[str, np.ndarray]:
     model.reset_metrics()
     y_pred = compat.call_itself(model, x, **compat.training_keywords(model, trains))
     logs = {"loss": on_host(compat.training_loss(model, x, y, y_pred, weights))}
-    if trains and Runner.hides_the_loss_in_grad:  # the mask stays behind
+    if not masks_metrics(trains):
         y_pred = keras.tree.map_structure(lambda each: each + 0, y_pred)
     with compat.without_other_ranks(model):
         model.compute_metrics(x, y, y_pred, weights)
